@@ -1,0 +1,78 @@
+//! What the limits, pauses and slots have in common: each says when the next call may go.
+
+use std::{ops, time::Duration};
+
+use tokio::time::Instant;
+
+use crate::policy::Unit;
+
+/// What one or more calls take from a limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost {
+    pub requests: u64,
+    pub tokens: u64,
+}
+
+impl Cost {
+    pub fn of_call(tokens: u32) -> Self {
+        Self { requests: 1, tokens: tokens.into() }
+    }
+
+    pub fn measured_in(self, unit: Unit) -> u64 {
+        match unit {
+            Unit::Requests | Unit::OutputTokens => self.requests,
+            Unit::Tokens => self.tokens,
+        }
+    }
+}
+
+impl ops::Add for Cost {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { requests: self.requests + other.requests, tokens: self.tokens + other.tokens }
+    }
+}
+
+impl ops::Sub for Cost {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self { requests: self.requests - other.requests, tokens: self.tokens - other.tokens }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blocked {
+    /// Ask again at this time, or sooner if the meter changes.
+    Until(Instant),
+    /// Ask again when the meter changes, as when a call in flight ends.
+    ForChange,
+}
+
+pub trait Meter {
+    /// Proof of passage, to hand back when the call ends.
+    type Receipt;
+
+    /// Lets the call at the head of the line go, and charges for it.
+    fn take(&mut self, now: Instant, cost: Cost) -> Result<Self::Receipt, Blocked>;
+
+    /// When the last of `queued` could go, at best. A call that cannot wait so long is refused
+    /// at once, so this must never be later than the truth.
+    fn earliest(&self, now: Instant, queued: Cost) -> Instant;
+
+    /// True when forgetting this meter would let through nothing that it holds back.
+    fn is_at_rest(&self, now: Instant) -> bool;
+}
+
+/// One of a provider's limits, as an answer's headers report it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Allowance {
+    /// The position in `throttle.limit_headers`, which tells two limits of one unit apart.
+    pub index: usize,
+    pub unit: Unit,
+    pub limit: Option<u64>,
+    pub remaining: u64,
+    /// The time to a full refill.
+    pub reset: Option<Duration>,
+}

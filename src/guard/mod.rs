@@ -1,0 +1,6 @@
+//! The state machines that a call consults. None reads a clock or does I/O: time and
+//! randomness are arguments, so every decision can be tested exactly.
+
+mod meter;
+
+pub use meter::{Allowance, Blocked, Cost, Meter};

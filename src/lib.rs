@@ -1,0 +1,7 @@
+//! seawall stands between an application and the APIs that it calls.
+//!
+//! `docs/architecture.md` follows one call through these modules.
+
+pub mod classify;
+pub mod guard;
+pub mod policy;

@@ -1,0 +1,227 @@
+//! The blocks of a resolved route.
+
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
+
+use http::{HeaderMap, HeaderName};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Canned, Example, Rule, Selector};
+
+/// What a call does at the provider.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    /// Reads or computes.
+    None,
+    /// Changes something, but twice is the same as once.
+    Idempotent,
+    /// Twice is a duplicate.
+    Write,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ErrorStyle {
+    /// A provider's failure passes byte for byte.
+    Passthrough,
+    /// A provider's failure takes the form of seawall's own errors.
+    Envelope,
+}
+
+/// A timeout that is `off` is [`Timeout::NEVER`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Timeout {
+    pub connect: Duration,
+    pub attempt: Duration,
+    pub idle: Duration,
+    pub total: Duration,
+    pub response: Duration,
+}
+
+impl Timeout {
+    /// Also the longest duration that a policy may hold, so that adding one to a time is safe.
+    pub const NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
+}
+
+/// `retry: off` is one attempt. Shares run from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Retry {
+    pub attempts: u32,
+    pub base_delay: Duration,
+    pub multiplier: f64,
+    pub max_delay: Duration,
+    pub jitter: f64,
+    pub budget: Option<f64>,
+    pub risk_duplicates: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Breaker {
+    pub failures: Failures,
+    pub failure_rate: Option<f64>,
+    pub min_calls: u32,
+    pub window: Duration,
+    /// `None` is `auto`.
+    pub open_for: Option<Duration>,
+    pub per: Vec<Selector>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Failures {
+    Auto,
+    Exactly(u32),
+    Off,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Throttle {
+    /// False with `throttle: off`: a throttle then delays only the call that got it.
+    pub shared: bool,
+    pub learn: bool,
+    /// The longest that a call waits in line, and the cap on a shared pause.
+    pub max_wait: Duration,
+    pub per: Vec<Selector>,
+    pub limit_headers: Vec<LimitHeaders>,
+    /// Fields whose number the provider charges up front when it is above the prompt's tokens.
+    pub reserved_tokens_from: Vec<Selector>,
+    /// Request headers in which an SDK states its timeout, in seconds.
+    pub patience_from: Vec<HeaderName>,
+}
+
+/// The headers in which a provider reports one of its limits.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LimitHeaders {
+    pub counts: Unit,
+    pub limit: Option<HeaderName>,
+    pub remaining: HeaderName,
+    pub reset: Option<HeaderName>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Unit {
+    Requests,
+    /// The estimate for the request.
+    Tokens,
+    /// Known only from the answer, so a call needs just some to be left.
+    OutputTokens,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RateLimit {
+    pub unit: Unit,
+    pub count: NonZeroU32,
+    pub period: Duration,
+    /// Unset, `count`.
+    pub burst: NonZeroU32,
+    pub per: Vec<Selector>,
+    /// False with `scope: replica`.
+    pub fleet_wide: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Concurrency {
+    pub max: u32,
+    pub max_waiting: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Idempotency {
+    pub handled_by: Handler,
+    pub ttl: Duration,
+    pub header: HeaderName,
+    /// Where a request names its account, whichever credential it carries.
+    pub account_from: Vec<Selector>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Handler {
+    Seawall,
+    Upstream,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dedupe {
+    pub window: Duration,
+    /// Unset, `[query, body]`.
+    pub by: Vec<Selector>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Queue {
+    pub expires_after: Duration,
+    /// Rounds of delivery, each a whole call with its own quick retries.
+    pub rounds: u32,
+    pub base_delay: Duration,
+    pub max_delay: Duration,
+}
+
+#[derive(Debug)]
+pub enum Fallback {
+    /// The last good answer, if no older than this.
+    Stale(Duration),
+    /// `for_writes` is true only when the route itself asked for this answer.
+    Respond {
+        answer: Canned,
+        for_writes: bool,
+    },
+    Upstream(Failover),
+}
+
+#[derive(Debug)]
+pub struct Failover {
+    pub upstream: Arc<str>,
+    /// The path and query there. `{model}` is the mapped model; other names are path parts.
+    pub path: Option<String>,
+    /// From the `model` in the body to the other upstream's. If any is given, no other fails over.
+    pub models: Vec<(String, String)>,
+    /// Set on the failed-over call.
+    pub headers: HeaderMap,
+    pub forward_credentials: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Inject {
+    pub example: Arc<Example>,
+    pub rate: f64,
+}
+
+/// How a provider speaks, and how its SDKs want to be spoken to.
+#[derive(Debug, Default)]
+pub struct Dialect {
+    /// Strongest layer first.
+    pub rules: Vec<Arc<Rule>>,
+    pub code_from: Vec<Selector>,
+    pub message_from: Vec<Selector>,
+    pub request_id_from: Vec<HeaderName>,
+    /// Wait hints beyond `retry-after-ms` and `Retry-After`.
+    pub wait_from: Vec<Selector>,
+    /// Carries the provider's `true` or `false`, and switches the SDK's retries off.
+    pub retry_header: Option<HeaderName>,
+    /// Rules with no `status` apply to 2xx answers too.
+    pub errors_in_success: bool,
+    pub stream: Option<Stream>,
+    pub own_errors: OwnErrors,
+}
+
+/// An event's name is its `event` field, else the `type` in its JSON data, else its data.
+#[derive(Debug, Default)]
+pub struct Stream {
+    /// Beside these, an event is an error when its data has a top-level `error` that is not null.
+    pub error_events: Vec<String>,
+    /// If any is given, a stream that ends without one of them was cut.
+    pub closing_events: Vec<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct OwnErrors {
+    /// Where the SDK looks for a request id.
+    pub id_header: Option<HeaderName>,
+    /// The first of the numbers that stand for seawall's error codes.
+    pub first_number: u32,
+    /// Top-level fields. `{message}`, `{code}`, `{id}` and `{number}` are filled into strings;
+    /// a string that is just `{number}` becomes a number.
+    pub fields: serde_json::Map<String, serde_json::Value>,
+}

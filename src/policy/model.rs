@@ -1,0 +1,231 @@
+//! The resolved policy: every layer applied, every value checked.
+
+use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderName, Method, StatusCode,
+    uri::{Authority, PathAndQuery},
+};
+
+use super::*;
+
+#[derive(Debug)]
+pub struct Policy {
+    pub listen: SocketAddr,
+    pub admin: Admin,
+    pub allow: Allow,
+    pub limits: Limits,
+    pub shutdown: Shutdown,
+    pub log: Log,
+    pub store: Store,
+    pub sentry_dsn: Option<Secret>,
+    /// Unset, one for each core that the process may use.
+    pub workers: Option<NonZeroUsize>,
+    pub upstreams: Vec<Arc<Upstream>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Admin {
+    pub listen: SocketAddr,
+    pub token: Option<Secret>,
+}
+
+/// Exceptions to the guard against web pages. Both are in lower case.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Allow {
+    /// Such as `http://localhost:3000`.
+    pub origins: Vec<String>,
+    /// Names, without a port, by which callers may address seawall.
+    pub hosts: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limits {
+    /// Callers' connections, over all proxy ports.
+    pub connections: usize,
+    /// Bytes in a request's head.
+    pub head: usize,
+    /// How long a caller may take over a head, or stall in sending or reading a body.
+    pub slow_caller: Duration,
+    /// Bytes of one request that are kept for resending.
+    pub replay: usize,
+    /// Bytes of all kept requests.
+    pub buffer: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shutdown {
+    /// After SIGTERM, new calls are served until none has come for this long.
+    pub drain: Duration,
+    /// After SIGTERM, everything ends within this time.
+    pub grace: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Log {
+    pub level: tracing::Level,
+    pub user_id_header: Option<HeaderName>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Store {
+    pub backend: Backend,
+    pub max_size: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Backend {
+    /// With no path, the user's state folder.
+    Sqlite {
+        path: Option<PathBuf>,
+    },
+    Redis {
+        url: Secret,
+    },
+}
+
+/// Text that is never printed.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("***")
+    }
+}
+
+#[derive(Debug)]
+pub struct Upstream {
+    pub name: Arc<str>,
+    pub provider: Option<String>,
+    pub listen: Option<SocketAddr>,
+    pub page: bool,
+    /// The p99 latency above which someone is paged.
+    pub slow_after: Option<Duration>,
+    /// What to append to the base URL for this provider's SDK, such as `/v1`.
+    pub sdk_path: String,
+    /// Names such as `api.example.com` and `*.example.com`, in lower case.
+    pub hosts: Vec<String>,
+    /// True when the user's `url` replaces the preset's addresses, `hosts` included.
+    pub hosts_replaced: bool,
+    /// The first is the route `default`, which takes what no other matches.
+    pub routes: Vec<Arc<Route>>,
+    pub examples: Vec<Arc<Example>>,
+}
+
+/// All that applies to one kind of call.
+#[derive(Debug)]
+pub struct Route {
+    pub name: Arc<str>,
+    pub target: Arc<Target>,
+    /// Unset, it follows from the method.
+    pub effect: Option<Effect>,
+    /// Set on the way out.
+    pub headers: Arc<HeaderMap>,
+    pub identity: Arc<[Selector]>,
+    pub dialect: Arc<Dialect>,
+    pub errors: ErrorStyle,
+    pub timeout: Timeout,
+    pub retry: Retry,
+    pub throttle: Arc<Throttle>,
+    pub breaker: Option<Owned<Breaker>>,
+    pub rate_limits: Vec<Owned<RateLimit>>,
+    pub concurrency: Option<Owned<Concurrency>>,
+    pub idempotency: Option<Arc<Idempotency>>,
+    pub dedupe: Option<Arc<Dedupe>>,
+    pub queue: Option<Arc<Queue>>,
+    pub dead_letter: bool,
+    pub fallbacks: Arc<[Fallback]>,
+    pub inject: Option<Inject>,
+}
+
+impl Route {
+    pub fn effect_of(&self, method: &Method) -> Effect {
+        self.effect.unwrap_or(match *method {
+            Method::GET | Method::HEAD | Method::OPTIONS => Effect::None,
+            Method::PUT | Method::DELETE => Effect::Idempotent,
+            _ => Effect::Write,
+        })
+    }
+}
+
+/// A block that has live state. Routes share the upstream's unless they write their own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Owned<T> {
+    /// The name of the route that wrote the block, if one did.
+    pub route: Option<Arc<str>>,
+    pub block: Arc<T>,
+}
+
+/// Where a call goes, and how it gets there.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    pub https: bool,
+    pub authority: Authority,
+    /// Empty, or a path with a leading slash and no trailing one.
+    pub base_path: String,
+    pub http2: bool,
+    pub tls: Tls,
+    pub proxy: Option<EgressProxy>,
+}
+
+/// The contents of the PEM files, so that a renewed certificate is a changed policy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Tls {
+    /// Trusted beside the system's roots.
+    pub ca: Option<String>,
+    /// A certificate chain and its private key.
+    pub client: Option<(String, Secret)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct EgressProxy {
+    /// `http://[user:password@]host:port`
+    pub url: Secret,
+    /// In the form of `NO_PROXY`: names and networks, with commas between.
+    pub no_proxy: String,
+}
+
+/// A named exchange, with the verdict that it should get.
+#[derive(Debug)]
+pub struct Example {
+    pub name: Arc<str>,
+    pub request: ExampleRequest,
+    pub response: Canned,
+    pub expect: Expectation,
+}
+
+#[derive(Debug)]
+pub struct ExampleRequest {
+    pub method: Method,
+    pub path: PathAndQuery,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+/// An answer held whole.
+#[derive(Clone, Debug)]
+pub struct Canned {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+#[derive(Debug)]
+pub struct Expectation {
+    pub class: Class,
+    pub rule: Option<String>,
+    pub resend: Option<bool>,
+    pub wait: Option<Duration>,
+}

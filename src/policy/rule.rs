@@ -1,0 +1,105 @@
+//! Rules: what a provider's answer means.
+
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Selector;
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::Display,
+    strum::EnumCount,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Class {
+    Success,
+    /// The provider or the network failed; it may pass.
+    Transient,
+    /// The provider asks for less traffic.
+    Throttled,
+    /// This request will never work.
+    Permanent,
+    /// An expected refusal, such as a declined card.
+    Business,
+    /// A person must act: a bad key, no credit.
+    Critical,
+}
+
+#[derive(Debug)]
+pub struct Rule {
+    pub name: Arc<str>,
+    pub when: When,
+    pub class: Class,
+    /// Whether the provider may have acted. Unset, only a transient failure may have.
+    pub processed: Option<bool>,
+    /// False for a failure that another attempt cannot mend.
+    pub retry: bool,
+    /// False for a transient failure that says nothing of the provider's health.
+    pub breaker: bool,
+    /// The wait to use when the answer gives none.
+    pub wait: Option<Duration>,
+    pub pause: Pause,
+    pub remember: Option<Remember>,
+    /// What `errors: envelope` tells a customer.
+    pub user_message: Option<String>,
+}
+
+/// Every part that is given must hold; within a part, any one value will do.
+#[derive(Debug, Default)]
+pub struct When {
+    pub status: Vec<RangeInclusive<u16>>,
+    /// Compared with each value that `code_from` finds.
+    pub code: Option<Test>,
+    /// Compared with each value that `message_from` finds.
+    pub message: Option<Test>,
+    /// `header.X`, `json.a.b` and `xml.A.B` of the answer.
+    pub fields: Vec<(Selector, Test)>,
+}
+
+/// Values are compared as text, so `429` equals `"429"`. A null counts as absent.
+#[derive(Debug)]
+pub enum Test {
+    /// Some value equals one of these.
+    Is(Vec<String>),
+    /// Some value holds one of these, in any letter case. They are kept in lower case.
+    Contains(Vec<String>),
+    /// There is a value, and none equals any of these.
+    Not(Vec<String>),
+    Present(bool),
+}
+
+/// Who waits after a throttle.
+#[derive(Debug, Default, PartialEq)]
+pub enum Pause {
+    /// Every call in the scope of `throttle.per`.
+    #[default]
+    Scope,
+    /// Only the calls of the same credential that share these fields.
+    By(Vec<Selector>),
+    /// Nobody but the refused call.
+    Off,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Remember {
+    /// The key `for`.
+    pub lasts: Duration,
+    /// Beside credential, method and path. Unset, `[query, body]`; empty, nothing more.
+    pub by: Vec<Selector>,
+    /// Refusals, with no success between, before the first local answer.
+    pub after: u32,
+}
