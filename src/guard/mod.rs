@@ -2,5 +2,7 @@
 //! randomness are arguments, so every decision can be tested exactly.
 
 mod meter;
+mod pacer;
 
 pub use meter::{Allowance, Blocked, Cost, Meter};
+pub use pacer::{Learned, Pacer, Sent};
