@@ -1,0 +1,241 @@
+//! The real binary, running in a folder of its own. It is killed when dropped.
+
+use std::{
+    collections::HashMap,
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
+
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+    sync::watch,
+};
+
+use super::*;
+
+pub const POLICY_FILE: &str = "policy.yaml";
+const BINARY: &str = env!("CARGO_BIN_EXE_seawall");
+
+pub struct Seawall {
+    pub address: SocketAddr,
+    pub admin: SocketAddr,
+    /// The ports that upstreams have to themselves, by name.
+    pub ports: HashMap<String, SocketAddr>,
+    process: Process,
+    command: Command,
+    folder: TempDir,
+}
+
+impl Seawall {
+    /// Starts seawall with one upstream, named `api`.
+    pub async fn before(upstream: &Upstream, settings: &str) -> Self {
+        Policy::api(upstream, settings).start().await
+    }
+
+    /// Runs the file or folder at `path`, which the caller has put into `folder`.
+    pub async fn start_in(folder: TempDir, path: &str, policy: &Policy) -> Self {
+        for (name, contents) in &policy.files {
+            fs::write(folder.path().join(name), contents).unwrap();
+        }
+        let limit = policy.descriptors.map(|n| format!("ulimit -n {n} &&")).unwrap_or_default();
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", &format!("{limit} exec \"$0\" run \"$1\""), BINARY, path]);
+        command.current_dir(folder.path()).env_clear().envs(policy.env.iter().cloned());
+        command.env("HOME", folder.path()).env("XDG_STATE_HOME", folder.path().join("state"));
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+        let process = Process::spawn(command.kill_on_drop(true));
+        let (address, admin, ports) = process.ready().await;
+        Self { address, admin, ports, process, command, folder }
+    }
+
+    /// Kills it, if it still runs, and starts it again on the same state. The ports change.
+    pub async fn restart(&mut self) {
+        self.kill().await;
+        self.process = Process::spawn(&mut self.command);
+        (self.address, self.admin, self.ports) = self.process.ready().await;
+    }
+
+    pub async fn kill(&mut self) {
+        let _ = self.process.child.kill().await;
+    }
+
+    /// Sends a signal such as `TERM` or `HUP`.
+    pub async fn signal(&self, name: &str) {
+        let kill = format!("kill -s {name} {}", self.pid());
+        assert!(Command::new("/bin/sh").args(["-c", &kill]).status().await.unwrap().success());
+    }
+
+    /// Waits until it has ended and all its logs are read.
+    pub async fn exited(&mut self) -> ExitStatus {
+        let status = soon("seawall to exit", self.process.child.wait()).await.unwrap();
+        let _ = self.process.lines.wait_for(|_| false).await;
+        status
+    }
+
+    /// Ends it in good order, so that its logs are complete.
+    pub async fn stop(&mut self) {
+        self.signal("TERM").await;
+        assert!(self.exited().await.success());
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.child.id().expect("seawall has exited")
+    }
+
+    /// Holds the policy, and the state under `state`.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Replaces the policy file in one step.
+    pub fn write_policy(&self, yaml: &str) {
+        let draft = self.folder().join(".draft");
+        fs::write(&draft, yaml).unwrap();
+        fs::rename(draft, self.folder().join(POLICY_FILE)).unwrap();
+    }
+
+    pub fn call(&self, method: &str, target: &str) -> Call {
+        Call::new(self.address, method, target)
+    }
+
+    pub fn get(&self, target: &str) -> Call {
+        self.call("GET", target)
+    }
+
+    pub fn post(&self, target: &str) -> Call {
+        self.call("POST", target).body("")
+    }
+
+    pub fn admin_call(&self, method: &str, target: &str) -> Call {
+        Call::new(self.admin, method, target)
+    }
+
+    pub async fn metrics(&self) -> String {
+        self.admin_call("GET", "/metrics").await.text().into()
+    }
+
+    /// The sum of the series that match, say, `seawall_requests_total{class="success"}`.
+    pub async fn metric(&self, selector: &str) -> f64 {
+        let (name, wanted) = split_series(selector);
+        let metrics = self.metrics().await;
+        let samples = metrics.lines().filter_map(|line| line.rsplit_once(' '));
+        let matching = samples.filter(|(series, _)| {
+            let (found, labels) = split_series(series);
+            found == name && wanted.iter().all(|label| labels.contains(label))
+        });
+        let values: Vec<f64> = matching.map(|(_, value)| value.parse().unwrap()).collect();
+        values.iter().sum()
+    }
+
+    pub async fn metric_reaches(&self, selector: &str, value: impl Into<f64>) {
+        let value = value.into();
+        let what = format!("{selector} to be {value}");
+        eventually(&what, async || self.metric(selector).await == value).await;
+    }
+
+    /// Everything written to stderr so far.
+    pub fn log_text(&self) -> String {
+        self.process.lines.borrow().join("\n")
+    }
+
+    pub fn logs(&self) -> Vec<Value> {
+        let lines = self.process.lines.borrow();
+        lines.iter().map(|line| serde_json::from_str(line).expect(line)).collect()
+    }
+
+    /// Waits for the first log line that matches.
+    pub async fn logged(&self, matches: impl Fn(&Value) -> bool) -> Value {
+        self.process.logged(matches).await
+    }
+
+    /// Leaves the log pipe to fill up.
+    pub fn stop_reading_logs(&self) {
+        self.process.reading.send_replace(false);
+    }
+
+    /// The most memory that it has held, in bytes.
+    #[cfg(target_os = "linux")]
+    pub fn peak_memory(&self) -> usize {
+        let status = fs::read_to_string(self.proc("status")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn cpu_time(&self) -> Duration {
+        let stat = fs::read_to_string(self.proc("stat")).unwrap();
+        let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+        ms(10 * user_and_system.map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>())
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn proc(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.pid()).into()
+    }
+}
+
+fn split_series(series: &str) -> (&str, Vec<&str>) {
+    match series.trim_end_matches('}').split_once('{') {
+        Some((name, labels)) => (name, labels.split(',').collect()),
+        None => (series, Vec::new()),
+    }
+}
+
+struct Process {
+    child: Child,
+    lines: watch::Receiver<Vec<String>>,
+    reading: watch::Sender<bool>,
+}
+
+impl Process {
+    fn spawn(command: &mut Command) -> Self {
+        let mut child = command.spawn().unwrap();
+        let mut stderr = BufReader::new(child.stderr.take().unwrap()).lines();
+        let (log, lines) = watch::channel(Vec::new());
+        let (reading, mut may_read) = watch::channel(true);
+        tokio::spawn(async move {
+            while let Ok(Some(line)) = stderr.next_line().await {
+                log.send_modify(|lines| lines.push(line));
+                let _ = may_read.wait_for(|reading| *reading).await;
+            }
+        });
+        Self { child, lines, reading }
+    }
+
+    async fn logged(&self, matches: impl Fn(&Value) -> bool) -> Value {
+        let find = |lines: &Vec<String>| {
+            lines.iter().filter_map(|line| serde_json::from_str(line).ok()).find(&matches)
+        };
+        let mut lines = self.lines.clone();
+        let found = soon("a log line", lines.wait_for(|lines| find(lines).is_some())).await;
+        find(&found.expect("seawall has exited")).unwrap()
+    }
+
+    async fn ready(&self) -> (SocketAddr, SocketAddr, HashMap<String, SocketAddr>) {
+        let ready = self.logged(|line| line["message"] == "ready").await;
+        let field = |name: &str| ready[name].as_str().unwrap_or_default();
+        let ports = field("ports").split(',').filter_map(|port| port.split_once('='));
+        let ports = ports.map(|(name, address)| (name.into(), reachable(address))).collect();
+        (reachable(field("listen")), reachable(field("admin")), ports)
+    }
+}
+
+/// A port that is bound to every address is still called over loopback.
+fn reachable(bound: &str) -> SocketAddr {
+    ([127, 0, 0, 1], bound.parse::<SocketAddr>().unwrap().port()).into()
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let lines = self.lines.borrow();
+            let last = &lines[lines.len().saturating_sub(20)..];
+            eprintln!("seawall's last words:\n{}", last.join("\n"));
+        }
+    }
+}
