@@ -1,0 +1,22 @@
+"""What the end-to-end tests are made of. conftest.py offers these as fixtures."""
+
+from .mock import Mock, Reply, Request, event_stream
+from .process import ROOT, Process, free_port, is_listening, wait_until
+from .seawall import Seawall, seawall_binary
+from .services import Prometheus, Redis
+
+__all__ = [
+    "ROOT",
+    "Mock",
+    "Process",
+    "Prometheus",
+    "Redis",
+    "Reply",
+    "Request",
+    "Seawall",
+    "event_stream",
+    "free_port",
+    "is_listening",
+    "seawall_binary",
+    "wait_until",
+]
