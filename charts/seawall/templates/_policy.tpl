@@ -1,0 +1,44 @@
+{{/* The user's policy, with the keys that must agree with the pod. */}}
+{{- define "seawall.policy" -}}
+{{- $values := .Values -}}
+{{- $policy := deepCopy $values.policy -}}
+{{- $shared := eq $values.mode "shared" -}}
+
+{{- $_ := set $policy "listen" (printf "%s:%d" (ternary $values.bindAddress "127.0.0.1" $shared) (int $values.port)) -}}
+{{- $_ = set $policy "admin" (dict "listen" (printf "%s:%d" $values.bindAddress (int $values.admin.port))) -}}
+{{- if $values.admin.tokenFrom -}}
+  {{- $_ = set $policy.admin "token" "${SEAWALL_ADMIN_TOKEN}" -}}
+{{- end -}}
+{{- $_ = set $policy "shutdown" (dict
+  "drain" (printf "%ds" (int $values.shutdown.drainSeconds))
+  "grace" (printf "%ds" (int $values.shutdown.graceSeconds))) -}}
+
+{{- if eq $values.store.type "redis" -}}
+  {{- $_ = set $policy "store" (dict "redis" "${SEAWALL_REDIS_URL}" "max_size" $values.store.maxSize) -}}
+{{- else if eq $values.store.type "volume" -}}
+  {{- /* A folder of seawall's own, since the volume's root belongs to root. */ -}}
+  {{- $_ = set $policy "store" (dict "path" "/var/lib/seawall/store" "max_size" $values.store.maxSize) -}}
+{{- end -}}
+
+{{- if $shared -}}
+  {{- /* SERVICE.NAMESPACE looks like a public name, which seawall would refuse. */ -}}
+  {{- $allow := $policy.allow | default dict -}}
+  {{- $hosts := $allow.hosts | default list -}}
+  {{- if not (kindIs "slice" $hosts) }}{{ $hosts = list $hosts }}{{ end -}}
+  {{- $_ = set $allow "hosts" (append $hosts (printf "%s.%s" (include "seawall.name" .) .Release.Namespace)) -}}
+  {{- $_ = set $policy "allow" $allow -}}
+{{- end -}}
+
+{{- toYaml $policy -}}
+{{- end }}
+
+{{/* The ports that take calls, as a map from name to number. */}}
+{{- define "seawall.proxyPorts" -}}
+seawall: {{ int .Values.port }}
+{{- range .Values.policy.upstreams }}
+{{- with .listen }}
+{{- $port := toString . | splitList ":" | last }}
+seawall-{{ $port }}: {{ $port }}
+{{- end }}
+{{- end }}
+{{- end }}
