@@ -1,0 +1,10 @@
+# The image's default policy. In a container, loopback is out of other containers' reach.
+listen: 0.0.0.0:7410
+admin: { listen: 0.0.0.0:7411 }
+
+upstreams:
+  openai: { provider: openai }
+  anthropic: { provider: anthropic }
+  twilio: { provider: twilio }
+  stripe: { provider: stripe }
+  postmark: { provider: postmark }

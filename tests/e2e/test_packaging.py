@@ -1,0 +1,37 @@
+"""What can be known of the image, the compose example and the workflow without an engine."""
+
+import json
+import subprocess
+import tomllib
+from pathlib import Path
+
+import yaml
+
+from harness import ROOT, seawall_binary
+
+PACKAGE = tomllib.loads((ROOT / "Cargo.toml").read_text())["package"]
+
+
+def test_the_workflow_passes_actionlint():
+    subprocess.run(["actionlint", *(ROOT / ".github/workflows").iterdir()], check=True)
+
+
+def test_the_compose_example_is_valid_and_mounts_what_exists():
+    command = ["docker-compose", "-f", ROOT / "examples/compose/compose.yaml", "config"]
+    services = json.loads(subprocess.check_output([*command, "--format", "json"]))["services"]
+    volumes = [volume for service in services.values() for volume in service["volumes"]]
+    sources = [Path(volume["source"]) for volume in volumes if volume["type"] == "bind"]
+    assert sources
+    assert [source for source in sources if not source.exists()] == []
+
+
+def test_the_images_default_policy_passes_check():
+    subprocess.run([seawall_binary(), "check", ROOT / "examples/compose/policy"], check=True)
+
+
+def test_versions_agree():
+    chart = yaml.safe_load((ROOT / "charts/seawall/Chart.yaml").read_text())
+    assert chart["appVersion"] == PACKAGE["version"]
+    assert f"BUILDER=rust:{PACKAGE['rust-version']}-" in (ROOT / "Dockerfile").read_text()
+    workflow = yaml.safe_load((ROOT / ".github/workflows/ci.yml").read_text())
+    assert workflow["env"]["RUSTUP_TOOLCHAIN"] == PACKAGE["rust-version"]
