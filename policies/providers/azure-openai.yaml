@@ -1,0 +1,83 @@
+# Azure OpenAI: learn.microsoft.com/azure/foundry/openai/how-to/quota
+# Each resource has its own address, so give `url: https://NAME.openai.azure.com`.
+identity: [header.api-key, header.authorization, header.ocp-apim-subscription-key]
+slow_after: off
+timeout: { attempt: 10m, idle: 10m, total: 10m }
+retry: { base_delay: 1s }
+breaker: { per: [path.deployment, json.model] } # the v1 API names the deployment in the body
+throttle:
+  per: [credential, path.deployment, json.model]
+  limit_headers:
+    - counts: requests
+      limit: x-ratelimit-limit-requests
+      remaining: x-ratelimit-remaining-requests
+      reset: x-ratelimit-reset-requests
+    - counts: tokens
+      limit: x-ratelimit-limit-tokens
+      remaining: x-ratelimit-remaining-tokens
+      reset: x-ratelimit-reset-tokens
+  reserved_tokens_from: [json.max_tokens, json.max_completion_tokens, json.max_output_tokens]
+  patience_from: [header.x-stainless-timeout, header.x-stainless-read-timeout]
+idempotency: { handled_by: seawall }
+code_from: [json.error.code, json.error.type, json.response.error.code, json.code]
+message_from: [json.error.message, json.response.error.message, json.message]
+request_id_from: [header.apim-request-id, header.x-request-id]
+retry_header: x-should-retry
+stream: { error_events: [error, response.failed] }
+own_errors: { id_header: x-request-id }
+
+rules:
+  - name: bad_key
+    when: { status: 401 }
+    class: critical
+    remember: { after: 3, for: 10s, by: [path, json.model] }
+  - name: no_credit
+    when: { code: insufficient_quota }
+    class: critical
+    remember: { after: 3, for: 10s, by: [path, json.model] }
+  - name: content_filter
+    when: { code: [content_filter, content_policy_violation] }
+    class: business
+  - name: no_such_deployment
+    when: { code: DeploymentNotFound }
+    class: permanent
+  - name: request_too_large # above the whole limit for a minute; coded like any throttle
+    when: { status: 429, message: Request too large }
+    class: permanent
+  - name: rate_limit
+    when: { code: [429, RateLimitReached, rate_limit_exceeded, too_many_requests] }
+    class: throttled
+  - name: conflict
+    when: { status: 409 }
+    class: transient
+    breaker: false
+  - name: refused_in_stream # an error event has no status to go by
+    when:
+      header.content-type: { contains: event-stream }
+      code: { contains: [invalid_, context_length_exceeded, _not_found] }
+    class: permanent
+
+routes:
+  - name: chat
+    match:
+      - POST /openai/deployments/{deployment}/chat/completions
+      - POST /openai/deployments/{deployment}/completions
+      - POST /openai/v1/chat/completions
+      - POST /openai/v1/completions
+    effect: none
+    stream: { closing_events: ["[DONE]"] }
+  - name: responses # a write: it is stored, and may extend a conversation or call remote tools
+    match: [POST /openai/responses, POST /openai/v1/responses]
+    stream: { closing_events: [response.completed, response.incomplete] }
+  - name: embeddings
+    match:
+      - POST /openai/deployments/{deployment}/embeddings
+      - POST /openai/v1/embeddings
+    effect: none
+  - name: compute
+    match:
+      - POST /openai/deployments/{deployment}/audio/{action}
+      - POST /openai/deployments/{deployment}/images/{action}
+      - POST /openai/v1/audio/{action}
+      - POST /openai/v1/images/{action}
+    effect: none

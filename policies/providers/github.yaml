@@ -1,0 +1,49 @@
+# GitHub: docs.github.com/rest/using-the-rest-api/troubleshooting-the-rest-api
+url: https://api.github.com
+hosts: [api.github.com, uploads.github.com] # paging links are absolute
+identity: [header.authorization]
+idempotency: { handled_by: seawall }
+code_from: [json.errors.*.type, json.errors.*.code]
+message_from: [json.message, json.errors.*.message]
+request_id_from: [header.x-github-request-id]
+own_errors: { id_header: x-github-request-id, fields: { message: "{message}" } }
+
+# A throttle may be a 403. With no hint, GitHub asks for a minute, and bans those who press on.
+rules:
+  - name: secondary_rate_limit
+    when: { status: [403, 429], message: [secondary rate, abuse detection] }
+    class: throttled
+    wait: 60s
+  - name: rate_limit
+    when: { status: [403, 429], header.x-ratelimit-remaining: 0 }
+    class: throttled
+    wait: 60s
+  - name: asked_to_wait
+    when: { status: 403, header.retry-after: { present: true } }
+    class: throttled
+    wait: 60s
+  - name: too_many_requests
+    when: { status: 429 }
+    class: throttled
+    wait: 60s
+  - name: bad_token
+    when: { status: 401 }
+    class: critical
+    remember: { after: 3, for: 10s, by: [] }
+
+# Search and GraphQL have limits of their own.
+routes:
+  - name: search
+    match: GET /search/{*kind}
+    throttle: { per: [credential, path] }
+  - name: graphql # a write, since it may hold a mutation
+    match: POST /graphql
+    throttle: { per: [credential, path] }
+    rules:
+      - name: graphql_rate_limit
+        when: { status: 200, json.errors.*.type: [RATE_LIMITED, RATE_LIMIT] }
+        class: throttled
+        wait: 60s
+  - name: markdown
+    match: [POST /markdown, POST /markdown/raw]
+    effect: none

@@ -1,0 +1,60 @@
+# Slack Web API: docs.slack.dev/apis/web-api
+# Most failures are a 200 with "ok": false.
+url: https://slack.com
+sdk_path: /api/
+hosts: [slack.com, files.slack.com]
+identity: [header.authorization, form.token, header.cookie]
+timeout: { attempt: 25s, total: 25s } # the Python SDK quits at 30 s
+throttle: { per: [credential, path] } # each method has its own limit
+idempotency: { handled_by: seawall }
+code_from: [json.error]
+request_id_from: [header.x-slack-req-id]
+own_errors: { id_header: x-slack-req-id, fields: { ok: false } }
+
+rules:
+  - name: rate_limit
+    when: { status: [200, 429], json.ok: false, code: [ratelimited, rate_limited] }
+    class: throttled
+  - name: bad_token
+    when:
+      status: [200, 4xx]
+      json.ok: false
+      code: [invalid_auth, not_authed, account_inactive, token_revoked, token_expired]
+    class: critical
+    remember: { after: 3, for: 10s, by: [path, json.token] }
+  - name: server_error # may have partly succeeded
+    when: { status: [200, 5xx], json.ok: false, code: [internal_error, fatal_error, service_unavailable] }
+    class: transient
+  - name: refused
+    when: { status: 200, json.ok: false }
+    class: permanent
+
+routes:
+  - name: post
+    match: [/api/chat.postMessage, /api/chat.postEphemeral, /api/chat.meMessage]
+    effect: write # even by GET
+    throttle: { per: [credential, path, json.channel, form.channel] } # about one a second in each channel
+    rules:
+      - name: channel_closed # until the app is invited, or the channel is restored
+        when: { status: 200, json.ok: false, code: [channel_not_found, not_in_channel, is_archived] }
+        class: permanent
+        remember: { after: 3, for: 10s, by: [path, json.channel, form.channel] }
+  - name: create
+    match: [/api/chat.scheduleMessage, "/api/{family}.create", "/api/{family}.add"]
+    effect: write
+  - name: read # the SDKs send these by POST too
+    match:
+      - /api/{family}.list
+      - /api/{family}.info
+      - /api/{family}.get
+      - /api/{family}.history
+      - /api/{family}.replies
+      - /api/{family}.members
+      - /api/{family}.test
+      - /api/search.{kind}
+      - /api/chat.getPermalink
+      - /api/users.conversations
+      - /api/users.getPresence
+      - /api/users.identity
+      - /api/users.lookupByEmail
+    effect: none

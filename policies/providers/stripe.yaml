@@ -1,0 +1,82 @@
+# Stripe: docs.stripe.com/error-low-level
+url: https://api.stripe.com
+hosts: [api.stripe.com, files.stripe.com, connect.stripe.com, meter-events.stripe.com]
+identity: [header.authorization, header.stripe-account, header.stripe-context]
+timeout: { total: 75s } # the SDKs quit at 80 s
+retry: { attempts: 5, base_delay: 200ms }
+idempotency: { handled_by: upstream }
+code_from: [json.error.code, json.error.type]
+message_from: [json.error.message, json.error_description]
+request_id_from: [header.request-id]
+retry_header: stripe-should-retry
+own_errors: { id_header: request-id }
+
+rules:
+  - name: replayed_failure # stored under the key: the same key repeats it, a new one may charge twice
+    when: { status: [424, 5xx], header.idempotent-replayed: true }
+    class: transient
+    retry: false
+    breaker: false
+  - name: lock_timeout # a 429 about one busy object
+    when: { code: lock_timeout }
+    class: transient
+    processed: false
+    breaker: false
+  - name: conflict # most often, the same key is still in flight
+    when: { status: 409 }
+    class: transient
+    breaker: false
+  - name: dependency_failed
+    when: { status: 424 }
+    class: transient
+    breaker: false
+  - name: object_rate_limit
+    when: { status: 429, header.stripe-rate-limited-reason: resource-specific }
+    class: throttled
+    pause: [path]
+  - name: rate_limit # also comes as a 400
+    when: { code: rate_limit }
+    class: throttled
+  - name: bad_key
+    when: { status: 401 }
+    class: critical
+    remember: { after: 3, for: 10s, by: [path, form.client_secret, form.client_id] }
+  - name: account_not_usable
+    when: { code: [api_key_expired, platform_api_key_expired, testmode_charges_only] }
+    class: critical
+  - name: payment_failed
+    when: { status: 402 }
+    class: business
+  - name: business_rule
+    when:
+      status: 400
+      code:
+        - card_error
+        - balance_insufficient
+        - insufficient_funds
+        - charge_already_captured
+        - charge_already_refunded
+        - charge_disputed
+        - charge_expired_for_capture
+    class: business
+
+# The Node SDK sends the calls for every host to one address.
+routes:
+  - name: payments
+    match:
+      - /v1/payment_intents
+      - /v1/payment_intents/{*rest}
+      - /v1/charges
+      - /v1/charges/{*rest}
+  - name: files
+    match:
+      - POST /v1/files
+      - GET /v1/quotes/{quote}/pdf
+    url: https://files.stripe.com
+  - name: oauth # takes no idempotency key, and using a code twice revokes the connection
+    match: [POST /oauth/token, POST /oauth/deauthorize]
+    url: https://connect.stripe.com
+    idempotency: off
+  - name: meter_events
+    match: POST /v2/billing/meter_event_stream
+    url: https://meter-events.stripe.com

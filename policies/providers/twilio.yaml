@@ -1,0 +1,107 @@
+# Twilio: twilio.com/docs/api/errors
+url: https://api.twilio.com
+hosts: ["*.twilio.com"]
+identity: [header.authorization]
+timeout: { attempt: 25s, total: 25s } # the Node SDK quits at 30 s
+idempotency: { handled_by: seawall, account_from: [path.account] }
+code_from: [header.x-twilio-error-code, json.code, xml.TwilioResponse.RestException.Code]
+message_from: [json.message, json.detail, xml.TwilioResponse.RestException.Message]
+request_id_from: [header.twilio-request-id]
+own_errors:
+  first_number: 990001
+  fields: { code: "{number}", message: "{message}", details: { correlationId: "{id}" } }
+
+rules:
+  # One recipient.
+  - name: invalid_number # also given for a send to oneself, so the sender counts
+    when: { code: 21211 }
+    class: permanent
+    remember: { for: 1h, by: [form.To, form.From, form.MessagingServiceSid, form.Channel] }
+    user_message: This phone number is not valid.
+  - name: not_a_mobile
+    when: { code: 21614 }
+    class: permanent
+    remember: { for: 1h, by: [form.To, form.Channel] }
+    user_message: This phone number cannot receive text messages.
+  - name: opted_out # until they text START
+    when: { code: 21610 }
+    class: permanent
+    remember: &per_pair { after: 3, for: 10s, by: [form.To, form.From, form.MessagingServiceSid] }
+    user_message: This phone number has opted out of our messages.
+  - name: no_route
+    when: { code: 21612 }
+    class: permanent
+    remember: *per_pair
+  - name: recipient_not_enabled # geo permissions, or a trial account
+    when: { code: [21408, 21608] }
+    class: permanent
+    remember: &per_recipient { after: 3, for: 10s, by: [form.To, form.Channel] }
+  - name: verification_blocked # landline, country, suspected fraud
+    when: { code: [60205, 60605, 60410] }
+    class: permanent
+    remember: *per_recipient
+  - name: too_many_tries # a 429 about one verification, which expires in 10 minutes
+    when: { code: [60202, 60203] }
+    class: business
+    user_message: Too many attempts. Please try again in 10 minutes.
+  - name: recipient_busy
+    when: { code: 60212 }
+    class: throttled
+    pause: [form.To]
+
+  # One sender, or one request.
+  - name: sender_queue_full
+    when: { code: 21611 }
+    class: throttled
+    pause: [form.From, form.MessagingServiceSid]
+  - name: bad_sender
+    when: { code: [21212, 21266, 21606, 21659, 21660] }
+    class: permanent
+
+  # The account.
+  - name: account_inactive
+    when: { code: [10001, 20005] }
+    class: critical
+    remember: &per_account { after: 3, for: 10s, by: [] }
+  - name: daily_limit # a 429 that lasts for hours
+    when: { code: 63038 }
+    class: critical
+    remember: *per_account
+  - name: bad_credentials
+    when: { code: 20003 }
+    class: critical
+    remember: *per_account
+  - name: unauthorized
+    when: { status: 401 }
+    class: critical
+  - name: too_many_requests
+    when: { code: 20429 }
+    class: throttled
+  - name: unavailable # unlike 20500, after which a text may have gone out
+    when: { code: 20503 }
+    class: transient
+    processed: false
+
+routes:
+  - name: messages
+    match:
+      - POST /2010-04-01/Accounts/{account}/Messages.json
+      - POST /2010-04-01/Accounts/{account}/Messages
+  - name: calls
+    match:
+      - POST /2010-04-01/Accounts/{account}/Calls.json
+      - POST /2010-04-01/Accounts/{account}/Calls
+  - name: payments # the form must carry an IdempotencyKey, which Twilio honours
+    match:
+      - POST /2010-04-01/Accounts/{account}/Calls/{call}/Payments.json
+      - POST /2010-04-01/Accounts/{account}/Calls/{call}/Payments
+    effect: idempotent
+  - name: account
+    match:
+      - /2010-04-01/Accounts/{account}/{*rest}
+      - /2010-04-01/Accounts/{account}.json
+      - /2010-04-01/Accounts/{account}
+  - name: verify
+    match:
+      - POST /v2/Services/{service}/Verifications
+      - POST /v2/Services/{service}/VerificationCheck
