@@ -5,3 +5,4 @@
 pub mod classify;
 pub mod guard;
 pub mod policy;
+pub mod store;

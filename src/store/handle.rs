@@ -1,0 +1,97 @@
+//! Opens the store that the policy asks for, no sooner than it is needed.
+//!
+//! Most policies could handle a key and never see one. They must start on a read-only root and
+//! beside other seawalls, so the default folder is not touched before the first keyed write.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use tokio::{sync::Mutex, time::Instant};
+
+use super::{Error, MasterKey, OpenError, Store, sqlite::Sqlite};
+use crate::policy::{self, Policy};
+
+/// How long a failure to open stands for the calls that follow it.
+const REOPEN_AFTER: Duration = Duration::from_secs(1);
+
+pub struct Handle {
+    settings: policy::Store,
+    store: OnceLock<Arc<Store>>,
+    /// The last failure to open. Locked while opening, so that only one call tries.
+    failure: Mutex<Option<(Instant, Error)>>,
+}
+
+impl Handle {
+    pub fn new(settings: policy::Store) -> Self {
+        Self { settings, store: OnceLock::new(), failure: Mutex::new(None) }
+    }
+
+    /// Whether the policy relies on a store, so that seawall must not start without it.
+    pub fn is_required_by(policy: &Policy) -> bool {
+        let mut routes = policy.upstreams.iter().flat_map(|upstream| &upstream.routes);
+        !is_default(&policy.store)
+            || routes.any(|it| it.queue.is_some() || it.dedupe.is_some() || it.dead_letter)
+    }
+
+    /// The default folder serves whichever policy this user runs next.
+    pub fn is_default(&self) -> bool {
+        is_default(&self.settings)
+    }
+
+    /// The store, if it has been opened.
+    pub fn opened(&self) -> Option<&Arc<Store>> {
+        self.store.get()
+    }
+
+    /// For start-up, which reports the refusal itself.
+    pub async fn open(&self) -> Result<&Arc<Store>, OpenError> {
+        let _only_opener = self.failure.lock().await;
+        self.open_once().await
+    }
+
+    /// For a call. Opens the store if need be, and logs the cause if that fails.
+    pub async fn get(&self) -> Result<&Arc<Store>, Error> {
+        if let Some(store) = self.opened() {
+            return Ok(store);
+        }
+        let mut failure = self.failure.lock().await;
+        if let Some((_, error)) = failure.as_ref().filter(|(at, _)| at.elapsed() < REOPEN_AFTER) {
+            return Err(error.clone());
+        }
+        self.open_once().await.map_err(|cause| {
+            tracing::error!(error = %cause, "the store cannot be opened");
+            failure.insert((Instant::now(), Error::Failed(cause.to_string()))).1.clone()
+        })
+    }
+
+    async fn open_once(&self) -> Result<&Arc<Store>, OpenError> {
+        if let Some(store) = self.opened() {
+            return Ok(store);
+        }
+        let store = connect(&self.settings).await?;
+        Ok(self.store.get_or_init(|| Arc::new(store)))
+    }
+}
+
+fn is_default(settings: &policy::Store) -> bool {
+    settings.backend == policy::Backend::Sqlite { path: None }
+}
+
+async fn connect(settings: &policy::Store) -> Result<Store, OpenError> {
+    let (key, max_size) = (MasterKey::from_environment()?, settings.max_size);
+    match &settings.backend {
+        policy::Backend::Sqlite { path } => {
+            let default = || Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("seawall"));
+            let folder = path.clone().or_else(default).ok_or(OpenError::NoFolder)?;
+            let place = folder.display().to_string();
+            let opening = tokio::task::spawn_blocking(move || Sqlite::open(&folder, key, max_size));
+            let (backend, key) = opening.await.map_err(|it| OpenError::unusable(place, it))??;
+            Ok(Store::new(Box::new(backend), key))
+        }
+        policy::Backend::Redis { .. } => {
+            Err(OpenError::unusable("`store.redis`", "this build has no Redis backend"))
+        }
+    }
+}

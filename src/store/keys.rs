@@ -1,0 +1,117 @@
+//! Idempotency keys: claimed before a send, settled after it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Error, Hash, Kept, KeyId, Store, Ticket, Time,
+    backend::{Claim, Held, KeyState, Room, Settlement},
+    patiently,
+    record::Record,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Key {
+    pub id: KeyId,
+    /// Of all that a repeat must have in common with the first call.
+    pub fingerprint: Hash,
+    /// Counted from the end of the call.
+    pub ttl: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Claimed {
+    Ours,
+    /// The key was used for another request.
+    Conflict,
+    /// The first call is still under way.
+    Pending,
+    Unknown,
+    Kept(Kept),
+}
+
+#[derive(Clone, Debug)]
+pub enum Outcome {
+    DidNotHappen,
+    Unknown,
+    Happened(super::Answer),
+}
+
+impl Key {
+    pub(super) fn claim(&self, ticket: Ticket, now: Time) -> Claim {
+        Claim { key: self.id, fingerprint: self.fingerprint, ticket, expires: now.plus(self.ttl) }
+    }
+}
+
+impl Store {
+    /// The [`KeyId::name`] of an `Idempotency-Key`.
+    pub fn key_name(&self, upstream: &str, key: &[u8]) -> Hash {
+        self.hash([b"key".as_slice(), upstream.as_bytes(), key])
+    }
+
+    /// After [`Error::Unsure`] the key may be ours, and must be settled like any other.
+    pub async fn claim(&self, key: &Key, ticket: Ticket, now: Time) -> Result<Claimed, Error> {
+        let held = patiently(self.backend.claim(key.claim(ticket, now), now)).await;
+        self.judge(Some(key), held)
+    }
+
+    pub async fn settle(
+        &self,
+        key: &Key,
+        ticket: Ticket,
+        outcome: &Outcome,
+        now: Time,
+    ) -> Result<(), Error> {
+        let expires = now.plus(key.ttl);
+        let settle = |how| patiently(self.backend.settle(key.id, ticket, how));
+        let keep = |answer, room| {
+            let result = Kept::Answer(answer).seal(&self.secret, &key.id.to_bytes())?;
+            Ok::<_, Error>(Settlement::Keep { result, expires, room })
+        };
+        match outcome {
+            Outcome::DidNotHappen => settle(Settlement::Free).await,
+            Outcome::Unknown => settle(Settlement::Unknown { expires }).await,
+            Outcome::Happened(answer) => match settle(keep(answer.clone(), Room::Answer)?).await {
+                Err(Error::Full) => {
+                    let mut bare = answer.clone();
+                    bare.drop_body();
+                    settle(keep(bare, Room::Outcome)?).await
+                }
+                settled => settled,
+            },
+        }
+    }
+
+    /// Frees an `Idempotency-Key` whose outcome is unknown, whichever credential used it, so that
+    /// the next repeat is sent. Keys with a result or a call under way stay. Returns how many.
+    pub async fn forget(&self, upstream: &str, key: &str) -> Result<u64, Error> {
+        patiently(self.backend.forget(self.key_name(upstream, key.as_bytes()), None)).await
+    }
+
+    /// As [`Store::forget`], for one caller's key.
+    pub async fn forget_key(&self, id: KeyId) -> Result<u64, Error> {
+        patiently(self.backend.forget(id.name, Some(id.scope))).await
+    }
+
+    /// Reads the backend's answer to an offer of new work.
+    pub(super) fn judge(
+        &self,
+        key: Option<&Key>,
+        held: Result<Option<Held>, Error>,
+    ) -> Result<Claimed, Error> {
+        let held = held.inspect_err(|error| self.note_health(Some(error)))?;
+        let Some((held, key)) = held.zip(key) else {
+            self.note_health(None);
+            return Ok(Claimed::Ours);
+        };
+        Ok(match held.state {
+            _ if held.fingerprint != key.fingerprint => Claimed::Conflict,
+            KeyState::Pending => Claimed::Pending,
+            KeyState::Unknown => Claimed::Unknown,
+            KeyState::Kept(sealed) => {
+                Claimed::Kept(Kept::open(&self.secret, &key.id.to_bytes(), sealed)?)
+            }
+        })
+    }
+}

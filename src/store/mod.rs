@@ -1,0 +1,86 @@
+//! What must outlive the process: idempotency keys, queued calls and dead letters.
+//!
+//! [`Store`] encodes and encrypts; a [`Backend`] keeps the sealed bytes and makes each change
+//! atomic and durable. So a backend never sees a key, a credential, a request or an answer.
+
+pub mod backend;
+#[cfg(test)]
+pub(crate) mod behaviour;
+mod error;
+mod handle;
+mod jobs;
+mod keys;
+mod record;
+mod seal;
+mod sqlite;
+#[cfg(test)]
+mod tests;
+mod time;
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+pub use backend::{
+    Backend, Backlog, Cursor, Death, Filter, Hash, JobHead, JobId, JobState, KeyId, Reason, Ticket,
+    Upkeep,
+};
+pub use error::{Error, OpenError};
+pub use handle::Handle;
+pub use jobs::Job;
+pub use keys::{Claimed, Key, Outcome};
+pub use record::{Answer, Kept, Progress, Request, Round};
+pub use seal::{KEY_VARIABLE, MasterKey, Stamp};
+pub use time::Time;
+
+/// How long a caller waits for a backend that has stopped answering.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Store {
+    backend: Box<dyn Backend>,
+    secret: MasterKey,
+    up: AtomicBool,
+}
+
+impl Store {
+    pub fn new(backend: Box<dyn Backend>, secret: MasterKey) -> Self {
+        Self { backend, secret, up: AtomicBool::new(true) }
+    }
+
+    /// False from a refusal of new work until the store takes work again.
+    pub fn is_up(&self) -> bool {
+        self.up.load(Ordering::Relaxed)
+    }
+
+    /// A keyed hash, so that what is stored cannot be tested against guesses.
+    pub fn hash<'a>(&self, parts: impl IntoIterator<Item = &'a [u8]>) -> Hash {
+        self.secret.hash(parts)
+    }
+
+    /// See [`Backend::maintain`].
+    pub async fn maintain(&self, now: Time) -> Result<Upkeep, Error> {
+        let upkeep = patiently(self.backend.maintain(now)).await;
+        self.note_health(match &upkeep {
+            Ok(upkeep) if upkeep.has_room => None,
+            Ok(_) => Some(&Error::Full),
+            Err(error) => Some(error),
+        });
+        upkeep
+    }
+
+    /// Logs changes only: a full store under load would otherwise fill the log as well.
+    fn note_health(&self, trouble: Option<&Error>) {
+        let was_up = self.up.swap(trouble.is_none(), Ordering::Relaxed);
+        match trouble {
+            Some(error) if was_up => tracing::error!(%error, "the store refuses new work"),
+            None if !was_up => tracing::info!("the store takes new work again"),
+            _ => {}
+        }
+    }
+}
+
+async fn patiently<T>(operation: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let late = |_| Error::Unsure(format!("no answer within {PATIENCE:?}"));
+    tokio::time::timeout(PATIENCE, operation).await.map_err(late)?
+}

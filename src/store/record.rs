@@ -1,0 +1,173 @@
+//! What is inside a sealed record: one line of JSON, then a body as it is.
+//!
+//! A field may be added, with a default, under the same format version.
+
+use std::mem;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, de::DeserializeOwned};
+
+use super::{Error, Hash, JobId, Key, MasterKey, Time};
+use crate::policy::Class;
+
+/// A call as its caller made it. Headers from the policy are laid on top at each send.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub method: String,
+    /// One of the upstream's `hosts`, if the caller named one.
+    pub host: Option<String>,
+    /// The path and query, after the upstream's prefix.
+    pub target: String,
+    #[serde(with = "headers")]
+    pub headers: HeaderMap,
+    #[serde(skip)]
+    pub body: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    #[serde(with = "status")]
+    pub status: StatusCode,
+    #[serde(with = "headers")]
+    pub headers: HeaderMap,
+    /// False if the body was too large or was cut short; it is then empty.
+    pub whole: bool,
+    #[serde(skip)]
+    pub body: Bytes,
+}
+
+/// What a repeat of a keyed call gets.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kept {
+    Answer(Answer),
+    Queued(JobId),
+}
+
+/// The part of a job that changes with each round of delivery.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// A keyed hash of the credential that may read the job's state.
+    pub caller: Hash,
+    pub correlation_id: String,
+    pub expires: Time,
+    /// Rounds since it was accepted or last replayed.
+    pub rounds: u32,
+    /// Some send may have had an effect, and no definite result has come since.
+    pub unknown: bool,
+    /// The key of a failed ordinary call. Its caller may have repeated it, so a replay claims it.
+    pub key: Option<Key>,
+    pub history: Vec<Round>,
+    /// The latest.
+    pub answer: Option<Answer>,
+}
+
+/// One pass through the attempt loop, with its quick retries.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Round {
+    pub at: Time,
+    pub attempts: u32,
+    pub class: Class,
+    pub rule: Option<String>,
+    /// The provider's status, if it answered.
+    pub status: Option<u16>,
+    /// seawall's own error code, if it did not.
+    pub error: Option<String>,
+    pub unknown: bool,
+}
+
+impl Answer {
+    pub fn drop_body(&mut self) {
+        self.whole = false;
+        self.body = Bytes::new();
+    }
+}
+
+pub(super) trait Record: Serialize + DeserializeOwned + Clone {
+    /// Authenticated with the id, so that one kind of record cannot pass for another.
+    const KIND: u8;
+
+    fn body(&mut self) -> Option<&mut Bytes>;
+
+    fn seal(mut self, key: &MasterKey, id: &[u8]) -> Result<Bytes, Error> {
+        let body = self.body().map(mem::take).unwrap_or_default();
+        key.seal(&[&[Self::KIND], id].concat(), |text| {
+            serde_json::to_writer(&mut *text, &self).map_err(|_| Error::Damaged)?;
+            // With room for the tag, so that a large body is copied once.
+            text.reserve(body.len() + 32);
+            text.push(b'\n');
+            text.extend_from_slice(&body);
+            Ok(())
+        })
+    }
+
+    fn open(key: &MasterKey, id: &[u8], sealed: Bytes) -> Result<Self, Error> {
+        let text = key.open(&[&[Self::KIND], id].concat(), sealed)?;
+        let line = memchr::memchr(b'\n', &text).ok_or(Error::Damaged)?;
+        let mut record: Self = serde_json::from_slice(&text[..line]).map_err(|_| Error::Damaged)?;
+        if let Some(body) = record.body() {
+            *body = text.slice(line + 1..);
+        }
+        Ok(record)
+    }
+}
+
+impl Record for Request {
+    const KIND: u8 = b'r';
+
+    fn body(&mut self) -> Option<&mut Bytes> {
+        Some(&mut self.body)
+    }
+}
+
+impl Record for Kept {
+    const KIND: u8 = b'k';
+
+    fn body(&mut self) -> Option<&mut Bytes> {
+        match self {
+            Self::Answer(answer) => Some(&mut answer.body),
+            Self::Queued(_) => None,
+        }
+    }
+}
+
+impl Record for Progress {
+    const KIND: u8 = b'p';
+
+    fn body(&mut self) -> Option<&mut Bytes> {
+        self.answer.as_mut().map(|answer| &mut answer.body)
+    }
+}
+
+/// Pairs in order. A value need not be UTF-8, so each byte stands as the character of its number.
+mod headers {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(headers: &HeaderMap, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(headers.iter().map(|(name, value)| {
+            (name.as_str(), value.as_bytes().iter().copied().map(char::from).collect::<String>())
+        }))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<HeaderMap, D::Error> {
+        let pair = |(name, value): (String, String)| {
+            let bytes: Vec<u8> = value.chars().map(|c| c.try_into().ok()).collect::<Option<_>>()?;
+            Some((HeaderName::try_from(name).ok()?, HeaderValue::try_from(bytes).ok()?))
+        };
+        let headers: Option<HeaderMap> = Vec::deserialize(input)?.into_iter().map(pair).collect();
+        headers.ok_or_else(|| de::Error::custom("not a header"))
+    }
+}
+
+mod status {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(status: &StatusCode, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_u16(status.as_u16())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<StatusCode, D::Error> {
+        StatusCode::from_u16(u16::deserialize(input)?).map_err(de::Error::custom)
+    }
+}
