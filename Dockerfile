@@ -5,18 +5,15 @@ ARG RUNTIME=gcr.io/distroless/cc-debian12:nonroot
 FROM ${BUILDER} AS build
 WORKDIR /build
 COPY . .
-RUN --mount=type=cache,target=/usr/local/cargo/registry \
-    --mount=type=cache,target=/build/target \
-    cargo build --release --locked \
-    && install -D target/release/seawall /out/seawall \
-    && mkdir /out/state
+RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
+    cargo build --release --locked && mkdir state
 
 FROM ${RUNTIME}
 LABEL org.opencontainers.image.title="seawall" \
       org.opencontainers.image.licenses="Apache-2.0"
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
-COPY --from=build /out/seawall /usr/local/bin/seawall
-COPY --from=build --chown=65532:65532 /out/state /var/lib/seawall
+COPY --from=build /build/target/release/seawall /usr/local/bin/seawall
+COPY --from=build --chown=65532:65532 /build/state /var/lib/seawall
 COPY examples/compose/policy /etc/seawall
 ENV PATH=/usr/local/bin:/usr/bin:/bin \
     XDG_STATE_HOME=/var/lib
