@@ -217,6 +217,10 @@ impl Answer {
         self.header("seawall-source")
     }
 
+    pub fn retry_after(&self) -> u64 {
+        self.header("retry-after").expect("no Retry-After").parse().unwrap()
+    }
+
     pub fn is_outcome_unknown(&self) -> bool {
         self.header("seawall-outcome") == Some("unknown")
     }

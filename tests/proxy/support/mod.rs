@@ -12,6 +12,7 @@
 mod client;
 mod http2;
 mod policy;
+mod providers;
 mod reply;
 mod seawall;
 mod tls;
@@ -24,6 +25,7 @@ use std::time::Duration;
 pub use client::*;
 pub use http2::*;
 pub use policy::*;
+pub use providers::*;
 pub use reply::*;
 pub use seawall::*;
 pub use serde_json::{Value, json};
@@ -64,4 +66,10 @@ pub fn noise(length: usize) -> bytes::Bytes {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
     bytes.into()
+}
+
+pub fn gzip(bytes: impl AsRef<[u8]>) -> bytes::Bytes {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut encoder, bytes.as_ref()).unwrap();
+    encoder.finish().unwrap().into()
 }

@@ -121,21 +121,43 @@ impl Seawall {
 
     /// The sum of the series that match, say, `seawall_requests_total{class="success"}`.
     pub async fn metric(&self, selector: &str) -> f64 {
-        let (name, wanted) = split_series(selector);
-        let metrics = self.metrics().await;
-        let samples = metrics.lines().filter_map(|line| line.rsplit_once(' '));
-        let matching = samples.filter(|(series, _)| {
-            let (found, labels) = split_series(series);
-            found == name && wanted.iter().all(|label| labels.contains(label))
-        });
-        let values: Vec<f64> = matching.map(|(_, value)| value.parse().unwrap()).collect();
-        values.iter().sum()
+        sum(&self.metrics().await, selector)
     }
 
     pub async fn metric_reaches(&self, selector: &str, value: impl Into<f64>) {
         let value = value.into();
         let what = format!("{selector} to be {value}");
         eventually(&what, async || self.metric(selector).await == value).await;
+    }
+
+    /// The state of the breaker of the upstream `api`.
+    pub async fn breaker(&self) -> &'static str {
+        let metrics = self.metrics().await;
+        let is_current = |state: &&str| {
+            let series = format!(r#"seawall_breaker_state{{upstream="api",state="{state}"}}"#);
+            sum(&metrics, &series) == 1.0
+        };
+        ["closed", "open", "half_open"].into_iter().find(is_current).expect("no breaker state")
+    }
+
+    pub async fn breaker_becomes(&self, state: &str) {
+        eventually(&format!("a {state} breaker"), async || self.breaker().await == state).await;
+    }
+
+    /// Waits until no call holds a slot, a place in line or a buffer.
+    pub async fn comes_to_rest(&self) {
+        for gauge in ["seawall_in_flight", "seawall_waiting", "seawall_buffered_bytes"] {
+            assert!(self.metrics().await.contains(gauge), "there is no {gauge}");
+            self.metric_reaches(gauge, 0).await;
+        }
+    }
+
+    /// Sends a call that has to wait, and returns once it stands in line.
+    pub async fn line_up(&self, call: Call) -> Pending {
+        let ahead = self.metric("seawall_waiting").await;
+        let pending = call.spawn();
+        self.metric_reaches("seawall_waiting", ahead + 1.0).await;
+        pending
     }
 
     /// Everything written to stderr so far.
@@ -177,6 +199,16 @@ impl Seawall {
     pub fn proc(&self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.pid()).into()
     }
+}
+
+fn sum(metrics: &str, selector: &str) -> f64 {
+    let (name, wanted) = split_series(selector);
+    let samples = metrics.lines().filter_map(|line| line.rsplit_once(' '));
+    let matching = samples.filter(|(series, _)| {
+        let (found, labels) = split_series(series);
+        found == name && wanted.iter().all(|label| labels.contains(label))
+    });
+    matching.map(|(_, value)| value.parse::<f64>().unwrap()).sum()
 }
 
 fn split_series(series: &str) -> (&str, Vec<&str>) {

@@ -1,5 +1,7 @@
 //! A private certificate authority, made afresh for each test.
 
+#![expect(deprecated, reason = "ring has no post-quantum exchange, which a mock can do without")]
+
 use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
