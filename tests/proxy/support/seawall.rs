@@ -99,6 +99,15 @@ impl Seawall {
         fs::rename(draft, self.folder().join(POLICY_FILE)).unwrap();
     }
 
+    /// Puts a new policy in place, and waits until it serves.
+    pub async fn reload(&self, policy: &Policy) {
+        let reloads = || self.logs().iter().filter(|line| line["message"] == "policy reloaded").count();
+        let before = reloads();
+        self.write_policy(&policy.yaml());
+        self.signal("HUP").await;
+        eventually("a reload", async || reloads() > before).await;
+    }
+
     pub fn call(&self, method: &str, target: &str) -> Call {
         Call::new(self.address, method, target)
     }

@@ -120,7 +120,7 @@ impl Upstream {
 
     pub fn with(script: impl FnMut(&Seen) -> Reply + Send + 'static) -> Self {
         let upstream = Self::down();
-        *upstream.stage.script.lock() = Box::new(script);
+        upstream.script(script);
         upstream.come_up();
         upstream
     }
@@ -136,7 +136,11 @@ impl Upstream {
 
     /// Replaces the script. The last reply repeats.
     pub fn now(&self, replies: impl IntoIterator<Item = Reply>) {
-        *self.stage.script.lock() = Box::new(turns(replies));
+        self.script(turns(replies));
+    }
+
+    pub fn script(&self, script: impl FnMut(&Seen) -> Reply + Send + 'static) {
+        *self.stage.script.lock() = Box::new(script);
     }
 
     pub fn tls(self, config: rustls::ServerConfig) -> Self {
