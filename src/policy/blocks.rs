@@ -3,14 +3,15 @@
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
 use http::{HeaderMap, HeaderName};
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::{EnumString, VariantNames};
 
 use super::{Canned, Example, Rule, Selector};
 
 /// What a call does at the provider.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString, VariantNames)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Effect {
     /// Reads or computes.
     None,
@@ -20,8 +21,9 @@ pub enum Effect {
     Write,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString, VariantNames)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum ErrorStyle {
     /// A provider's failure passes byte for byte.
     Passthrough,
@@ -98,8 +100,11 @@ pub struct LimitHeaders {
     pub reset: Option<HeaderName>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, EnumString, VariantNames,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Unit {
     Requests,
     /// The estimate for the request.
@@ -135,8 +140,9 @@ pub struct Idempotency {
     pub account_from: Vec<Selector>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString, VariantNames)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Handler {
     Seawall,
     Upstream,
@@ -158,7 +164,7 @@ pub struct Queue {
     pub max_delay: Duration,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Fallback {
     /// The last good answer, if no older than this.
     Stale(Duration),
@@ -170,7 +176,7 @@ pub enum Fallback {
     Upstream(Failover),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Failover {
     pub upstream: Arc<str>,
     /// The path and query there. `{model}` is the mapped model; other names are path parts.

@@ -8,7 +8,7 @@ use http::{
     uri::{Authority, PathAndQuery},
 };
 
-use super::*;
+use super::{address::is_host_name, pattern::Pattern, router::Router, *};
 
 #[derive(Debug)]
 pub struct Policy {
@@ -23,6 +23,19 @@ pub struct Policy {
     /// Unset, one for each core that the process may use.
     pub workers: Option<NonZeroUsize>,
     pub upstreams: Vec<Arc<Upstream>>,
+    pub(super) by_name: foldhash::HashMap<Arc<str>, Arc<Upstream>>,
+    pub(super) referenced_files: Vec<PathBuf>,
+}
+
+impl Policy {
+    pub fn upstream(&self, name: &str) -> Option<&Arc<Upstream>> {
+        self.by_name.get(name)
+    }
+
+    /// The preset files and PEM files that the policy was read from.
+    pub fn referenced_files(&self) -> &[PathBuf] {
+        &self.referenced_files
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -119,9 +132,30 @@ pub struct Upstream {
     pub hosts: Vec<String>,
     /// True when the user's `url` replaces the preset's addresses, `hosts` included.
     pub hosts_replaced: bool,
-    /// The first is the route `default`, which takes what no other matches.
+    /// The first is the route `default`, which takes what no other matches. A user's route comes
+    /// again, under the same name, for each of the preset's routes that it overlaps.
     pub routes: Vec<Arc<Route>>,
     pub examples: Vec<Arc<Example>>,
+    pub(super) router: Router,
+}
+
+impl Upstream {
+    /// The index in `routes` for a call. `path` is what follows `/NAME`, without the query.
+    pub fn route_index(&self, method: &Method, path: &str) -> usize {
+        self.router.find(method, path)
+    }
+
+    /// Whether `host` is a plain host name, with no port, that `hosts` lists.
+    pub fn allows_host(&self, host: &str) -> bool {
+        let fits = |listed: &String| match listed.strip_prefix('*') {
+            Some(suffix) => {
+                let end = host.len().checked_sub(suffix.len()).and_then(|start| host.get(start..));
+                end.is_some_and(|end| end.eq_ignore_ascii_case(suffix))
+            }
+            None => host.eq_ignore_ascii_case(listed),
+        };
+        self.hosts.iter().any(fits) && is_host_name(host)
+    }
 }
 
 /// All that applies to one kind of call.
@@ -148,9 +182,16 @@ pub struct Route {
     pub dead_letter: bool,
     pub fallbacks: Arc<[Fallback]>,
     pub inject: Option<Inject>,
+    /// Those of its patterns that have a `{name}`, the user's first.
+    pub(super) patterns: Vec<Pattern>,
 }
 
 impl Route {
+    /// What `{name}` takes of `path`, still percent-encoded.
+    pub fn path_part<'p>(&self, name: &str, path: &'p str) -> Option<&'p str> {
+        self.patterns.iter().find_map(|pattern| pattern.part(name, path))
+    }
+
     pub fn effect_of(&self, method: &Method) -> Effect {
         self.effect.unwrap_or(match *method {
             Method::GET | Method::HEAD | Method::OPTIONS => Effect::None,

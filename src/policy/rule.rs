@@ -2,7 +2,6 @@
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Selector;
@@ -16,12 +15,12 @@ use super::Selector;
     Hash,
     Serialize,
     Deserialize,
-    JsonSchema,
     strum::Display,
     strum::EnumCount,
     strum::EnumString,
     strum::IntoStaticStr,
     strum::VariantArray,
+    strum::VariantNames,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -59,7 +58,7 @@ pub struct Rule {
 }
 
 /// Every part that is given must hold; within a part, any one value will do.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct When {
     pub status: Vec<RangeInclusive<u16>>,
     /// Compared with each value that `code_from` finds.
@@ -71,7 +70,7 @@ pub struct When {
 }
 
 /// Values are compared as text, so `429` equals `"429"`. A null counts as absent.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Test {
     /// Some value equals one of these.
     Is(Vec<String>),

@@ -101,7 +101,8 @@ impl Seawall {
 
     /// Puts a new policy in place, and waits until it serves.
     pub async fn reload(&self, policy: &Policy) {
-        let reloads = || self.logs().iter().filter(|line| line["message"] == "policy reloaded").count();
+        let reloads =
+            || self.logs().iter().filter(|line| line["message"] == "policy reloaded").count();
         let before = reloads();
         self.write_policy(&policy.yaml());
         self.signal("HUP").await;

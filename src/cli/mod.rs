@@ -1,0 +1,55 @@
+//! The commands, one to a file.
+
+mod check;
+mod completions;
+mod preset;
+mod schema;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+#[command(name = "seawall", version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Validate a policy and try its examples
+    Check(check::Args),
+    /// List the built-in presets, or print one
+    Preset(preset::Args),
+    /// Print the JSON Schema of a policy file, for editors
+    Schema,
+    /// Print completions for a shell
+    Completions(completions::Args),
+}
+
+pub fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Check(args) => check::run(&args),
+        Command::Preset(args) => preset::run(&args),
+        Command::Schema => schema::run(),
+        Command::Completions(args) => completions::run(&args),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    for line in format!("{error:#}").lines() {
+        // With stderr gone, the exit code is all that is left to say it with.
+        let _ = writeln!(io::stderr(), "error: {line}");
+    }
+    ExitCode::FAILURE
+}
+
+/// Writes to stdout. A reader that has seen enough, such as `head`, is no failure.
+fn print(text: impl AsRef<[u8]>) -> anyhow::Result<()> {
+    match io::stdout().write_all(text.as_ref()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,5 @@
+//! `seawall schema`
+
+pub fn run() -> anyhow::Result<()> {
+    super::print(crate::policy::schema())
+}

@@ -1,0 +1,60 @@
+# The weakest layer of every policy.
+listen: 127.0.0.1:7410
+admin: { listen: 127.0.0.1:7411 }
+limits: { connections: 20000, head: 64KiB, slow_caller: 30s, replay: 32MiB, buffer: 256MiB }
+shutdown: { drain: 5s, grace: 25s }
+log: { level: info }
+store: { max_size: 1GiB }
+workers: auto
+
+defaults:
+  http2: false
+  errors: passthrough
+  timeout: { connect: 5s, attempt: 30s, idle: 60s, total: 90s, response: 1h }
+  retry:
+    attempts: 3
+    base_delay: 100ms
+    multiplier: 2
+    max_delay: 30s
+    jitter: 25%
+    budget: 30%
+    risk_duplicates: false
+  breaker: { failures: auto, failure_rate: 50%, min_calls: 20, window: 60s, open_for: auto }
+  concurrency: { max: 10000, max_waiting: 20000 }
+  throttle:
+    learn: true
+    max_wait: 30s
+    per: [credential]
+    limit_headers:
+      - { limit: x-ratelimit-limit, remaining: x-ratelimit-remaining, reset: x-ratelimit-reset }
+      - { limit: ratelimit-limit, remaining: ratelimit-remaining, reset: ratelimit-reset }
+  identity:
+    - header.authorization
+    - header.x-api-key
+    - header.api-key
+    - header.cookie
+    - header.x-auth-token
+    - header.x-access-token
+    - query.api_key
+    - query.key
+    - query.access_token
+  code_from: [json.error.code, json.code]
+  message_from: [json.error.message, json.message]
+  request_id_from: [header.x-request-id]
+  errors_in_success: false
+  dead_letter: false
+  own_errors: { first_number: 990001 }
+
+  # These four are off until another layer names them.
+  idempotency: { handled_by: seawall, ttl: 24h, header: idempotency-key }
+  dedupe: { window: 1m, by: [query, body] }
+  queue: { expires_after: 1h, rounds: 20, base_delay: 5s, max_delay: 5m }
+  inject: { rate: 100% }
+
+# Served when no policy is given.
+upstreams:
+  openai: { provider: openai }
+  anthropic: { provider: anthropic }
+  twilio: { provider: twilio }
+  stripe: { provider: stripe }
+  postmark: { provider: postmark }

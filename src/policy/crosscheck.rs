@@ -1,0 +1,146 @@
+//! What can only be judged with the whole policy in view.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    net::SocketAddr,
+};
+
+use super::{
+    Fallback, Policy,
+    layer::Layered,
+    problem::suggest,
+    read::{At, items},
+    reader::Reader,
+    tree::Node,
+    upstream::Sources,
+    written::*,
+};
+
+impl Sources<'_> {
+    /// Every layer that is written for this upstream, its routes' too.
+    fn layers(&self) -> impl Iterator<Item = &Layer> {
+        let bodies = [self.user].into_iter().chain(self.preset);
+        self.defaults.into_iter().chain(bodies.flat_map(|keys| keys.layers()))
+    }
+
+    /// The keys of `defaults` that do not apply because the preset sets them.
+    pub fn shadowed(&self) -> Vec<String> {
+        let (Some(defaults), Some(preset)) = (self.defaults, self.preset) else {
+            return Vec::new();
+        };
+        let (defaults, user) = (defaults.show(), self.user.body.layer.show());
+        let presets: Vec<_> = preset.layers().map(Layered::show).collect();
+        let mut shadowed = Vec::new();
+        for (name, value) in defaults.as_mapping().into_iter().flatten() {
+            let inner = value.as_mapping().map(|block| block.keys().map(Some).collect());
+            for key in inner.unwrap_or(vec![None]) {
+                let pick = |layer: &serde_yaml::Value| match key {
+                    Some(key) if layer[name].is_mapping() => layer[name][key].clone(),
+                    _ => layer[name].clone(),
+                };
+                let differs = |layer| !pick(layer).is_null() && pick(layer) != pick(&defaults);
+                if name != "rules" && pick(&user).is_null() && presets.iter().any(differs) {
+                    let path = [Some(name), key].into_iter().flatten().filter_map(|k| k.as_str());
+                    shadowed.push(path.collect::<Vec<_>>().join("."));
+                }
+            }
+        }
+        shadowed
+    }
+}
+
+impl UpstreamKeys {
+    fn layers(&self) -> impl Iterator<Item = &Layer> {
+        let routes = self.routes.iter().flatten().map(|route| &route.layer);
+        [&self.body.layer].into_iter().chain(routes)
+    }
+}
+
+pub fn ports(process: &ProcessKeys, upstreams: &[Sources], reader: &mut Reader) {
+    let shared = [process.listen.as_ref(), process.admin.as_ref().and_then(|a| a.listen.as_ref())];
+    let own = upstreams.iter().filter_map(|sources| {
+        let At { value, node, .. } = sources.user.body.listen.as_ref()?;
+        Some((value.0?, node))
+    });
+    let mut listeners: Vec<(SocketAddr, &Node)> =
+        shared.into_iter().flatten().map(|at| (at.value, &at.node)).chain(own).collect();
+    listeners.retain(|(address, _)| address.port() != 0);
+    // The built-in ones first, so that a collision is reported in the user's file.
+    listeners.sort_by_key(|(_, node)| node.mark);
+
+    for (index, (address, node)) in listeners.iter().enumerate() {
+        let collides = |(other, _): &&(SocketAddr, &Node)| {
+            let covers = |a: &SocketAddr, b: &SocketAddr| {
+                a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4())
+            };
+            address.port() == other.port()
+                && (address == other || covers(address, other) || covers(other, address))
+        };
+        if let Some((_, other)) = listeners[..index].iter().find(collides) {
+            reader.conflict(node, other, "this port is taken by the listener at {other}");
+        }
+    }
+    for layer in upstreams.iter().flat_map(Sources::layers) {
+        let proxy = layer.proxy.as_ref().and_then(|proxy| proxy.keys.url.as_ref());
+        let url = layer.url.as_ref().map(|url| (&url.value, &url.node));
+        for (url, node) in url.into_iter().chain(proxy.map(|url| (&url.address, &url.node))) {
+            if let Some((_, other)) = listeners.iter().find(|(address, _)| url.reaches(*address)) {
+                let message = "this is seawall's own port ({other}), so calls would loop; \
+                               give the address of the upstream itself";
+                reader.conflict(node, other, message);
+            }
+        }
+    }
+}
+
+/// `names` also holds the upstreams that could not be read.
+pub fn failovers(policy: &Policy, upstreams: &[Sources], names: &[&str], reader: &mut Reader) {
+    let mut leads_to: HashMap<&str, BTreeSet<&str>> = HashMap::new();
+    for upstream in &policy.upstreams {
+        let fallbacks = upstream.routes.iter().flat_map(|route| route.fallbacks.iter());
+        leads_to.insert(&upstream.name, fallbacks.filter_map(target).collect());
+    }
+    for sources in upstreams {
+        let name = &**sources.name;
+        let mut judged = HashSet::new();
+        for fallback in sources.layers().flat_map(|layer| items(&layer.fallback)) {
+            let Some(other) = target(fallback).filter(|other| judged.insert(*other)) else {
+                continue;
+            };
+            let is_used = leads_to.get(name).is_some_and(|targets| targets.contains(other));
+            if !names.contains(&other) && !reader.has_unreadable_files() {
+                let advice = suggest(other, names.iter().copied().filter(|known| *known != name));
+                reader.report(fallback.node.mark, format!("no upstream has this name; {advice}"));
+            } else if is_used && reaches(&leads_to, other, name) {
+                let message = format!(
+                    "failing over leads back to `{name}`; end the cycle with `fallback: off` \
+                     on the upstream that is the last resort"
+                );
+                reader.report(fallback.node.mark, message);
+            }
+        }
+    }
+}
+
+fn target(fallback: &Fallback) -> Option<&str> {
+    match fallback {
+        Fallback::Upstream(failover) => Some(&failover.upstream),
+        _ => None,
+    }
+}
+
+fn reaches(leads_to: &HashMap<&str, BTreeSet<&str>>, from: &str, to: &str) -> bool {
+    let (mut seen, mut ahead) = (HashSet::from([from]), vec![from]);
+    while let Some(name) = ahead.pop() {
+        ahead.extend(leads_to.get(name).into_iter().flatten().filter(|next| seen.insert(next)));
+    }
+    seen.contains(to)
+}
+
+/// A `path.NAME` in `defaults` must be in a pattern of some upstream.
+pub fn path_parts_of_defaults(policy: &Policy, defaults: &Node, reader: &mut Reader) {
+    let routes = policy.upstreams.iter().flat_map(|upstream| &upstream.routes);
+    let names = routes.flat_map(|route| &route.patterns).flat_map(|p| p.names()).collect();
+    let marks: Vec<_> = reader.path_parts.range(defaults.extent()).map(|(mark, _)| *mark).collect();
+    marks.into_iter().for_each(|mark| reader.check_path_parts(mark, &names));
+}

@@ -1,0 +1,449 @@
+//! The entries of lists: rules, examples, limits and fallbacks. No layer changes one, so each is
+//! resolved as it is read.
+
+use std::{num::NonZeroU32, ops::RangeInclusive, path::PathBuf, time::Duration};
+
+use http::{HeaderMap, HeaderName, Method, uri::PathAndQuery};
+use serde_json::{Value as Json, json};
+
+use super::{
+    files,
+    message::{Body, SentHeaders},
+    problem::suggest,
+    read::{
+        At, Definitions, List, OrOff, Read, Scalar, define, entries, key_name, keys, read_field,
+    },
+    reader::Reader,
+    scalars::*,
+    selector::OfAnswer,
+    tree::{Kind, Node},
+    *,
+};
+
+keys! {
+    struct RuleKeys {
+        /// Shown in the header seawall-rule, in metrics and in logs.
+        name: Name,
+        /// Conditions on the answer, which must all hold.
+        when: When,
+        class: Class,
+        /// Whether the provider may have acted. Unset, only a transient failure may have.
+        processed: bool,
+        /// False for a failure that another attempt cannot mend.
+        retry: At<bool>,
+        /// False for a transient failure that says nothing of the provider's health.
+        breaker: bool,
+        /// The wait when the answer names none.
+        wait: OrOff<Delay>,
+        /// After a throttle, pause only the calls that share these parts of the request.
+        pause: OrOff<Vec<Selector>>,
+        /// Answer a repeat locally, with the provider's own refusal.
+        remember: At<OrOff<RememberKeys>>,
+        /// What `errors: envelope` tells a customer.
+        user_message: String,
+    }
+
+    struct RememberKeys {
+        /// How long a refusal is remembered.
+        r#for: Duration,
+        /// What makes a repeat, beside credential, method and path. Unset, [query, body].
+        by: List<Selector>,
+        /// Refusals with no success between, before the first local answer. 1 if unset.
+        after: Count,
+    }
+
+    struct TestKeys {
+        /// Some value holds one of these, in any letter case.
+        contains: Vec<String>,
+        /// Some value equals one of these.
+        is: Vec<String>,
+        /// There is a value, and it is none of these.
+        not: Vec<String>,
+        present: bool,
+    }
+
+    struct ExampleKeys {
+        name: Name,
+        /// GET / if unset.
+        request: RequestKeys,
+        response: Canned,
+        /// The verdict that the exchange should get.
+        expect: At<ExpectKeys>,
+    }
+
+    struct RequestKeys {
+        method: Method,
+        /// The path and query, without the /NAME prefix.
+        path: PathAndQuery,
+        headers: HeaderMap,
+        /// Text, or YAML that stands for JSON.
+        body: Body,
+    }
+
+    struct ExpectKeys {
+        class: Class,
+        /// The name of the rule that matches.
+        rule: Name,
+        /// Whether the call may be sent again.
+        resend: bool,
+        wait: Delay,
+    }
+
+    struct RateLimitKeys {
+        /// Such as 100/s or 5/10s.
+        requests: Rate,
+        /// Estimated LLM tokens, such as 200000/min.
+        tokens: Rate,
+        /// How many may go at once. Unset, all of one period's.
+        burst: Count,
+        /// Keeps a limit for each value of these parts of the request.
+        per: List<Selector>,
+        /// With Redis, a limit holds across the fleet unless this is `replica`.
+        scope: Scope,
+    }
+
+    struct LimitHeadersKeys {
+        /// `requests` if unset.
+        counts: Unit,
+        limit: HeaderName,
+        remaining: HeaderName,
+        reset: HeaderName,
+    }
+
+    struct FallbackKeys {
+        /// The last good answer, if no older than this.
+        stale: Duration,
+        /// A fixed answer.
+        respond: Canned,
+        /// Another upstream to send the call to.
+        upstream: Name,
+        /// The path and query there. {model} and the names of the route's pattern are filled in.
+        path: At<String>,
+        /// From the model in the body to the other upstream's. No other model fails over.
+        models: Models,
+        /// Set on the call to the other upstream.
+        headers: SentHeaders,
+        /// Whether the caller's credentials go to the other upstream.
+        forward_credentials: bool,
+    }
+}
+
+/// Reads a type through the block that it is written as.
+macro_rules! written_as {
+    ($($type:ty: $keys:ty => $resolve:ident),* $(,)?) => {$(
+        impl Read for $type {
+            fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+                $resolve(<$keys>::read(node, reader)?, node, reader)
+            }
+
+            fn schema(definitions: &mut Definitions) -> Json {
+                <$keys>::schema(definitions)
+            }
+        }
+    )*};
+}
+
+written_as! {
+    Rule: RuleKeys => rule,
+    Example: ExampleKeys => example,
+    RateLimit: RateLimitKeys => rate_limit,
+    LimitHeaders: LimitHeadersKeys => limit_headers,
+    Fallback: FallbackKeys => fallback,
+}
+
+fn rule(keys: RuleKeys, node: &Node, reader: &mut Reader) -> Option<Rule> {
+    let name = reader.require(node, "name", keys.name);
+    let when = reader.require(node, "when", keys.when);
+    let class = reader.require(node, "class", keys.class)?;
+    let may_pass = matches!(class, Class::Transient | Class::Throttled);
+    if let Some(retry) = keys.retry.as_ref().filter(|retry| retry.value && !may_pass) {
+        let message =
+            format!("a {class} answer is never retried; use class transient or throttled");
+        reader.report(retry.node.mark, message);
+    }
+    let remember = keys.remember.and_then(|At { value: OrOff(keys), node, .. }| {
+        let keys = keys?;
+        if class == Class::Success {
+            return reader
+                .refuse(&node, "only refusals are remembered; see `dedupe` and `fallback`");
+        }
+        Some(Remember {
+            lasts: reader.require(&node, "for", keys.r#for)?,
+            by: keys.by.map_or(vec![Selector::WholeQuery, Selector::Body], |by| by.to_vec()),
+            after: keys.after.map_or(1, |after| after.0),
+        })
+    });
+    Some(Rule {
+        name: name?.0,
+        when: when?,
+        class,
+        processed: keys.processed,
+        retry: keys.retry.is_none_or(|retry| retry.value),
+        breaker: keys.breaker.unwrap_or(true),
+        wait: keys.wait.and_then(|wait| Some(wait.0?.0)),
+        pause: keys.pause.map_or(Pause::Scope, |by| by.0.map_or(Pause::Off, Pause::By)),
+        remember,
+        user_message: keys.user_message,
+    })
+}
+
+impl Scalar for RangeInclusive<u16> {
+    const EXPECTED: &str = "a status such as 429, 5xx or 400-404";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.to_ascii_lowercase();
+        let (first, last) = text.split_once('-').unwrap_or((&text, &text));
+        let bound = |text: &str, digit| {
+            let fixed = text.trim().trim_end_matches('x');
+            let status = format!("{fixed}{}", text.trim()[fixed.len()..].replace('x', digit));
+            status.parse().ok().filter(|status| (100..600).contains(status))
+        };
+        let range = bound(first, "0").zip(bound(last, "9")).map(|(first, last)| first..=last);
+        range.filter(|range| !range.is_empty()).ok_or_else(Self::unexpected)
+    }
+
+    fn json_schema() -> Json {
+        text_or_number()
+    }
+}
+
+/// A condition that was left empty would make its rule match more than was meant, or nothing.
+const EMPTY_CONDITION: &str = "give a value to compare with, or remove this condition";
+
+impl Read for When {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let mut when = Self::default();
+        let expected = "a block with status, code, message, header.NAME, json.a.b or xml.A.B";
+        for (name, key, value) in entries(node, expected, reader)? {
+            match name.to_ascii_lowercase().as_str() {
+                "status" => {
+                    when.status = read_field(value, reader).unwrap_or_default();
+                    if when.status.is_empty() && !reader.is_damaged(value) {
+                        reader.report(value.mark, EMPTY_CONDITION);
+                    }
+                }
+                "code" => when.code = test(value, Test::Is, reader),
+                "message" => when.message = test(value, contains, reader),
+                kind @ ("header" | "headers" | "json" | "xml") => {
+                    let kind = kind.trim_end_matches('s');
+                    let fields = entries(value, "a block of fields and values", reader);
+                    for (name, key, value) in fields.unwrap_or_default() {
+                        when.fields.extend(field(&format!("{kind}.{name}"), key, value, reader));
+                    }
+                }
+                _ if name.contains('.') => when.fields.extend(field(name, key, value, reader)),
+                _ => {
+                    let known = ["status", "code", "message", "header.NAME", "json.a.b", "xml.A.B"];
+                    reader.refuse::<()>(key, format!("unknown key; {}", suggest(name, known)));
+                }
+            }
+        }
+        (!reader.is_damaged(node)).then_some(when)
+    }
+
+    fn schema(definitions: &mut Definitions) -> Json {
+        let test = define(
+            "Condition",
+            definitions,
+            |definitions| json!({ "anyOf": [Vec::<String>::schema(definitions), TestKeys::schema(definitions)] }),
+        );
+        let fields = json!({ "type": "object", "additionalProperties": test });
+        let status = Vec::<RangeInclusive<u16>>::schema(definitions);
+        json!({
+            "type": "object",
+            "properties": { "status": status, "code": test, "message": test, "header": fields },
+            "patternProperties": { "^(header|json|xml)\\.": test, "^(json|xml)$": fields },
+            "additionalProperties": false,
+        })
+    }
+}
+
+fn field(name: &str, key: &Node, value: &Node, reader: &mut Reader) -> Option<(Selector, Test)> {
+    match OfAnswer::parse(name) {
+        Ok(OfAnswer(selector)) => Some((selector, test(value, Test::Is, reader)?)),
+        Err(message) => reader.refuse(key, message),
+    }
+}
+
+fn contains(texts: Vec<String>) -> Test {
+    Test::Contains(texts.iter().map(|text| text.to_lowercase()).collect())
+}
+
+fn test(node: &Node, plain: fn(Vec<String>) -> Test, reader: &mut Reader) -> Option<Test> {
+    let test = if matches!(node.kind, Kind::Map(_)) {
+        let TestKeys { contains: within, is, not, present } = Read::read(node, reader)?;
+        let tests = [
+            within.map(contains),
+            is.map(Test::Is),
+            not.map(Test::Not),
+            present.map(Test::Present),
+        ];
+        one_of(tests, "contains, is, not and present", node, reader)?
+    } else {
+        plain(read_field(node, reader).unwrap_or_default())
+    };
+    match &test {
+        Test::Is(texts) | Test::Contains(texts) | Test::Not(texts)
+            if texts.is_empty() && !reader.is_damaged(node) =>
+        {
+            reader.refuse(node, EMPTY_CONDITION)
+        }
+        _ => Some(test),
+    }
+}
+
+fn one_of<T, const N: usize>(
+    choices: [Option<T>; N],
+    keys: &str,
+    node: &Node,
+    reader: &mut Reader,
+) -> Option<T> {
+    let mut written = choices.into_iter().flatten();
+    match (written.next(), written.next()) {
+        (Some(only), None) => Some(only),
+        (None, _) if reader.is_damaged(node) => None,
+        (None, _) => reader.refuse(node, format!("add one of the keys {keys}")),
+        _ => reader.refuse(node, format!("only one of {keys} goes here; make each its own entry")),
+    }
+}
+
+fn example(keys: ExampleKeys, node: &Node, reader: &mut Reader) -> Option<Example> {
+    let name = reader.require(node, "name", keys.name);
+    let response = reader.require(node, "response", keys.response);
+    let At { value: expect, node, .. } = reader.require(node, "expect", keys.expect)?;
+    let class = reader.require(&node, "class", expect.class)?;
+    let request = keys.request.unwrap_or_default();
+    let mut headers = request.headers.unwrap_or_default();
+    Some(Example {
+        name: name?.0,
+        request: ExampleRequest {
+            method: request.method.unwrap_or_default(),
+            path: request.path.unwrap_or(PathAndQuery::from_static("/")),
+            body: request.body.unwrap_or_default().sent_with(&mut headers),
+            headers,
+        },
+        response: response?,
+        expect: Expectation {
+            class,
+            rule: expect.rule.map(|rule| rule.0.to_string()),
+            resend: expect.resend,
+            wait: expect.wait.map(|wait| wait.0),
+        },
+    })
+}
+
+fn rate_limit(keys: RateLimitKeys, node: &Node, reader: &mut Reader) -> Option<RateLimit> {
+    let rates = [Some(Unit::Requests).zip(keys.requests), Some(Unit::Tokens).zip(keys.tokens)];
+    let (unit, Rate { count, period }) = one_of(rates, "requests and tokens", node, reader)?;
+    let burst = keys.burst.and_then(|burst| NonZeroU32::new(burst.0)).unwrap_or(count);
+    if (period / count.get()).saturating_mul(burst.get()) > Timeout::NEVER {
+        return reader.refuse(node, "`burst` is more than a year's worth at this rate; lower it");
+    }
+    let per = keys.per.unwrap_or_default().to_vec();
+    Some(RateLimit {
+        unit,
+        count,
+        period,
+        burst,
+        per,
+        fleet_wide: keys.scope != Some(Scope::Replica),
+    })
+}
+
+fn limit_headers(keys: LimitHeadersKeys, node: &Node, reader: &mut Reader) -> Option<LimitHeaders> {
+    Some(LimitHeaders {
+        counts: keys.counts.unwrap_or(Unit::Requests),
+        limit: keys.limit,
+        remaining: reader.require(node, "remaining", keys.remaining)?,
+        reset: keys.reset,
+    })
+}
+
+#[derive(Clone, Default)]
+pub struct Models(Vec<(String, String)>);
+
+impl Read for Models {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let pairs = entries(node, "a block of model names", reader)?.into_iter();
+        let pairs =
+            pairs.filter_map(|(from, _, to)| Some((from.into(), String::read(to, reader)?)));
+        Some(Self(pairs.collect()))
+    }
+
+    fn schema(_: &mut Definitions) -> Json {
+        json!({ "type": "object", "additionalProperties": text_or_number() })
+    }
+}
+
+fn fallback(keys: FallbackKeys, node: &Node, reader: &mut Reader) -> Option<Fallback> {
+    let has_details = keys.path.is_some()
+        || keys.models.is_some()
+        || keys.headers.is_some()
+        || keys.forward_credentials.is_some();
+    let failover = keys.upstream.map(|Name(upstream)| Failover {
+        upstream,
+        path: keys.path.and_then(|path| failover_path(path, reader)),
+        models: keys.models.unwrap_or_default().0,
+        headers: HeaderMap::clone(&keys.headers.unwrap_or_default().map),
+        forward_credentials: keys.forward_credentials.unwrap_or(false),
+    });
+    let respond = keys.respond.map(|answer| Fallback::Respond { answer, for_writes: false });
+    let choices = [keys.stale.map(Fallback::Stale), respond, failover.map(Fallback::Upstream)];
+    let fallback = one_of(choices, "stale, respond and upstream", node, reader)?;
+    if has_details && !matches!(fallback, Fallback::Upstream(_)) {
+        let message = "path, models, headers and forward_credentials go only with `upstream`";
+        return reader.refuse(node, message);
+    }
+    Some(fallback)
+}
+
+fn failover_path(path: At<String>, reader: &mut Reader) -> Option<String> {
+    let mut pieces = path.split('{');
+    let mut plain = pieces.next().unwrap_or_default().to_owned();
+    let mut names = Vec::new();
+    for piece in pieces {
+        let Some((name, after)) = piece.split_once('}') else {
+            return reader.refuse(&path.node, "a { is not closed");
+        };
+        names.extend((name != "model").then(|| name.trim_start_matches('*').to_owned()));
+        plain += after;
+    }
+    if let Err(message) = PathAndQuery::parse(&plain) {
+        return reader.refuse(&path.node, message);
+    }
+    reader.path_parts.insert(path.node.mark, names);
+    Some(path.replace("{*", "{"))
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Provider {
+    BuiltIn(&'static str),
+    File(PathBuf),
+}
+
+impl Provider {
+    pub fn label(&self) -> String {
+        match self {
+            Self::BuiltIn(name) => (*name).into(),
+            Self::File(path) => path.file_stem().unwrap_or_default().to_string_lossy().into(),
+        }
+    }
+}
+
+impl Read for Provider {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let text = String::read(node, reader)?;
+        if text.contains(['/', '\\']) || files::is_yaml(text.as_ref()) {
+            return Some(Self::File(reader.path(node, &text)));
+        }
+        preset::find(&text).map(|preset| Self::BuiltIn(preset.name)).or_else(|| {
+            let advice = suggest(&text, preset::names());
+            reader.refuse(node, format!("{{value}} is neither a preset nor a .yaml file; {advice}"))
+        })
+    }
+
+    fn schema(_: &mut Definitions) -> Json {
+        let names: Vec<_> = preset::names().collect();
+        json!({ "anyOf": [{ "enum": names }, { "type": "string", "pattern": "[/.$]" }] })
+    }
+}

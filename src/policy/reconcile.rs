@@ -1,0 +1,246 @@
+//! A default never undercuts what the user wrote.
+//!
+//! Where one value bounds another, the one that the user did not write gives way, be it built in
+//! or a preset's. If the user wrote both, they contradict each other.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use humantime::format_duration;
+
+use super::{
+    Timeout,
+    layer::{derive, if_on},
+    read::{At, OrAuto, OrOff},
+    reader::Reader,
+    scalars::{Count, Delay, Size},
+    written::*,
+};
+
+/// A value that has a size.
+trait Amount: Sized {
+    type Size: PartialOrd + Copy;
+
+    fn size(&self) -> Self::Size;
+
+    fn set(key: &mut At<Self>, size: Self::Size);
+}
+
+impl Amount for OrOff<Duration> {
+    type Size = Duration;
+
+    fn size(&self) -> Duration {
+        self.0.unwrap_or(Timeout::NEVER)
+    }
+
+    fn set(key: &mut At<Self>, size: Duration) {
+        if size < Timeout::NEVER {
+            derive(key, Self(Some(size)), format_duration(size));
+        } else {
+            derive(key, Self(None), "off");
+        }
+    }
+}
+
+impl Amount for Delay {
+    type Size = Duration;
+
+    fn size(&self) -> Duration {
+        self.0
+    }
+
+    fn set(key: &mut At<Self>, size: Duration) {
+        derive(key, Self(size), format_duration(size));
+    }
+}
+
+impl Amount for OrOff<Delay> {
+    type Size = Duration;
+
+    fn size(&self) -> Duration {
+        self.0.map_or(Duration::ZERO, |delay| delay.0)
+    }
+
+    fn set(key: &mut At<Self>, size: Duration) {
+        derive(key, Self(Some(Delay(size))), format_duration(size));
+    }
+}
+
+impl<const MIN: u64, const MAX: u64> Amount for Size<MIN, MAX> {
+    type Size = u64;
+
+    fn size(&self) -> u64 {
+        self.0
+    }
+
+    fn set(key: &mut At<Self>, size: u64) {
+        derive(key, Self(size), ByteSize(size));
+    }
+}
+
+/// Makes `inner` no more than `outer`, whose key is `outer_key`.
+fn fit<A: Amount, B: Amount<Size = A::Size>>(
+    inner: &mut Option<At<A>>,
+    outer: &mut Option<At<B>>,
+    outer_key: &str,
+    reader: &mut Reader,
+) {
+    let (Some(inner), Some(outer)) = (inner, outer) else { return };
+    if inner.size() <= outer.size() {
+        return;
+    }
+    match (inner.by_user, outer.by_user) {
+        (true, true) => reader.conflict(
+            &inner.node,
+            &outer.node,
+            format!(
+                "{{value}} is more than the `{outer_key}` at {{other}}, which bounds it; \
+                 change one, or leave one out and it will follow the other"
+            ),
+        ),
+        (false, true) => A::set(inner, outer.size()),
+        (_, false) => B::set(outer, inner.size()),
+    }
+}
+
+fn written<T>(key: &Option<At<T>>) -> Option<&T> {
+    key.as_ref().filter(|key| key.by_user).map(|key| &key.value)
+}
+
+fn unwritten<T>(key: &mut Option<At<T>>) -> Option<&mut At<T>> {
+    key.as_mut().filter(|key| !key.by_user)
+}
+
+fn raise(key: &mut Option<At<OrOff<Duration>>>, least: Duration) {
+    if let Some(key) = unwritten(key).filter(|key| key.size() < least) {
+        Amount::set(key, least);
+    }
+}
+
+/// Rounds up to whole seconds, and stays within what a policy may hold.
+fn seconds(count: f64) -> Duration {
+    Duration::from_secs(count.ceil().min(Timeout::NEVER.as_secs_f64()) as u64)
+}
+
+/// The waits of a backoff, in seconds.
+fn waits(base: Delay, multiplier: f64, most: Delay) -> impl Iterator<Item = f64> {
+    let next = move |wait: &f64| Some((wait * multiplier).min(most.0.as_secs_f64()));
+    std::iter::successors(Some(base.0.as_secs_f64()), next)
+}
+
+pub fn process(keys: &mut ProcessKeys, reader: &mut Reader) {
+    if let Some(limits) = &mut keys.limits {
+        fit(&mut limits.replay, &mut limits.buffer, "buffer", reader);
+    }
+    if let Some(shutdown) = &mut keys.shutdown {
+        // Calls taken at the end of a longer drain keep the time that they had to finish.
+        if let Some(drain) = written(&shutdown.drain).map(Amount::size)
+            && let Some(grace) = unwritten(&mut shutdown.grace).filter(|grace| grace.0 <= drain)
+        {
+            Amount::set(grace, (grace.0 + drain).min(Timeout::NEVER));
+        }
+        fit(&mut shutdown.drain, &mut shutdown.grace, "grace", reader);
+    }
+}
+
+/// `given_attempt` is what `timeout.attempt` would be had the user written none.
+pub fn layer(layer: &mut Layer, given_attempt: Option<Duration>, reader: &mut Reader) {
+    if let Some(retry) = layer.retry.as_mut().filter(|retry| retry.on) {
+        fit(&mut retry.keys.base_delay, &mut retry.keys.max_delay, "max_delay", reader);
+    }
+    if let Some(queue) = layer.queue.as_mut().filter(|queue| queue.on) {
+        self::queue(&mut queue.keys, reader);
+    }
+    if let Some(breaker) = layer.breaker.as_mut().map(|breaker| &mut breaker.keys)
+        && let Some(&OrOff(Some(OrAuto(Some(Count(failures)))))) = written(&breaker.failures)
+        && written(&breaker.failure_rate).is_none()
+        && let Some(min_calls) = unwritten(&mut breaker.min_calls).filter(|min| min.0 < failures)
+    {
+        derive(min_calls, Count(failures), failures);
+    }
+    let needed = time_needed(layer, given_attempt);
+    if let Some(timeout) = layer.timeout.as_mut().filter(|timeout| timeout.on) {
+        self::timeout(&mut timeout.keys, needed, reader);
+    }
+}
+
+/// The `total` that leaves room for the attempts and waits that the user wrote.
+fn time_needed(layer: &Layer, given_attempt: Option<Duration>) -> Option<Duration> {
+    let (timeout, retry) = (if_on(&layer.timeout)?, if_on(&layer.retry));
+    let in_line = layer.throttle.as_ref().and_then(|throttle| written(&throttle.keys.max_wait));
+    let waiting = retry.and_then(backoff).unwrap_or(0.0);
+    let waiting = waiting.max(in_line.map_or(0.0, |wait| wait.0.as_secs_f64()));
+    let sending = written(&timeout.attempt).map_or(0.0, |attempt| {
+        let attempt = attempt.size().as_secs_f64();
+        let attempts = retry.and_then(|retry| written(&retry.attempts)).map(|n| f64::from(n.0));
+        let given = timeout.total.as_ref().zip(given_attempt);
+        // A longer attempt still gets as many tries as the default had room for.
+        let room = given.map(|(total, attempt)| total.size().div_duration_f64(attempt));
+        attempt * attempts.or(room).unwrap_or(1.0)
+    });
+    // A write does not start with less than a third of `total` left.
+    Some(seconds((sending + waiting).max(waiting * 1.6)))
+}
+
+/// The longest that the waits between attempts come to, if the user has had a say in them.
+fn backoff(retry: &RetryKeys) -> Option<f64> {
+    let (attempts, base) = (retry.attempts.as_ref()?, retry.base_delay.as_ref()?);
+    let (multiplier, most) = (retry.multiplier.as_ref()?, retry.max_delay.as_ref()?);
+    let jitter = retry.jitter.as_ref()?.0.map_or(0.0, |share| share.0);
+    let all: f64 = waits(**base, multiplier.0, **most).take(attempts.0 as usize - 1).sum();
+    (attempts.by_user || base.by_user || multiplier.by_user).then_some(all * (1.0 + jitter))
+}
+
+fn timeout(keys: &mut TimeoutKeys, needed: Option<Duration>, reader: &mut Reader) {
+    // A limit that is off contradicts nothing: the wider one is then all there is.
+    fn is_off(key: &Option<At<OrOff<Duration>>>) -> bool {
+        key.as_ref().is_some_and(|key| key.0.is_none())
+    }
+    raise(&mut keys.total, needed.unwrap_or_default());
+    if let Some(connect) = written(&keys.connect).and_then(|connect| connect.0) {
+        fit(&mut keys.connect, &mut keys.attempt, "attempt", reader);
+        if written(&keys.total).is_some_and(|total| total.size() < connect) {
+            fit(&mut keys.connect, &mut keys.total, "total", reader);
+        }
+    }
+    if let Some(attempt) = keys.attempt.as_mut().filter(|attempt| attempt.0.is_none()) {
+        attempt.by_user = false;
+    }
+    fit(&mut keys.attempt, &mut keys.total, "total", reader);
+    if written(&keys.idle).is_some() && !is_off(&keys.idle) {
+        fit(&mut keys.idle, &mut keys.response, "response", reader);
+    }
+    let longest = [&keys.attempt, &keys.total].into_iter().filter_map(|key| written(key)?.0).max();
+    raise(&mut keys.response, longest.unwrap_or_default());
+}
+
+fn queue(keys: &mut QueueKeys, reader: &mut Reader) {
+    fit(&mut keys.base_delay, &mut keys.max_delay, "max_delay", reader);
+    let QueueKeys {
+        expires_after: Some(expiry),
+        rounds: Some(rounds),
+        base_delay: Some(base),
+        max_delay: Some(most),
+    } = keys
+    else {
+        return;
+    };
+    // Twice what the plain schedule takes, since waits vary.
+    if !expiry.by_user && (rounds.by_user || base.by_user) {
+        let counted = if rounds.by_user { rounds.0 as usize - 1 } else { 1 };
+        let needed = seconds(2.0 * waits(**base, 2.0, **most).take(counted).sum::<f64>());
+        if needed > **expiry {
+            derive(expiry, needed, format_duration(needed));
+        }
+    } else if expiry.by_user && !rounds.by_user {
+        let mut left = 2.0 * expiry.as_secs_f64();
+        let within = waits(**base, 2.0, **most).take(1_000_000).take_while(|wait| {
+            left -= wait;
+            left > 0.0
+        });
+        let needed = within.count() as u32;
+        if needed > rounds.0 {
+            derive(rounds, Count(needed), needed);
+        }
+    }
+}
