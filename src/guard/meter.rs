@@ -1,9 +1,10 @@
 //! What the limits, pauses and slots have in common: each says when the next call may go.
 
-use std::{ops, time::Duration};
+use std::ops;
 
 use tokio::time::Instant;
 
+pub use crate::classify::Allowance;
 use crate::policy::Unit;
 
 /// What one or more calls take from a limit.
@@ -63,16 +64,4 @@ pub trait Meter {
 
     /// True when forgetting this meter would let through nothing that it holds back.
     fn is_at_rest(&self, now: Instant) -> bool;
-}
-
-/// One of a provider's limits, as an answer's headers report it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Allowance {
-    /// The position in `throttle.limit_headers`, which tells two limits of one unit apart.
-    pub index: usize,
-    pub unit: Unit,
-    pub limit: Option<u64>,
-    pub remaining: u64,
-    /// The time to a full refill.
-    pub reset: Option<Duration>,
 }

@@ -1,0 +1,44 @@
+//! Fingerprints of credentials and requests. They are stored and shared between replicas, so
+//! the key and the encoding must never change.
+
+use std::hash::Hasher;
+
+use siphasher::sip128::{Hasher128, SipHasher13};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Digest(pub u128);
+
+impl Digest {
+    pub fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut digester = Digester::new();
+        parts.into_iter().for_each(|part| digester.part(part));
+        digester.finish()
+    }
+
+    pub fn and(self, part: &[u8]) -> Self {
+        Self::of([&self.0.to_le_bytes(), part])
+    }
+}
+
+pub(super) struct Digester(SipHasher13);
+
+impl Digester {
+    pub fn new() -> Self {
+        Self(SipHasher13::new_with_key(b"seawall digest 1"))
+    }
+
+    pub fn part(&mut self, part: &[u8]) {
+        self.0.write(&(part.len() as u64).to_le_bytes());
+        self.0.write(part);
+    }
+
+    /// A part that says which selector found it, so that selectors that find nothing cost nothing.
+    pub fn numbered_part(&mut self, number: usize, part: &[u8]) {
+        self.0.write(&(number as u64).to_le_bytes());
+        self.part(part);
+    }
+
+    pub fn finish(&self) -> Digest {
+        Digest(self.0.finish128().as_u128())
+    }
+}

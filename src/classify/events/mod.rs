@@ -1,0 +1,170 @@
+//! Watches a stream of server-sent events go by: has it begun, has it failed, has it ended.
+//!
+//! Only whole events are let through, so that a stream that breaks can still be ended with an
+//! error event that the caller's SDK will parse. No byte is changed.
+
+mod event;
+mod framer;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::HeaderMap;
+
+use self::{event::Event, framer::Framer};
+use super::{
+    Verdict,
+    decode::Decoder,
+    has_type,
+    verdict::{Judgement, judge_error_event},
+};
+use crate::policy::{Class, Route};
+
+/// A compressed stream is read while it stays within this many times its size, plus one burst.
+const MAX_INFLATION: usize = 500;
+/// The most that one chunk may inflate to.
+const MAX_BURST: usize = 4 << 20;
+
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    has_type(headers, "text/event-stream")
+}
+
+pub struct EventScanner {
+    source: Source,
+    framer: Framer,
+    progress: Progress,
+}
+
+enum Source {
+    Plain,
+    /// Passes at once, while a decoded copy is read. `room` is what may yet be decoded.
+    Compressed {
+        decoder: Decoder,
+        room: usize,
+    },
+    /// Passes at once, and is taken to be whole.
+    Unreadable,
+}
+
+/// What the events so far add up to.
+struct Progress {
+    route: Arc<Route>,
+    has_event: bool,
+    closed: bool,
+    failure: Option<Judgement>,
+    failed_first: bool,
+}
+
+impl EventScanner {
+    pub fn new(route: Arc<Route>, headers: &HeaderMap) -> Self {
+        let source = match Decoder::for_answer(headers) {
+            None => Source::Plain,
+            Some(Decoder::Unknown) => Source::Unreadable,
+            Some(decoder) => Source::Compressed { decoder, room: MAX_BURST },
+        };
+        let progress =
+            Progress { route, has_event: false, closed: false, failure: None, failed_first: false };
+        Self { source, framer: Framer::default(), progress }
+    }
+
+    /// Returns what may be forwarded now. A chunk that ends between events is not copied.
+    pub fn push(&mut self, chunk: Bytes) -> Bytes {
+        let read = |text: &[u8]| self.progress.read(text);
+        match &mut self.source {
+            Source::Plain => return self.framer.push(chunk, read),
+            Source::Compressed { decoder, room } => {
+                *room =
+                    room.saturating_add(chunk.len().saturating_mul(MAX_INFLATION)).min(MAX_BURST);
+                if let Ok(text) = decoder.push(&chunk, *room) {
+                    *room -= text.len();
+                    self.framer.push(text.into(), read);
+                } else {
+                    (self.source, self.framer) = (Source::Unreadable, Framer::default());
+                }
+            }
+            Source::Unreadable => {}
+        }
+        chunk
+    }
+
+    /// Whether there is no reason left to hold the head back: an event has come, or none can be
+    /// told apart.
+    pub fn has_event(&self) -> bool {
+        self.progress.has_event
+            || self.framer.is_mid_event()
+            || matches!(self.source, Source::Unreadable)
+    }
+
+    /// The first error event. It is never `retryable` once another event has gone before it.
+    pub fn failure(&self) -> Option<&Verdict> {
+        self.progress.failure.as_ref().map(|failure| &failure.verdict)
+    }
+
+    pub fn failed_first(&self) -> bool {
+        self.progress.failed_first
+    }
+
+    /// Whether an end now would be a proper one, or at least one that an error event explains.
+    pub fn is_complete(&self) -> bool {
+        let Some(stream) = &self.progress.route.dialect.stream else { return true };
+        if matches!(self.source, Source::Unreadable) {
+            return true;
+        }
+        if self.framer.is_mid_event() {
+            return false;
+        }
+        if self.progress.closed || self.progress.failure.is_some() {
+            return true;
+        }
+        // Some servers leave out the blank line after their last event.
+        let held = self.framer.held();
+        let has_whole_lines = matches!(held, [] | [.., b'\r' | b'\n']);
+        match Event::parse(held) {
+            _ if stream.closing_events.is_empty() => has_whole_lines,
+            Some(last) if last.is_named(&stream.closing_events) => {
+                last.data.ends_with(b"}") && has_whole_lines
+                    || stream.closing_events.iter().any(|name| *name.as_bytes() == *last.data)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether an event of our own may follow what has been forwarded.
+    pub fn can_append(&self) -> bool {
+        matches!(self.source, Source::Plain) && !self.framer.is_mid_event()
+    }
+
+    /// At the end of the stream, the unfinished event that was held back. It is read as an event
+    /// too, so ask [`Self::is_complete`] before this, and [`Self::failure`] after.
+    pub fn take_rest(&mut self) -> Bytes {
+        let rest = self.framer.take_held();
+        self.progress.read(&rest);
+        if matches!(self.source, Source::Plain) { rest } else { Bytes::new() }
+    }
+
+    pub(super) fn into_failure(self) -> Option<Judgement> {
+        self.progress.failure
+    }
+}
+
+impl Progress {
+    fn read(&mut self, text: &[u8]) {
+        let stream = self.route.dialect.stream.as_ref().filter(|_| self.failure.is_none());
+        if self.has_event && stream.is_none() {
+            return;
+        }
+        let Some(event) = Event::parse(text) else { return };
+        let is_first = !std::mem::replace(&mut self.has_event, true);
+        let Some(stream) = stream else { return };
+        self.closed |= event.is_named(&stream.closing_events);
+        if !event.is_error(stream) {
+            return;
+        }
+        let mut failure = judge_error_event(&self.route, &event.data);
+        if failure.verdict.class != Class::Success {
+            failure.verdict.processed |= !is_first;
+            failure.verdict.retryable &= is_first;
+            (self.failure, self.failed_first) = (Some(failure), is_first);
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Finds fields in JSON text without building a tree.
+//!
+//! A parser would do, but this runs on every call to find one short field behind megabytes of
+//! prompt, and on bodies that were cut short. So values off the path are skipped, not validated;
+//! a search ends at its field, so the first of two equal keys wins; and recursion follows the
+//! selector, never the document.
+
+use std::borrow::Cow;
+
+use memchr::memchr;
+use smallvec::SmallVec;
+
+use super::without_mark;
+use crate::policy::Step;
+
+/// Takes each value found: a string decoded, anything else as written. Nulls are left out.
+pub(super) type Visit<'v, 'a> = &'v mut dyn FnMut(Cow<'a, [u8]>);
+
+/// Visits the values at `path`. Returns false if the text broke off before the search was over.
+pub(super) fn find<'a>(text: &'a [u8], path: &[Step], visit: Visit<'_, 'a>) -> bool {
+    Cursor::new(text).walk(path, false, visit).is_some()
+}
+
+/// The value of a top-level key.
+pub(super) fn member<'a>(text: &'a [u8], name: &str) -> Option<Cow<'a, [u8]>> {
+    let mut cursor = Cursor::new(text);
+    cursor.expect(b'{')?;
+    while !is_key(cursor.next_key()??, name) {
+        cursor.value()?;
+    }
+    decoded(cursor.value()?)
+}
+
+/// The item of a one-item array.
+pub(super) fn only_item(text: &[u8]) -> Option<&[u8]> {
+    let mut cursor = Cursor::new(text);
+    cursor.expect(b'[')?;
+    let item = cursor.value()?;
+    cursor.expect(b']').map(|()| item)
+}
+
+/// A document that is asked for several fields. Its top level is scanned only once.
+pub(super) struct Document<'a> {
+    text: &'a [u8],
+    /// Each top-level key so far, and where its value starts.
+    members: SmallVec<[(&'a [u8], usize); 8]>,
+    exhausted: bool,
+}
+
+impl<'a> Document<'a> {
+    /// Past this many keys, a search starts afresh rather than take more memory.
+    const MAX_MEMBERS: usize = 64;
+
+    pub fn new(text: &'a [u8]) -> Self {
+        Self { text: without_mark(text), members: SmallVec::new(), exhausted: false }
+    }
+
+    pub fn find(&mut self, path: &[Step], visit: Visit<'_, 'a>) {
+        if let [Step::Key(name), rest @ ..] = path
+            && Cursor::new(self.text).peek() == Some(b'{')
+        {
+            if let Some(at) = self.locate(name) {
+                Cursor { text: self.text, at }.walk(rest, false, visit);
+                return;
+            }
+            if self.exhausted {
+                return;
+            }
+        }
+        find(self.text, path, visit);
+    }
+
+    fn locate(&mut self, name: &str) -> Option<usize> {
+        if let Some(&(_, at)) = self.members.iter().find(|(key, _)| is_key(key, name)) {
+            return Some(at);
+        }
+        while !self.exhausted && self.members.len() < Self::MAX_MEMBERS {
+            let Some((key, at)) = self.next_member() else {
+                self.exhausted = true;
+                break;
+            };
+            self.members.push((key, at));
+            if is_key(key, name) {
+                return Some(at);
+            }
+        }
+        None
+    }
+
+    fn next_member(&self) -> Option<(&'a [u8], usize)> {
+        let mut cursor = Cursor { text: self.text, at: 0 };
+        match self.members.last() {
+            Some(&(_, at)) => {
+                cursor.at = at;
+                cursor.value()?;
+            }
+            None => cursor.expect(b'{')?,
+        }
+        Some((cursor.next_key()??, cursor.at))
+    }
+}
+
+/// Its methods return `None` where the text is broken or cut short.
+struct Cursor<'a> {
+    text: &'a [u8],
+    at: usize,
+}
+
+impl<'a> Cursor<'a> {
+    fn new(text: &'a [u8]) -> Self {
+        Self { text: without_mark(text), at: 0 }
+    }
+
+    /// Follows `path` into the next value. With `to_end`, leaves the cursor behind that value.
+    fn walk(&mut self, path: &[Step], to_end: bool, visit: Visit<'_, 'a>) -> Option<()> {
+        let Some((step, rest)) = path.split_first() else {
+            decoded(self.value()?).into_iter().for_each(visit);
+            return Some(());
+        };
+        let in_object = match self.peek()? {
+            b'{' => true,
+            b'[' => false,
+            _ => return self.value().map(drop),
+        };
+        self.at += 1;
+        for index in 0usize.. {
+            let key = if in_object { self.next_key()? } else { self.next_item()? };
+            let Some(key) = key else { break };
+            match step {
+                Step::Each => self.walk(rest, true, visit)?,
+                Step::Key(name) if in_object && !is_key(key, name) => drop(self.value()?),
+                Step::Key(name) if !in_object && name.parse() != Ok(index) => drop(self.value()?),
+                Step::Key(_) => {
+                    self.walk(rest, to_end, visit)?;
+                    return if to_end { self.leave_container() } else { Some(()) };
+                }
+            }
+        }
+        Some(())
+    }
+
+    /// The next key with its quotes, leaving the cursor at its value; `None` at the object's end.
+    fn next_key(&mut self) -> Option<Option<&'a [u8]>> {
+        if !self.has_next(b'}')? {
+            return Some(None);
+        }
+        (self.peek()? == b'"').then_some(())?;
+        let key = self.value()?;
+        self.expect(b':').map(|()| Some(key))
+    }
+
+    /// As `next_key`, for the items of an array, whose keys are empty.
+    fn next_item(&mut self) -> Option<Option<&'a [u8]>> {
+        Some(self.has_next(b']')?.then_some(&[]))
+    }
+
+    fn has_next(&mut self, closer: u8) -> Option<bool> {
+        let byte = self.peek()?;
+        self.at += usize::from(byte == closer || byte == b',');
+        Some(byte != closer)
+    }
+
+    /// Steps over the next value, and returns it as written.
+    fn value(&mut self) -> Option<&'a [u8]> {
+        let first = self.peek()?;
+        let start = self.at;
+        self.at += 1;
+        match first {
+            b'"' => self.leave_string()?,
+            b'{' | b'[' => self.leave_container()?,
+            b'-' | b'0'..=b'9' | b't' | b'f' | b'n' => {
+                // A number at the very end of the text may have lost digits.
+                let ends = |byte: &u8| matches!(byte, b',' | b'}' | b']' | ..=b' ');
+                self.at += self.text.get(self.at..)?.iter().position(ends)?;
+            }
+            _ => return None,
+        }
+        self.text.get(start..self.at)
+    }
+
+    fn leave_string(&mut self) -> Option<()> {
+        loop {
+            let rest = self.text.get(self.at..)?;
+            let before = &rest[..memchr(b'"', rest)?];
+            self.at += before.len() + 1;
+            if before.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
+                return Some(());
+            }
+        }
+    }
+
+    fn leave_container(&mut self) -> Option<()> {
+        let mut depth = 1usize;
+        while depth > 0 {
+            let byte = *self.text.get(self.at)?;
+            self.at += 1;
+            match byte {
+                b'"' => self.leave_string()?,
+                b'{' | b'[' => depth += 1,
+                b'}' | b']' => depth -= 1,
+                _ => {}
+            }
+        }
+        Some(())
+    }
+
+    fn expect(&mut self, byte: u8) -> Option<()> {
+        (self.peek()? == byte).then(|| self.at += 1)
+    }
+
+    fn peek(&mut self) -> Option<u8> {
+        while self.text.get(self.at)?.is_ascii_whitespace() {
+            self.at += 1;
+        }
+        self.text.get(self.at).copied()
+    }
+}
+
+fn is_key(written: &[u8], name: &str) -> bool {
+    let [b'"', inner @ .., b'"'] = written else { return false };
+    // Escapes only ever make a key longer than its name.
+    if inner.len() > name.len() && inner.contains(&b'\\') {
+        return decoded(written).is_some_and(|key| *key == *name.as_bytes());
+    }
+    inner == name.as_bytes()
+}
+
+fn decoded(written: &[u8]) -> Option<Cow<'_, [u8]>> {
+    match written {
+        b"null" => None,
+        [b'"', inner @ .., b'"'] => {
+            let unescaped = memchr(b'\\', inner).and_then(|_| serde_json::from_slice(written).ok());
+            Some(unescaped.map_or(inner.into(), |text: String| text.into_bytes().into()))
+        }
+        _ => Some(written.into()),
+    }
+}

@@ -1,0 +1,123 @@
+//! A request, as selectors see it.
+
+use std::{
+    borrow::Cow,
+    cell::{OnceCell, RefCell},
+    str,
+};
+
+use http::{HeaderMap, Method, uri::PathAndQuery};
+
+#[allow(unused_imports)]
+use super::Unrouted;
+use super::{
+    Digest,
+    digest::Digester,
+    form, has_type,
+    json::{Document, Visit},
+    tokens,
+};
+use crate::policy::{Route, Selector};
+
+/// Remembers the credential and how far it has read the body, so that asking again is cheap.
+pub struct RequestView<'a> {
+    route: &'a Route,
+    method: &'a Method,
+    target: &'a PathAndQuery,
+    headers: &'a HeaderMap,
+    body: Option<&'a [u8]>,
+    credential: OnceCell<Digest>,
+    json: RefCell<Document<'a>>,
+}
+
+impl<'a> RequestView<'a> {
+    /// `target` is what follows the upstream's prefix. `body` is `None` when it streams through.
+    pub fn new(
+        route: &'a Route,
+        method: &'a Method,
+        target: &'a PathAndQuery,
+        headers: &'a HeaderMap,
+        body: Option<&'a [u8]>,
+    ) -> Self {
+        let json = RefCell::new(Document::new(body.unwrap_or_default()));
+        Self { route, method, target, headers, body, credential: OnceCell::new(), json }
+    }
+
+    /// Whose call this is: a digest of all that the route's `identity` names.
+    pub fn credential(&self) -> Digest {
+        *self.credential.get_or_init(|| {
+            let parts = self.route.identity.iter().filter(|part| **part != Selector::Credential);
+            self.digest_of(parts)
+        })
+    }
+
+    /// The first value, decoded. JSON objects and arrays come as written.
+    pub fn get(&self, selector: &Selector) -> Option<Cow<'a, [u8]>> {
+        let mut first = None;
+        self.each(selector, &mut |value| _ = first.get_or_insert(value));
+        first
+    }
+
+    /// Equal for two requests only if each selector finds the same values in both.
+    pub fn digest(&self, selectors: &[Selector]) -> Digest {
+        match selectors {
+            [] => Digest::default(),
+            [Selector::Credential] => self.credential(),
+            _ => self.digest_of(selectors.iter()),
+        }
+    }
+
+    /// What a provider charges against its token limit on admitting this request.
+    pub fn estimated_tokens(&self) -> u32 {
+        let body = self.body.unwrap_or_default();
+        let is_text =
+            matches!(body.trim_ascii_start(), [b'{' | b'[', ..]) || has_type(self.headers, "text/");
+        let prompt = if is_text { tokens::in_text(body) } else { 0 };
+        let reserved =
+            self.route.throttle.reserved_tokens_from.iter().find_map(|selector| {
+                str::from_utf8(&self.get(selector)?).ok()?.parse::<usize>().ok()
+            });
+        prompt.max(reserved.unwrap_or(0)).try_into().unwrap_or(u32::MAX)
+    }
+
+    fn digest_of<'s>(&self, selectors: impl Iterator<Item = &'s Selector>) -> Digest {
+        let mut digester = Digester::new();
+        for (number, selector) in selectors.enumerate() {
+            match selector {
+                Selector::Credential => {
+                    digester.numbered_part(number, &self.credential().0.to_le_bytes());
+                }
+                _ => self.each(selector, &mut |value| digester.numbered_part(number, &value)),
+            }
+        }
+        digester.finish()
+    }
+
+    fn each(&self, selector: &Selector, visit: Visit<'_, 'a>) {
+        let query = || self.target.query().unwrap_or_default().as_bytes();
+        match selector {
+            Selector::Credential => visit(self.credential().0.to_le_bytes().to_vec().into()),
+            Selector::Method => visit(self.method.as_str().as_bytes().into()),
+            Selector::Path => visit(self.target.path().as_bytes().into()),
+            Selector::PathPart(name) => {
+                if let Some(part) = self.route.path_part(name, self.target.path()) {
+                    visit(percent_encoding::percent_decode_str(part).into());
+                }
+            }
+            Selector::WholeQuery => visit(query().into()),
+            Selector::Query(name) => form::in_pairs(query(), name, visit),
+            Selector::Header(name) => {
+                let set = &*self.route.headers;
+                let sent = if set.contains_key(name) { set } else { self.headers };
+                sent.get_all(name).iter().for_each(|value| visit(value.as_bytes().into()));
+            }
+            Selector::Body => self.body.into_iter().for_each(|body| visit(body.into())),
+            Selector::Form(name) => {
+                form::in_body(self.headers, self.body.unwrap_or_default(), name, visit);
+                form::in_pairs(query(), name, visit);
+            }
+            Selector::Json(path) => self.json.borrow_mut().find(path, visit),
+            Selector::Xml(_) => {}
+        }
+    }
+}

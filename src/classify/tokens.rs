@@ -1,0 +1,48 @@
+//! How many tokens a prompt holds, by the estimate that providers use to admit it: a quarter of
+//! its characters.
+
+use std::sync::LazyLock;
+
+use memchr::{
+    memchr,
+    memmem::{self, Finder},
+};
+
+const BYTES_PER_TOKEN: usize = 4;
+/// About what a picture costs, whatever its size.
+const TOKENS_PER_MEDIUM: usize = 1000;
+const SMALLEST_MEDIUM: usize = TOKENS_PER_MEDIUM * BYTES_PER_TOKEN;
+
+static ESCAPE: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(br"\u"));
+
+pub(super) fn in_text(body: &[u8]) -> usize {
+    let (mut rest, mut bytes) = (body, 0);
+    while let Some((before, after)) = split_at_medium(rest) {
+        bytes += text_length(before) + SMALLEST_MEDIUM;
+        rest = after;
+    }
+    (bytes + text_length(rest)).div_ceil(BYTES_PER_TOKEN)
+}
+
+/// Some SDKs write a character of three bytes as an escape of six.
+fn text_length(text: &[u8]) -> usize {
+    text.len().saturating_sub(3 * ESCAPE.find_iter(text).count())
+}
+
+/// Inline media are long strings of base64, in a `data:` URL or under the key `data`.
+fn split_at_medium(text: &[u8]) -> Option<(&[u8], &[u8])> {
+    const MARKER: &[u8] = b"\"data";
+    if text.len() < SMALLEST_MEDIUM {
+        return None;
+    }
+    memmem::find_iter(text, MARKER).find_map(|at| {
+        let string = match &text[at + MARKER.len()..] {
+            [b':', url @ ..] => url,
+            [b'"', b':', value @ ..] => value.trim_ascii_start().strip_prefix(b"\"")?,
+            _ => return None,
+        };
+        let (content, after) = string.split_at(memchr(b'"', string)?);
+        let is_prose = content.get(..SMALLEST_MEDIUM)?.iter().any(|byte| !byte.is_ascii_graphic());
+        (!is_prose).then_some((&text[..at], after))
+    })
+}

@@ -1,0 +1,169 @@
+//! What an answer means, and whether the call may be sent again.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header::CONTENT_TYPE};
+
+use super::{evidence::Evidence, wait};
+use crate::policy::{Class, Dialect, Effect, Handler, Route, Rule, Selector, When};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Answer<'a> {
+    pub status: StatusCode,
+    pub headers: &'a HeaderMap,
+    /// As received: it may be compressed, cut short or empty.
+    pub body: &'a [u8],
+}
+
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    pub class: Class,
+    pub rule: Option<Arc<Rule>>,
+    /// The provider's hint, else the rule's `wait`. At most `Timeout::NEVER`.
+    pub wait: Option<Duration>,
+    /// The provider may have acted.
+    pub processed: bool,
+    /// Another attempt might succeed. Whether one is safe is for [`Self::may_resend`] to say.
+    pub retryable: bool,
+    /// The provider's own words, for a business error only.
+    pub message: Option<String>,
+}
+
+impl Verdict {
+    const SUCCESS: Self = Self {
+        class: Class::Success,
+        rule: None,
+        wait: None,
+        processed: true,
+        retryable: false,
+        message: None,
+    };
+
+    /// Whether another attempt is both useful and safe, time aside.
+    pub fn may_resend(&self, route: &Route, method: &Method) -> bool {
+        self.retryable
+            && (!self.processed || route.retry.risk_duplicates || repeat_is_harmless(route, method))
+    }
+}
+
+/// Whether the call does the same when it arrives twice as when it arrives once.
+pub fn repeat_is_harmless(route: &Route, method: &Method) -> bool {
+    route.effect_of(method) != Effect::Write
+        || route.idempotency.as_ref().is_some_and(|keys| keys.handled_by == Handler::Upstream)
+}
+
+/// False when the head of an answer settles its class, so that the body can flow at once.
+pub fn needs_body(route: &Route, status: StatusCode) -> bool {
+    is_failure(status) || rules_for(&route.dialect, status).any(|rule| reads_body(&rule.when))
+}
+
+pub fn classify(route: &Route, answer: &Answer, now: impl Fn() -> SystemTime) -> Verdict {
+    judge_answer(route, answer, &now).verdict
+}
+
+/// A verdict, and the part of its wait that the provider itself asked for.
+pub(super) struct Judgement {
+    pub verdict: Verdict,
+    pub hint: Option<Duration>,
+}
+
+impl Judgement {
+    pub const SUCCESS: Self = Self { verdict: Verdict::SUCCESS, hint: None };
+}
+
+pub(super) fn judge_answer(
+    route: &Route,
+    answer: &Answer,
+    now: &dyn Fn() -> SystemTime,
+) -> Judgement {
+    let mut rules = rules_for(&route.dialect, answer.status).peekable();
+    if !is_failure(answer.status) && rules.peek().is_none() {
+        return Judgement::SUCCESS;
+    }
+    let evidence = Evidence::new(&route.dialect, answer.headers, answer.body);
+    let rule = rules.find(|rule| evidence.meets(&rule.when));
+    conclude(route, rule, class_of(answer.status), &evidence, now)
+}
+
+/// An error event has no status, so a rule that reads the body is judged without its own, and
+/// one that does not is passed over. The only header is the content type of a stream.
+pub(super) fn judge_error_event(route: &Route, data: &[u8]) -> Judgement {
+    let content_type = HeaderValue::from_static("text/event-stream");
+    let headers = HeaderMap::from_iter([(CONTENT_TYPE, content_type)]);
+    let evidence = Evidence::new(&route.dialect, &headers, data);
+    let mut rules = route
+        .dialect
+        .rules
+        .iter()
+        .filter(|rule| reads_body(&rule.when) || rule.when.status.is_empty());
+    let rule = rules.find(|rule| evidence.meets(&rule.when));
+    // With no clock to count from, a clock time reads as a very long wait, never as a short one.
+    conclude(route, rule, Class::Transient, &evidence, &|| UNIX_EPOCH)
+}
+
+fn conclude(
+    route: &Route,
+    rule: Option<&Arc<Rule>>,
+    unruled: Class,
+    evidence: &Evidence,
+    now: &dyn Fn() -> SystemTime,
+) -> Judgement {
+    let advice = retry_advice(&route.dialect, evidence.headers());
+    let class = match rule {
+        Some(rule) => rule.class,
+        // The provider knows better than its status does that this may pass.
+        None if unruled == Class::Permanent && advice == Some(true) => Class::Transient,
+        None => unruled,
+    };
+    if class == Class::Success {
+        let verdict = Verdict { rule: rule.cloned(), ..Verdict::SUCCESS };
+        return Judgement { verdict, hint: None };
+    }
+    let hint = wait::hint(route, evidence, now);
+    let verdict = Verdict {
+        class,
+        rule: rule.cloned(),
+        wait: hint.or(rule.and_then(|rule| rule.wait)),
+        processed: rule.and_then(|rule| rule.processed).unwrap_or(class == Class::Transient),
+        retryable: matches!(class, Class::Transient | Class::Throttled)
+            && rule.is_none_or(|rule| rule.retry)
+            && advice != Some(false),
+        message: if class == Class::Business { evidence.message() } else { None },
+    };
+    Judgement { verdict, hint }
+}
+
+fn retry_advice(dialect: &Dialect, headers: &HeaderMap) -> Option<bool> {
+    headers.get(dialect.retry_header.as_ref()?)?.to_str().ok()?.to_ascii_lowercase().parse().ok()
+}
+
+fn class_of(status: StatusCode) -> Class {
+    match status.as_u16() {
+        ..400 => Class::Success,
+        429 => Class::Throttled,
+        501 | 505 => Class::Permanent,
+        408 | 500.. => Class::Transient,
+        _ => Class::Permanent,
+    }
+}
+
+fn is_failure(status: StatusCode) -> bool {
+    status.as_u16() >= 400
+}
+
+fn rules_for(dialect: &Dialect, status: StatusCode) -> impl Iterator<Item = &Arc<Rule>> {
+    let unstated = is_failure(status) || (dialect.errors_in_success && status.is_success());
+    dialect.rules.iter().filter(move |rule| match &*rule.when.status {
+        [] => unstated,
+        ranges => ranges.iter().any(|range| range.contains(&status.as_u16())),
+    })
+}
+
+fn reads_body(when: &When) -> bool {
+    when.code.is_some()
+        || when.message.is_some()
+        || when.fields.iter().any(|(field, _)| !matches!(field, Selector::Header(_)))
+}

@@ -1,0 +1,162 @@
+//! Times and limits, as providers write them.
+
+use std::{
+    cell::OnceCell,
+    str,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use http::{
+    HeaderMap, HeaderName,
+    header::{DATE, RETRY_AFTER},
+};
+use smallvec::SmallVec;
+
+use super::evidence::Evidence;
+use crate::policy::{Route, Timeout, Unit};
+
+const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+/// No limit resets in thirty years, so a number this large counts from 1970.
+const EPOCH_SECONDS: f64 = 1e9;
+const EPOCH_MILLISECONDS: f64 = 1e12;
+const DAY: f64 = 86_400.0;
+
+/// One of a provider's limits, as an answer's headers report it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Allowance {
+    /// The position in `throttle.limit_headers`, which tells two limits of one unit apart.
+    pub index: usize,
+    pub unit: Unit,
+    pub limit: Option<u64>,
+    pub remaining: u64,
+    /// The time to a full refill.
+    pub reset: Option<Duration>,
+}
+
+pub type Allowances = SmallVec<[Allowance; 4]>;
+
+/// The limits that an answer reports. One whose remainder is not a count, such as -1, is left out.
+pub fn allowances(route: &Route, headers: &HeaderMap, now: impl Fn() -> SystemTime) -> Allowances {
+    read_allowances(route, headers, &Clock::new(headers, &now))
+}
+
+fn read_allowances(route: &Route, headers: &HeaderMap, clock: &Clock) -> Allowances {
+    let value = |name: &HeaderName| Some(headers.get(name)?.as_bytes());
+    let limits = route.throttle.limit_headers.iter().enumerate();
+    limits
+        .filter_map(|(index, names)| {
+            Some(Allowance {
+                index,
+                unit: names.counts,
+                remaining: count(value(&names.remaining)?)?,
+                limit: names.limit.as_ref().and_then(value).and_then(count),
+                reset: names.reset.as_ref().and_then(value).and_then(|text| clock.reset(text)),
+            })
+        })
+        .collect()
+}
+
+/// How long the provider asks a caller to wait, from the most exact source that can be read.
+pub(super) fn hint(
+    route: &Route,
+    evidence: &Evidence,
+    now: &dyn Fn() -> SystemTime,
+) -> Option<Duration> {
+    let headers = evidence.headers();
+    let clock = Clock::new(headers, now);
+    let values = |name| headers.get_all(name).into_iter().map(|value| value.as_bytes());
+    let in_milliseconds = |value| number(trimmed(value)?).map(|count| seconds(count / 1000.0));
+    let from_preset = || {
+        let found = evidence.find(&route.dialect.wait_from);
+        found.values.iter().filter_map(|value| clock.wait(value)).max()
+    };
+    let from_spent_limit = || {
+        let limits = read_allowances(route, headers, &clock);
+        limits.iter().filter(|limit| limit.remaining == 0).filter_map(|limit| limit.reset).max()
+    };
+    (values(RETRY_AFTER_MS).filter_map(in_milliseconds).max())
+        .or_else(|| values(RETRY_AFTER).filter_map(|value| clock.wait(value)).max())
+        .or_else(from_preset)
+        .or_else(from_spent_limit)
+}
+
+/// The provider's clock, which may differ from ours. It is read only if a clock time turns up.
+struct Clock<'a> {
+    headers: &'a HeaderMap,
+    ours: &'a dyn Fn() -> SystemTime,
+    since_1970: OnceCell<Duration>,
+}
+
+impl<'a> Clock<'a> {
+    fn new(headers: &'a HeaderMap, ours: &'a dyn Fn() -> SystemTime) -> Self {
+        Self { headers, ours, since_1970: OnceCell::new() }
+    }
+
+    /// Reads a wait. A huge number is a clock time only if that time is not long past: taking
+    /// 1000000000 seconds for a day in 2001 would turn "never" into "now".
+    fn wait(&self, value: &[u8]) -> Option<Duration> {
+        match number(trimmed(value)?) {
+            Some(count) if count < EPOCH_SECONDS => Some(seconds(count)),
+            Some(count) if epoch(count) < self.now().as_secs_f64() - DAY => Some(Timeout::NEVER),
+            _ => self.reset(value),
+        }
+    }
+
+    /// Reads `2`, `0.5`, `1m0.5s`, `20ms`, a Unix time, an RFC 3339 time or an HTTP date.
+    fn reset(&self, value: &[u8]) -> Option<Duration> {
+        let text = trimmed(value)?;
+        let left = if let Some(count) = number(text) {
+            if count < EPOCH_SECONDS {
+                return Some(seconds(count));
+            }
+            Duration::try_from_secs_f64(epoch(count))
+                .map_or(Timeout::NEVER, |time| time.saturating_sub(self.now()))
+        } else if let Some(count) = text.strip_suffix('s').and_then(number) {
+            seconds(count)
+        } else if text.ends_with(['s', 'm', 'h']) {
+            text.parse::<jiff::SignedDuration>().ok()?.try_into().ok()?
+        } else {
+            let time = match text.parse::<jiff::Timestamp>() {
+                Ok(time) => time.as_duration().try_into().unwrap_or_default(),
+                Err(_) => since_1970(httpdate::parse_http_date(text).ok()?),
+            };
+            time.saturating_sub(self.now())
+        };
+        Some(left.min(Timeout::NEVER))
+    }
+
+    fn now(&self) -> Duration {
+        *self.since_1970.get_or_init(|| {
+            let date = self.headers.get(DATE).and_then(|date| date.to_str().ok());
+            let theirs = date.and_then(|date| httpdate::parse_http_date(date).ok());
+            since_1970(theirs.unwrap_or_else(self.ours))
+        })
+    }
+}
+
+fn since_1970(time: SystemTime) -> Duration {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+fn epoch(count: f64) -> f64 {
+    if count < EPOCH_MILLISECONDS { count } else { count / 1000.0 }
+}
+
+fn seconds(count: f64) -> Duration {
+    Duration::try_from_secs_f64(count).map_or(Timeout::NEVER, |wait| wait.min(Timeout::NEVER))
+}
+
+/// The first digit rules out signs, `NaN` and `inf`.
+fn number(text: &str) -> Option<f64> {
+    text.starts_with(|first: char| first.is_ascii_digit()).then(|| text.parse().ok())?
+}
+
+/// Reads `100`, `99.0`, and the `100, 100;w=60` of the draft standard.
+fn count(value: &[u8]) -> Option<u64> {
+    let first = value.split(|byte| matches!(byte, b',' | b';' | b'.')).next()?;
+    trimmed(first)?.parse().ok()
+}
+
+fn trimmed(value: &[u8]) -> Option<&str> {
+    str::from_utf8(value.trim_ascii()).ok()
+}
