@@ -18,6 +18,11 @@ impl Digest {
     pub fn and(self, part: &[u8]) -> Self {
         Self::of([&self.0.to_le_bytes(), part])
     }
+
+    /// Joins two digests without hashing again.
+    pub fn mix(self, other: Self) -> Self {
+        Self(self.0.rotate_left(1) ^ other.0)
+    }
 }
 
 pub(super) struct Digester(SipHasher13);

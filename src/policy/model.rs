@@ -81,13 +81,13 @@ pub struct Log {
     pub user_id_header: Option<HeaderName>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Store {
     pub backend: Backend,
     pub max_size: u64,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Backend {
     /// With no path, the user's state folder.
     Sqlite {
@@ -261,6 +261,23 @@ pub struct Canned {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Bytes,
+}
+
+impl Canned {
+    /// A copy to keep. What hyper hands over points into a connection's whole read buffer.
+    pub fn copy_of(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
+        let copy = |(name, value): (&HeaderName, &http::HeaderValue)| {
+            Some((name.clone(), value.as_bytes().try_into().ok()?))
+        };
+        let headers = headers.iter().filter_map(copy).collect();
+        Self { status, headers, body: Bytes::copy_from_slice(body) }
+    }
+
+    /// Roughly the memory that it takes.
+    pub fn footprint(&self) -> usize {
+        const PER_HEADER: usize = 160;
+        self.body.len() + self.headers.values().map(|value| value.len() + PER_HEADER).sum::<usize>()
+    }
 }
 
 #[derive(Debug)]

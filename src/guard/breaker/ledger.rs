@@ -1,0 +1,96 @@
+//! Calls' outcomes in the order sent.
+//!
+//! Errors come back in milliseconds and completions in seconds, so in the order of arrival a
+//! flaky upstream looks dead. Here a call still in flight stands between its neighbours.
+
+use std::collections::VecDeque;
+
+/// A call that this many later ones have passed no longer takes part in runs.
+const MOST_MARKS: usize = 16_384;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Success,
+    /// The last attempt failed, and the call may try again.
+    Failing,
+    Failed,
+    /// Says nothing of the upstream's health, such as a 400 or a caller that left.
+    Neutral,
+}
+
+/// Failures in a row, with no success sent after them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Run {
+    pub first: u64,
+    pub failing: u32,
+    pub failed: u32,
+}
+
+#[derive(Debug, Default)]
+pub struct Ledger {
+    /// `None` is a call whose first attempt is in flight.
+    marks: VecDeque<Option<Outcome>>,
+    /// The number of the call in `marks[0]`.
+    front: u64,
+    /// Failed calls in a row just before `front`.
+    failed_before: u32,
+    pub open_calls: u32,
+}
+
+impl Ledger {
+    pub fn begin(&mut self) -> u64 {
+        if self.marks.len() == MOST_MARKS {
+            self.drop_front();
+        }
+        self.marks.push_back(None);
+        self.open_calls += 1;
+        self.front + self.marks.len() as u64 - 1
+    }
+
+    /// Marks a call, and gives the run that a failure belongs to.
+    pub fn mark(&mut self, call: u64, outcome: Outcome) -> Run {
+        if outcome != Outcome::Failing {
+            self.open_calls -= 1;
+        }
+        let Some(at) = call.checked_sub(self.front).map(|at| at as usize) else {
+            return Run::default();
+        };
+        self.marks[at] = Some(outcome);
+        let is_failure = matches!(outcome, Outcome::Failing | Outcome::Failed);
+        let run = if is_failure { self.run_around(at) } else { Run::default() };
+        while !matches!(self.marks.front(), None | Some(None | Some(Outcome::Failing))) {
+            self.drop_front();
+        }
+        run
+    }
+
+    pub fn forget_run(&mut self) {
+        self.failed_before = 0;
+    }
+
+    fn drop_front(&mut self) {
+        match self.marks.pop_front().flatten() {
+            Some(Outcome::Failed) => self.failed_before += 1,
+            Some(Outcome::Neutral) => {}
+            _ => self.failed_before = 0,
+        }
+        self.front += 1;
+    }
+
+    fn run_around(&self, at: usize) -> Run {
+        let ends_run = |mark: &Option<Outcome>| matches!(mark, None | Some(Outcome::Success));
+        let start = self.marks.range(..at).rposition(ends_run).map_or(0, |end| end + 1);
+        let failed = if start == 0 { self.failed_before } else { 0 };
+        let mut run = Run { first: self.front + start as u64, failing: 0, failed };
+        for mark in self.marks.range(start..) {
+            match mark {
+                Some(Outcome::Failing) => run.failing += 1,
+                Some(Outcome::Failed) => run.failed += 1,
+                Some(Outcome::Neutral) => {}
+                Some(Outcome::Success) => return Run::default(),
+                None => break,
+            }
+        }
+        run
+    }
+}

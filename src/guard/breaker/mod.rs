@@ -1,0 +1,379 @@
+//! The circuit breaker.
+//!
+//! A call counts once, however many attempts it makes, so one poison request cannot open it.
+//! But waiting for calls to run out of attempts would let seconds of traffic hit a dead upstream,
+//! and opening on first attempts would fail every caller in a blip. So between closed and open
+//! it is *in doubt*: enough calls in a row are failing, and some are still retrying. In doubt,
+//! a few probes go and other calls keep to their backoff schedule. One success closes it;
+//! it opens when those calls have failed for good.
+
+mod ledger;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use std::{fmt, time::Duration};
+
+pub use ledger::Outcome;
+use ledger::{Ledger, Run};
+use serde::Serialize;
+use tokio::time::Instant;
+use window::Window;
+
+use crate::policy::{self, Failures};
+
+const AUTO_FAILURES: std::ops::RangeInclusive<u32> = 5..=20;
+const AUTO_OPEN_FIRST: Duration = Duration::from_secs(5);
+const AUTO_OPEN_LONGEST: Duration = Duration::from_secs(60);
+const EARLY_PROBE_EVERY: u32 = 40;
+/// Between probes in doubt, and between early probes.
+const PROBE_GAP: Duration = Duration::from_millis(250);
+/// A probe with no result for this long, or for `open_for` if less, is joined by another.
+const PROBE_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Position {
+    Closed,
+    HalfOpen,
+    Open,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admit {
+    Go,
+    /// In doubt: ask again after a backoff.
+    Hold,
+    Refuse {
+        until: Instant,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Opened(Reason),
+    Closed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    InARow(u32),
+    Rate { failed: u64, of: u64 },
+    ProbeFailed,
+}
+
+/// One call's standing with a breaker, kept across its attempts.
+#[derive(Debug, Default)]
+pub struct Ticket {
+    generation: u64,
+    /// Its place in the ledger.
+    call: Option<u64>,
+    failing: bool,
+    /// Which probe its current attempt is, if it is one.
+    probe: Option<Probe>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Probe {
+    InDoubt,
+    Early,
+    HalfOpen,
+}
+
+#[derive(Debug)]
+enum State {
+    Closed,
+    InDoubt { run: Run, threshold: u32, next_probe: Instant, prober: Option<u64> },
+    Open(Open),
+}
+
+#[derive(Debug)]
+struct Open {
+    reason: Reason,
+    length: Duration,
+    until: Instant,
+    next_probe: Instant,
+    next_early_probe: Instant,
+    refused: u32,
+}
+
+#[derive(Debug)]
+pub struct Breaker {
+    state: State,
+    /// Rises on opening and closing: a slow result from before either says nothing of now.
+    generation: u64,
+    ledger: Ledger,
+    window: Window,
+    /// Calls between a failed attempt and their end.
+    failing: u32,
+    /// With no call until this time, it closes and forgets its run.
+    forget_at: Instant,
+}
+
+impl Breaker {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            state: State::Closed,
+            generation: 1,
+            ledger: Ledger::default(),
+            window: Window::new(now),
+            failing: 0,
+            forget_at: now,
+        }
+    }
+
+    pub fn admit(&mut self, now: Instant, policy: &policy::Breaker, ticket: &mut Ticket) -> Admit {
+        if self.is_forgotten(now) {
+            match self.state {
+                State::Closed => self.ledger.forget_run(),
+                _ => self.enter(State::Closed, now),
+            }
+        }
+        self.touch(now, policy);
+        if ticket.generation != self.generation {
+            *ticket = Ticket { generation: self.generation, ..Ticket::default() };
+        }
+        ticket.probe = None;
+        match &mut self.state {
+            State::Closed => {}
+            State::InDoubt { next_probe, prober, .. } => {
+                // A lone caller keeps all its attempts, however short its backoff.
+                if now < *next_probe && (prober.is_none() || *prober != ticket.call) {
+                    return Admit::Hold;
+                }
+                *next_probe = now + PROBE_GAP;
+                *prober = Some(*ticket.call.get_or_insert_with(|| self.ledger.begin()));
+                ticket.probe = Some(Probe::InDoubt);
+            }
+            State::Open(open) => {
+                ticket.probe = open.next_probe(now, policy);
+                let refusal = Admit::Refuse { until: open.next_probe };
+                return ticket.probe.map_or(refusal, |_| Admit::Go);
+            }
+        }
+        ticket.call.get_or_insert_with(|| self.ledger.begin());
+        Admit::Go
+    }
+
+    /// Whether an admission still stands, for a call that has waited in line since.
+    pub fn still_admits(&self, ticket: &Ticket) -> bool {
+        ticket.generation == self.generation
+            && (ticket.probe.is_some() || matches!(self.state, State::Closed))
+    }
+
+    /// Every outcome but [`Outcome::Failing`] ends the ticket.
+    pub fn record(
+        &mut self,
+        now: Instant,
+        policy: &policy::Breaker,
+        ticket: &mut Ticket,
+        outcome: Outcome,
+    ) -> Option<Change> {
+        let Ticket { generation, call, failing: was_failing, probe } = std::mem::take(ticket);
+        if generation != self.generation {
+            return None;
+        }
+        self.touch(now, policy);
+        let Some(call) = call else { return self.record_probe(now, policy, probe?, outcome) };
+
+        let failing = outcome == Outcome::Failing;
+        self.failing = self.failing + u32::from(failing) - u32::from(was_failing);
+        if failing {
+            *ticket = Ticket { generation, call: Some(call), failing, probe: None };
+        }
+        let run = self.ledger.mark(call, outcome);
+        let bucket = self.window.advance(now, policy.window);
+        bucket.succeeded += u64::from(outcome == Outcome::Success);
+        bucket.failed += u64::from(outcome == Outcome::Failed);
+
+        let reason = match &mut self.state {
+            State::InDoubt { run, threshold, .. } => {
+                run.failed += u32::from(outcome == Outcome::Failed);
+                let reason = (run.failed >= *threshold).then_some(Reason::InARow(run.failed));
+                let recovered =
+                    outcome == Outcome::Success && (probe.is_some() || call >= run.first);
+                if recovered || self.failing == 0 {
+                    self.state = State::Closed;
+                }
+                reason
+            }
+            _ => self.judge_run(now, policy, call, run),
+        };
+        let by_rate = || (outcome == Outcome::Failed).then(|| self.judge_rate(policy)).flatten();
+        let reason = reason.or_else(by_rate)?;
+        Some(self.open(now, policy, reason, AUTO_OPEN_FIRST))
+    }
+
+    pub fn position(&self, now: Instant) -> Position {
+        match &self.state {
+            State::Open(open) if now < open.until => Position::Open,
+            State::Open(_) if !self.is_forgotten(now) => Position::HalfOpen,
+            _ => Position::Closed,
+        }
+    }
+
+    /// Why it is not closed, and when a probe is next due.
+    pub fn trouble(&self, now: Instant) -> Option<(Reason, Instant)> {
+        match &self.state {
+            State::Open(open) if !self.is_forgotten(now) => Some((open.reason, open.next_probe)),
+            _ => None,
+        }
+    }
+
+    /// True when it is closed with no failure to remember.
+    pub fn is_at_rest(&self, now: Instant) -> bool {
+        self.is_forgotten(now)
+            || (matches!(self.state, State::Closed) && self.window.total().failed == 0)
+    }
+
+    fn is_forgotten(&self, now: Instant) -> bool {
+        self.ledger.open_calls == 0 && now >= self.forget_at
+    }
+
+    fn touch(&mut self, now: Instant, policy: &policy::Breaker) {
+        let quiet_from = match &self.state {
+            State::Open(open) => now.max(open.until),
+            _ => now,
+        };
+        self.forget_at = quiet_from + policy.window;
+    }
+
+    fn judge_run(
+        &mut self,
+        now: Instant,
+        policy: &policy::Breaker,
+        call: u64,
+        run: Run,
+    ) -> Option<Reason> {
+        if run == Run::default() {
+            return None;
+        }
+        let threshold = self.threshold(policy)?;
+        if run.failed >= threshold {
+            return Some(Reason::InARow(run.failed));
+        }
+        if run.failed + run.failing >= threshold {
+            let (next_probe, prober) = (now + PROBE_GAP, Some(call));
+            self.state = State::InDoubt { run, threshold, next_probe, prober };
+        }
+        None
+    }
+
+    /// On a busy upstream five in a row is mere bad luck: each doubling of traffic asks for more.
+    fn threshold(&self, policy: &policy::Breaker) -> Option<u32> {
+        match policy.failures {
+            Failures::Off => None,
+            Failures::Exactly(count) => Some(count),
+            Failures::Auto => {
+                let hopeful = u64::from(self.ledger.open_calls - self.failing);
+                let busy = self.window.fresh_successes() + hopeful;
+                let doublings = (busy / 16).checked_ilog2().unwrap_or(0);
+                Some((AUTO_FAILURES.start() + 3 * doublings).min(*AUTO_FAILURES.end()))
+            }
+        }
+    }
+
+    fn judge_rate(&self, policy: &policy::Breaker) -> Option<Reason> {
+        let total = self.window.total();
+        let ended = total.succeeded + total.failed;
+        let of = ended + u64::from(self.ledger.open_calls);
+        let too_high = total.failed as f64 > policy.failure_rate? * of as f64;
+        (too_high && ended >= policy.min_calls.into())
+            .then_some(Reason::Rate { failed: total.failed, of })
+    }
+
+    fn record_probe(
+        &mut self,
+        now: Instant,
+        policy: &policy::Breaker,
+        probe: Probe,
+        outcome: Outcome,
+    ) -> Option<Change> {
+        let State::Open(open) = &mut self.state else { return None };
+        match (outcome, probe) {
+            (Outcome::Success, _) => {
+                self.enter(State::Closed, now);
+                Some(Change::Closed)
+            }
+            (Outcome::Neutral, Probe::HalfOpen) => {
+                open.next_probe = now;
+                None
+            }
+            (_, Probe::HalfOpen) => {
+                let doubled = (2 * open.length).min(AUTO_OPEN_LONGEST);
+                Some(self.open(now, policy, Reason::ProbeFailed, doubled))
+            }
+            _ => None,
+        }
+    }
+
+    fn open(
+        &mut self,
+        now: Instant,
+        policy: &policy::Breaker,
+        reason: Reason,
+        auto_length: Duration,
+    ) -> Change {
+        let length = policy.open_for.unwrap_or(auto_length);
+        let until = now + length;
+        let open =
+            Open { reason, length, until, next_probe: until, next_early_probe: now, refused: 0 };
+        self.enter(State::Open(open), now);
+        self.touch(now, policy);
+        Change::Opened(reason)
+    }
+
+    fn enter(&mut self, state: State, now: Instant) {
+        *self = Self { state, generation: self.generation + 1, ..Self::new(now) };
+    }
+}
+
+impl Open {
+    fn next_probe(&mut self, now: Instant, policy: &policy::Breaker) -> Option<Probe> {
+        if now >= self.next_probe {
+            self.next_probe = now + self.length.min(PROBE_PATIENCE);
+            return Some(Probe::HalfOpen);
+        }
+        self.refused = self.refused.saturating_add(1);
+        let due = self.refused >= EARLY_PROBE_EVERY && now >= self.next_early_probe;
+        (due && policy.open_for.is_none()).then(|| {
+            self.refused = 0;
+            self.next_early_probe = now + PROBE_GAP;
+            Probe::Early
+        })
+    }
+}
+
+impl Ticket {
+    pub fn is_probe(&self) -> bool {
+        self.probe.is_some()
+    }
+
+    /// What to record for a call that ends with no further result, unless there is nothing.
+    pub fn parting_outcome(&self) -> Option<Outcome> {
+        let outcome = if self.failing { Outcome::Failed } else { Outcome::Neutral };
+        (self.call.is_some() || self.is_probe()).then_some(outcome)
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::InARow(count) => write!(f, "{count} calls in a row failed"),
+            Self::Rate { failed, of } => write!(f, "{failed} of {of} recent calls failed"),
+            Self::ProbeFailed => f.write_str("the probe failed"),
+        }
+    }
+}

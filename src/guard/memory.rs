@@ -1,0 +1,121 @@
+//! Refusals that the provider would only repeat, kept in bounded memory.
+
+use std::sync::Arc;
+
+use quick_cache::{Weighter, sync::Cache};
+use tokio::time::Instant;
+
+use crate::{
+    classify::Digest,
+    policy::{Canned, Remember},
+};
+
+const CAPACITY: u64 = 32 << 20;
+
+pub struct Memory {
+    entries: Cache<Digest, Arc<Entry>, ByBytes>,
+}
+
+struct Entry {
+    upstream: Arc<str>,
+    /// Refusals with no success between.
+    count: u32,
+    until: Instant,
+    /// Kept once `count` is high enough.
+    answer: Option<Canned>,
+}
+
+#[derive(Clone)]
+struct ByBytes;
+
+impl Weighter<Digest, Arc<Entry>> for ByBytes {
+    fn weight(&self, _: &Digest, entry: &Arc<Entry>) -> u64 {
+        (size_of::<Entry>() + entry.answer.as_ref().map_or(0, Canned::footprint)) as u64
+    }
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { entries: Cache::with_weighter(4096, CAPACITY, ByBytes) }
+    }
+}
+
+impl Memory {
+    pub fn recall(&self, key: Digest, now: Instant) -> Option<Canned> {
+        self.live(key, now)?.answer.clone()
+    }
+
+    /// Counts a refusal. True when it is the one from which repeats are answered locally.
+    pub fn refused(
+        &self,
+        upstream: &Arc<str>,
+        key: Digest,
+        rule: &Remember,
+        answer: impl FnOnce() -> Canned,
+        now: Instant,
+    ) -> bool {
+        let count = self.live(key, now).map_or(1, |entry| entry.count.saturating_add(1));
+        let answer = (count >= rule.after).then(answer);
+        let entry =
+            Entry { upstream: Arc::clone(upstream), count, until: now + rule.lasts, answer };
+        self.entries.insert(key, Arc::new(entry));
+        count == rule.after
+    }
+
+    pub fn succeeded(&self, key: Digest) {
+        self.entries.remove(&key);
+    }
+
+    /// Forgets all of one upstream's refusals, and says how many were being answered locally.
+    pub fn forget(&self, upstream: &str, now: Instant) -> usize {
+        let count = self.count(upstream, now);
+        self.entries.retain(|_, entry| &*entry.upstream != upstream);
+        count
+    }
+
+    pub fn count(&self, upstream: &str, now: Instant) -> usize {
+        let answers = |entry: &Entry| entry.answer.is_some() && now < entry.until;
+        self.entries.iter().filter(|(_, e)| &*e.upstream == upstream && answers(e)).count()
+    }
+
+    fn live(&self, key: Digest, now: Instant) -> Option<Arc<Entry>> {
+        self.entries.get(&key).filter(|entry| now < entry.until)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    const KEY: Digest = Digest(1);
+    const TEN_SECONDS: Duration = Duration::from_secs(10);
+
+    fn refuse(memory: &Memory, now: Instant) {
+        let rule = Remember { lasts: TEN_SECONDS, by: Vec::new(), after: 3 };
+        let answer = || Canned::copy_of(http::StatusCode::BAD_REQUEST, &Default::default(), b"no");
+        memory.refused(&"texts".into(), KEY, &rule, answer, now);
+    }
+
+    #[test]
+    fn answers_after_enough_refusals_in_a_row_and_for_a_time() {
+        let (memory, now) = (Memory::default(), Instant::now());
+        (0..2).for_each(|_| refuse(&memory, now));
+        memory.succeeded(KEY);
+        (0..2).for_each(|_| refuse(&memory, now));
+        assert!(memory.recall(KEY, now).is_none());
+
+        refuse(&memory, now);
+        assert_eq!(memory.recall(KEY, now).unwrap().body, "no");
+        assert!(memory.recall(KEY, now + TEN_SECONDS).is_none());
+    }
+
+    #[test]
+    fn forgets_one_upstream() {
+        let (memory, now) = (Memory::default(), Instant::now());
+        (0..3).for_each(|_| refuse(&memory, now));
+        assert_eq!([memory.forget("mail", now), memory.forget("texts", now)], [0, 1]);
+        assert!(memory.recall(KEY, now).is_none());
+    }
+}
