@@ -2,8 +2,14 @@
 //!
 //! `docs/architecture.md` follows one call through these modules.
 
+pub mod admin;
 pub mod classify;
 pub mod cli;
 pub mod guard;
 pub mod policy;
+pub mod proxy;
+mod self_wake;
+pub mod server;
 pub mod store;
+pub mod telemetry;
+pub mod upstream;

@@ -3,6 +3,7 @@
 mod check;
 mod completions;
 mod preset;
+mod run;
 mod schema;
 
 use std::{
@@ -21,6 +22,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve a policy
+    Run(run::Args),
     /// Validate a policy and try its examples
     Check(check::Args),
     /// List the built-in presets, or print one
@@ -33,6 +36,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
+        Command::Run(args) => run::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Preset(args) => preset::run(&args),
         Command::Schema => schema::run(),

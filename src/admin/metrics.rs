@@ -1,0 +1,69 @@
+//! `/metrics`: the counters, and gauges read from the live state.
+
+use std::{sync::Arc, time::UNIX_EPOCH};
+
+use axum::{extract::State, response::IntoResponse};
+use http::{StatusCode, header::CONTENT_TYPE};
+use strum::VariantArray;
+use tokio::time::Instant;
+
+use crate::{guard::Position, proxy::LiveUpstream, server::Server, telemetry::Scrape};
+
+pub async fn scrape(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, StatusCode> {
+    // This thread also accepts callers, and a large policy has many series.
+    let text = tokio::task::spawn_blocking(move || gather(&server).into_text()).await;
+    let text = text.ok().and_then(Result::ok).ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+}
+
+fn gather(server: &Server) -> Scrape {
+    let mut scrape = Scrape::default();
+    let started = server.started.duration_since(UNIX_EPOCH).unwrap_or_default();
+    let reload_ok = server.reload.lock().problems.is_none();
+    for (name, help, value) in [
+        ("process_start_time_seconds", "When seawall started.", started.as_secs_f64()),
+        ("seawall_policy_reload_ok", "0 while the policy's files are refused.", reload_ok.into()),
+        ("seawall_connections", "Callers' open connections.", server.connections() as f64),
+        (
+            "seawall_buffered_bytes",
+            "Requests kept for resending.",
+            server.proxy.buffered_bytes() as f64,
+        ),
+    ] {
+        scrape.gauge(name, help, &[], value);
+    }
+    server.proxy.snapshot().upstreams().for_each(|upstream| add_upstream(&mut scrape, upstream));
+    scrape
+}
+
+fn add_upstream(scrape: &mut Scrape, LiveUpstream { policy, state, .. }: &LiveUpstream) {
+    state.metrics.collect().for_each(|family| scrape.add(family));
+    let (now, upstream) = (Instant::now(), ("upstream", &*policy.name));
+
+    let current = state.breaker_position(now);
+    for &position in Position::VARIANTS {
+        let (help, labels) =
+            ("1 for the state of the worst breaker.", [upstream, ("state", position.into())]);
+        scrape.gauge("seawall_breaker_state", help, &labels, (position == current).into());
+    }
+    for (name, help, value) in [
+        ("seawall_paused", "Scopes that a throttle has paused.", state.paused_scopes(now)),
+        ("seawall_waiting", "Calls waiting in line or for a retry.", state.waiting.get()),
+        ("seawall_in_flight", "Calls at the provider.", state.in_flight.get()),
+    ] {
+        scrape.gauge(name, help, &[upstream], value as f64);
+    }
+
+    let provider = ("provider", policy.provider.as_deref().unwrap_or_default());
+    let page = ("page", if policy.page { "true" } else { "false" });
+    scrape.gauge(
+        "seawall_upstream_info",
+        "An upstream's settings.",
+        &[upstream, provider, page],
+        1.0,
+    );
+    if let Some(slow) = policy.slow_after {
+        let help = "The p99 latency above which someone is paged.";
+        scrape.gauge("seawall_slow_after_seconds", help, &[upstream], slow.as_secs_f64());
+    }
+}

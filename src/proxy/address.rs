@@ -1,0 +1,153 @@
+//! Which upstream a request is for, and the way back for a `Location` that points into it.
+
+use std::sync::Arc;
+
+use http::{
+    HeaderValue, Uri,
+    uri::{Authority, PathAndQuery},
+};
+use percent_encoding::percent_decode_str;
+
+use super::{Call, Code, LiveUpstream, Refusal, Snapshot};
+
+/// One of the proxy's listeners.
+#[derive(Clone, Debug)]
+pub struct Port {
+    /// The upstream whose own port this is.
+    pub upstream: Option<Arc<str>>,
+    pub loopback: bool,
+}
+
+pub struct Address<'s> {
+    pub upstream: &'s LiveUpstream,
+    pub host: Option<Authority>,
+    pub target: PathAndQuery,
+}
+
+pub fn resolve<'s>(snapshot: &'s Snapshot, port: &Port, uri: &Uri) -> Result<Address<'s>, Refusal> {
+    let whole = uri.path_and_query().map_or("", PathAndQuery::as_str);
+    let Some(after_slash) = whole.strip_prefix('/') else {
+        return Err(Code::BadRequest
+            .because("seawall is not a forward proxy. Set it as the SDK's base URL instead."));
+    };
+    let (first, rest) =
+        after_slash.split_at(after_slash.find(['/', '?']).unwrap_or(after_slash.len()));
+
+    let own = port.upstream.as_deref();
+    let (upstream, host, rest) = match (own, snapshot.upstream(own.unwrap_or(first))) {
+        (None, Some(named)) => (named, None, rest),
+        (None, None) => {
+            let host = as_host(first).ok_or_else(|| unknown(snapshot))?;
+            (by_host(snapshot, &host)?, Some(host), rest)
+        }
+        (Some(_), Some(own)) => match as_host(first).filter(|h| own.policy.allows_host(h.as_str()))
+        {
+            Some(host) => (own, Some(host), rest),
+            None => (own, None, whole),
+        },
+        (Some(_), None) => return Err(unknown(snapshot)),
+    };
+    let target = if rest.starts_with('/') { rest.parse() } else { format!("/{rest}").parse() };
+    let target = target.map_err(|_| Code::BadRequest.because("The path is not a valid one."))?;
+    Ok(Address { upstream, host, target })
+}
+
+/// Servers differ in what they take for `..`, so every spelling is refused.
+pub fn check_stays_inside(path: &str) -> Result<(), Refusal> {
+    if memchr::memchr2(b'.', b'%', path.as_bytes()).is_none() {
+        return Ok(());
+    }
+    let decoded = std::borrow::Cow::from(percent_decode_str(path));
+    let mut segments = decoded.split(|byte| matches!(byte, b'/' | b'\\'));
+    if segments.any(|segment| segment == b".." || segment.starts_with(b"..;")) {
+        return Err(Code::BadRequest.because("The path may not hold a '..' segment."));
+    }
+    Ok(())
+}
+
+/// Only a plain name will do: a port or a user in it could lead anywhere.
+fn as_host(segment: &str) -> Option<Authority> {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-');
+    let is_name = segment.len() <= 253 && segment.contains('.') && segment.bytes().all(plain);
+    is_name.then(|| segment.to_ascii_lowercase().try_into().ok()).flatten()
+}
+
+fn by_host<'s>(snapshot: &'s Snapshot, host: &Authority) -> Result<&'s LiveUpstream, Refusal> {
+    let mut serving = snapshot.policy.upstreams.iter().filter(|up| up.allows_host(host.as_str()));
+    match (serving.next().and_then(|only| snapshot.upstream(&only.name)), serving.next()) {
+        (Some(only), None) => Ok(only),
+        (Some(one), Some(other)) => Err(Code::UnknownUpstream.because(format!(
+            "Both {} and {} list this host. Give each its own port with `listen`, and call that.",
+            one.policy.name, other.name
+        ))),
+        (None, _) => Err(unknown(snapshot)),
+    }
+}
+
+fn unknown(snapshot: &Snapshot) -> Refusal {
+    const MOST_NAMED: usize = 10;
+    let upstreams = &snapshot.policy.upstreams;
+    let names =
+        Vec::from_iter(upstreams.iter().take(MOST_NAMED).map(|up| format!("/{}/", up.name)));
+    let more = if upstreams.len() > MOST_NAMED { " and others" } else { "" };
+    Code::UnknownUpstream.because(format!(
+        "No upstream is served at this path. The policy has {}{more}.",
+        names.join(", ")
+    ))
+}
+
+/// Rewrites a `Location` so that following it comes back through seawall, or else leaves it for good.
+pub fn relocate(
+    header: &HeaderValue,
+    call: &Call,
+    port: &Port,
+    seawall: &str,
+) -> Option<HeaderValue> {
+    let location = header.to_str().ok()?;
+    let target = call.pool.target();
+    let default_port = if target.https { ":443" } else { ":80" };
+    let (authority, path) = match location.split_once("//") {
+        Some((before, rest))
+            if ["", "http:", "https:"].iter().any(|s| s.eq_ignore_ascii_case(before)) =>
+        {
+            let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+            (Some(authority.trim_end_matches(default_port)), path)
+        }
+        _ if location.starts_with('/') => (None, location),
+        _ => return None,
+    };
+
+    let own = target.authority.as_str().trim_end_matches(default_port);
+    let origin = if authority.is_some() { format!("http://{seawall}") } else { String::new() };
+    let rewritten = match authority.filter(|authority| !authority.eq_ignore_ascii_case(own)) {
+        Some(other) => {
+            let host =
+                as_host(other).filter(|host| call.route.upstream.allows_host(host.as_str()))?;
+            format!("{origin}/{host}{path}")
+        }
+        None => {
+            let inside = path.strip_prefix(&target.base_path);
+            let name =
+                if port.upstream.is_some() { None } else { Some(&*call.route.upstream.name) };
+            let prefix = call.host.as_ref().map(Authority::as_str).or(name);
+            match inside.filter(|rest| rest.is_empty() || rest.starts_with(['/', '?', '#'])) {
+                Some(rest) => match prefix {
+                    Some(prefix) => format!("{origin}/{prefix}{rest}"),
+                    None => format!("{origin}/{}", rest.strip_prefix('/').unwrap_or(rest)),
+                },
+                None => return away_from_seawall(header, call),
+            }
+        }
+    };
+    rewritten.try_into().ok()
+}
+
+/// Spells out the origin of a `Location` that is only a path. Resolved against seawall's address,
+/// it could carry the caller's credential to another upstream.
+pub fn away_from_seawall(header: &HeaderValue, call: &Call) -> Option<HeaderValue> {
+    let path =
+        header.to_str().ok().filter(|path| path.starts_with('/') && !path.starts_with("//"))?;
+    let target = call.pool.target();
+    let scheme = if target.https { "https" } else { "http" };
+    format!("{scheme}://{}{path}", target.authority).try_into().ok()
+}

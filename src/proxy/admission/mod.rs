@@ -1,0 +1,288 @@
+//! What every attempt, retries included, must pass before it is sent:
+//! the breaker, the configured limits, the pauses and learned limits, and a slot.
+
+mod gate;
+mod narrow;
+mod standing;
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use gate::{Candidate, TurnedAway};
+pub use gate::{Gate, Priority};
+pub use narrow::NarrowPauses;
+use smallvec::SmallVec;
+pub use standing::{ScopedBreaker, Standing, Switch, SwitchCell};
+use tokio::time::Instant;
+
+use super::{Call, Code, LiveRoute, Refusal, UpstreamState, attempt::Attempt};
+use crate::{
+    classify::{self, Digest},
+    guard::{Bulkhead, Cost, Limiter, Meter, Pacer, Sent},
+    policy::{Class, Owned, Pause, Route, Unit},
+};
+
+/// In one line for a pause or a limit.
+const MOST_WAITING: usize = 100_000;
+/// Calls that were held up for longer after passing a limit could leave in a bunch that breaks it.
+const PASS_STAYS_GOOD: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Denied {
+    Switch,
+    Breaker { in_doubt: bool, until: Instant },
+    Rate { until: Instant },
+    Slots,
+    Abandoned,
+}
+
+/// Where a route's state is kept within its upstream's. A salt tells one block's scopes from
+/// another's, and stays the same across reloads for as long as the block does.
+pub struct RouteGates {
+    breaker_salt: Digest,
+    pacer_salt: Digest,
+    limit_salts: Vec<Digest>,
+    bulkhead: Option<Arc<Gate<Bulkhead>>>,
+    counts_tokens: bool,
+}
+
+/// One call's gates, looked up once for all its attempts.
+pub struct Admission {
+    pub standing: Standing,
+    limits: SmallVec<[Arc<Gate<Limiter>>; 2]>,
+    pacer: Option<Arc<Gate<Pacer>>>,
+    cost: Cost,
+}
+
+/// An admitted attempt's place among the calls in flight.
+pub struct Lease {
+    route: Arc<LiveRoute>,
+    paced: Option<(Arc<Gate<Pacer>>, Sent)>,
+    has_slot: bool,
+}
+
+impl RouteGates {
+    pub fn new(route: &Route, state: &UpstreamState) -> Self {
+        fn salt<T>(owned: &Owned<T>, identity: impl std::fmt::Debug) -> Digest {
+            let owner = owned.route.as_deref().unwrap_or_default();
+            Digest::of([owner.as_bytes(), format!("{identity:?}").as_bytes()])
+        }
+        let address = route.target.authority.as_str();
+        let bulkhead = route.concurrency.as_ref().map(|slots| {
+            let make = || Gate::new(Bulkhead::new(slots.block.max));
+            state.bulkheads.get_or_make(salt(slots, slots.block.max), Instant::now(), make)
+        });
+        let configured = route.rate_limits.iter().map(|limit| limit.block.unit);
+        let reported = route.throttle.limit_headers.iter().filter(|_| route.throttle.learn);
+        Self {
+            breaker_salt: route.breaker.as_ref().map(|b| salt(b, address)).unwrap_or_default(),
+            pacer_salt: Digest::of([address.as_bytes()]),
+            limit_salts: route.rate_limits.iter().map(|limit| salt(limit, &limit.block)).collect(),
+            bulkhead,
+            counts_tokens: configured.chain(reported.map(|h| h.counts)).any(|u| u == Unit::Tokens),
+        }
+    }
+}
+
+impl Admission {
+    pub fn new(call: &Call) -> Self {
+        let LiveRoute { policy, state, gates, .. } = &*call.route;
+        let (view, now) = (call.view(), call.began);
+        let limits = policy.rate_limits.iter().zip(&gates.limit_salts).map(|(limit, salt)| {
+            let scope = salt.mix(view.digest(&limit.block.per));
+            state.limiters.get_or_make(scope, now, || Gate::new(Limiter::new(&limit.block, now)))
+        });
+        let pacer = policy.throttle.shared.then(|| {
+            let scope = gates.pacer_salt.mix(view.digest(&policy.throttle.per));
+            state.pacers.get_or_make(scope, now, || Gate::new(Pacer::default()))
+        });
+        let breaker_salt = match &call.host {
+            Some(host) if *host != policy.target.authority => {
+                gates.breaker_salt.and(host.as_str().as_bytes())
+            }
+            _ => gates.breaker_salt,
+        };
+        Self {
+            standing: Standing::new(call, &view, breaker_salt),
+            limits: limits.collect(),
+            pacer,
+            cost: Cost::of_call(if gates.counts_tokens { view.estimated_tokens() } else { 0 }),
+        }
+    }
+
+    pub async fn admit(&mut self, call: &Call) -> Result<Lease, Denied> {
+        if call.is_abandoned() {
+            return Err(Denied::Abandoned);
+        }
+        let mut now = Instant::now();
+        self.standing.admit(now)?;
+        let patience = now + call.route.policy.throttle.max_wait;
+        loop {
+            let mut line = Line { call, cost: self.cost, patience, now, waited: false };
+            let lease = self.pass_gates(&mut line).await?;
+            if !line.waited {
+                return Ok(lease);
+            }
+            // The world may have changed during the wait.
+            now = line.now;
+            self.standing.confirm(now)?;
+            let narrow = call.route.state.narrow_pauses.holding(call, now);
+            let held = narrow.iter().any(|gate| gate.read(|pause| pause.holds(now)));
+            if !held && self.paused_until(now).is_none() {
+                return Ok(lease);
+            }
+        }
+    }
+
+    async fn pass_gates(&self, line: &mut Line<'_>) -> Result<Lease, Denied> {
+        let route = &line.call.route;
+        for pause in route.state.narrow_pauses.holding(line.call, line.now) {
+            line.pass(&pause).await?;
+        }
+        let mut passed_at: SmallVec<[Instant; 2]> = SmallVec::new();
+        for limit in &self.limits {
+            line.pass(limit).await?;
+            passed_at.push(line.now);
+        }
+        let mut lease = Lease { route: Arc::clone(route), paced: None, has_slot: false };
+        if let Some(pacer) = &self.pacer {
+            lease.paced = Some((Arc::clone(pacer), line.pass(pacer).await?));
+        }
+        line.take_slot().await?;
+        lease.has_slot = true;
+        route.state.in_flight.raise();
+
+        let held_up_until = line.now;
+        for (limit, passed_at) in self.limits.iter().zip(passed_at) {
+            if held_up_until > passed_at + PASS_STAYS_GOOD {
+                line.pass(limit).await?;
+            }
+        }
+        Ok(lease)
+    }
+
+    /// Lets an attempt's answer pause its scope, or teach it the provider's limits.
+    pub fn learn(&self, call: &Call, lease: &Lease, attempt: &Attempt, now: Instant) {
+        let (Some((pacer, sent)), policy) = (&lease.paced, &call.route.policy) else { return };
+        let throttled = attempt.verdict.class == Class::Throttled;
+        let allowances = match &attempt.result {
+            Ok(answer) if policy.throttle.learn && !attempt.injected => {
+                classify::allowances(policy, answer.headers(), SystemTime::now)
+            }
+            Err(_) if !throttled => return,
+            _ => SmallVec::new(),
+        };
+        let rule = attempt.verdict.rule.as_deref();
+        if throttled && rule.is_none_or(|rule| rule.pause == Pause::Scope) {
+            pacer
+                .update(|p| p.throttled(now, *sent, attempt.wait(), &allowances, &policy.throttle));
+            pacer.turn_away_hopeless(now);
+            return;
+        }
+        pacer.update(|pacer| pacer.answered(now, *sent, &allowances));
+        let narrow =
+            rule.filter(|_| throttled).and_then(|r| NarrowPauses::scope(call, &call.view(), r));
+        if let Some(scope) = narrow {
+            let wait =
+                attempt.wait().unwrap_or(policy.retry.base_delay).min(policy.throttle.max_wait);
+            call.route.state.narrow_pauses.pause(scope, now, now + wait);
+        }
+    }
+
+    pub fn is_paused_until(&self, at: Instant) -> bool {
+        self.paused_until(Instant::now()).is_some_and(|until| until >= at)
+    }
+
+    pub fn into_standing(self) -> Standing {
+        self.standing
+    }
+
+    fn paused_until(&self, now: Instant) -> Option<Instant> {
+        self.pacer.as_ref()?.read(|pacer| pacer.paused_until(now))
+    }
+}
+
+/// One pass through the gates.
+struct Line<'c> {
+    call: &'c Call,
+    cost: Cost,
+    /// The end of `throttle.max_wait`.
+    patience: Instant,
+    now: Instant,
+    waited: bool,
+}
+
+impl Line<'_> {
+    async fn pass<M: Meter>(&mut self, gate: &Gate<M>) -> Result<M::Receipt, Denied> {
+        if let Some(receipt) = gate.try_pass(self.now, self.cost) {
+            return Ok(receipt);
+        }
+        let deadline = self.patience.min(self.call.wait_until());
+        let turned_away = |why| match why {
+            TurnedAway::TooLate(until) => Denied::Rate { until },
+            TurnedAway::LineFull => Denied::Slots,
+        };
+        Box::pin(self.wait(gate, deadline, MOST_WAITING, turned_away)).await
+    }
+
+    async fn take_slot(&mut self) -> Result<(), Denied> {
+        let route = &self.call.route;
+        let (Some(gate), Some(slots)) = (&route.gates.bulkhead, &route.policy.concurrency) else {
+            return Ok(());
+        };
+        if gate.try_pass(self.now, self.cost).is_some() {
+            return Ok(());
+        }
+        let (deadline, most) = (self.call.wait_until(), slots.block.max_waiting as usize);
+        Box::pin(self.wait(gate, deadline, most, |_| Denied::Slots)).await
+    }
+
+    async fn wait<M: Meter>(
+        &mut self,
+        gate: &Gate<M>,
+        deadline: Instant,
+        most_waiting: usize,
+        turned_away: fn(TurnedAway) -> Denied,
+    ) -> Result<M::Receipt, Denied> {
+        let Call { priority, began, .. } = self.call;
+        let candidate = Candidate { priority: *priority, began: *began, cost: self.cost, deadline };
+        let result = self.call.wait_for(gate.wait(candidate, most_waiting)).await;
+        (self.now, self.waited) = (Instant::now(), true);
+        result.ok_or(Denied::Abandoned)?.map_err(turned_away)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some((pacer, sent)) = self.paced.take() {
+            pacer.update(|pacer| pacer.finished(Instant::now(), sent));
+        }
+        if self.has_slot {
+            self.route.state.in_flight.lower();
+            if let Some(bulkhead) = &self.route.gates.bulkhead {
+                bulkhead.update(Bulkhead::release);
+            }
+        }
+    }
+}
+
+impl Denied {
+    pub fn refusal(self) -> Refusal {
+        let now = Instant::now();
+        match self {
+            Self::Switch => Code::CircuitOpen
+                .because("An operator has switched this provider off. The call was not sent."),
+            Self::Breaker { until, .. } => Code::CircuitOpen
+                .because("The provider is failing, so the call was not sent. Try again shortly.")
+                .retry_after(until - now),
+            Self::Rate { until } => Code::RateLimited
+                .because("The rate limit leaves no room for this call in time, so it was not sent. Try again after Retry-After.")
+                .retry_after(until - now),
+            Self::Abandoned => Code::Overloaded.because("The call was given up before it was sent."),
+            Self::Slots => Code::Overloaded
+                .because("Too many calls are waiting on this provider, so this one was not sent. Try again later."),
+        }
+    }
+}

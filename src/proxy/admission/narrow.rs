@@ -1,0 +1,59 @@
+//! Pauses that a rule narrows to the calls that share some fields, such as one sender's.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::Gate;
+use crate::{
+    classify::{Digest, RequestView},
+    guard::{Pause, Scopes},
+    policy::{self, Rule},
+    proxy::Call,
+};
+
+#[derive(Default)]
+pub struct NarrowPauses {
+    scopes: Scopes<Gate<Pause>>,
+    /// While this is false, no call needs its fields read.
+    any: AtomicBool,
+    all_rest_at: Mutex<Option<Instant>>,
+}
+
+impl NarrowPauses {
+    pub fn scope(call: &Call, view: &RequestView, rule: &Rule) -> Option<Digest> {
+        let policy::Pause::By(fields) = &rule.pause else { return None };
+        let whose = view.credential().and(call.host_name().as_bytes()).and(rule.name.as_bytes());
+        Some(whose.mix(view.digest(fields)))
+    }
+
+    pub fn pause(&self, scope: Digest, now: Instant, until: Instant) {
+        let gate = self.scopes.get_or_make(scope, now, || Gate::new(Pause::new(now)));
+        gate.update(|pause| pause.extend(until));
+        gate.turn_away_hopeless(now);
+        let mut all_rest_at = self.all_rest_at.lock();
+        *all_rest_at = (*all_rest_at).max(Some(Pause::rests_at(until)));
+        self.any.store(true, Relaxed);
+    }
+
+    pub fn holding(&self, call: &Call, now: Instant) -> Vec<Arc<Gate<Pause>>> {
+        if !self.any.load(Relaxed) {
+            return Vec::new();
+        }
+        let all_rest_at = self.all_rest_at.lock();
+        self.any.store(Some(now) < *all_rest_at, Relaxed);
+        drop(all_rest_at);
+
+        let view = call.view();
+        let rules = call.route.policy.dialect.rules.iter();
+        rules.filter_map(|rule| self.scopes.get(Self::scope(call, &view, rule)?)).collect()
+    }
+
+    pub fn count(&self, now: Instant) -> usize {
+        self.scopes.iter().filter(|gate| gate.read(|pause| pause.holds(now))).count()
+    }
+}

@@ -1,0 +1,147 @@
+//! A call's standing with its breaker, and the kill switch above all breakers.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU8, Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::Denied;
+use crate::{
+    classify::{Digest, RequestView},
+    guard::{Admit, Breaker, Forgettable, Outcome, Ticket},
+    policy::{self, Class, Rule, Selector},
+    proxy::{Call, LiveRoute, report},
+};
+
+const LONGEST_LABEL: usize = 80;
+
+/// An operator's override of an upstream's breakers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::FromRepr)]
+#[serde(rename_all = "snake_case")]
+#[repr(u8)]
+pub enum Switch {
+    Auto,
+    Open,
+    Closed,
+}
+
+#[derive(Default)]
+pub struct SwitchCell(AtomicU8);
+
+pub struct ScopedBreaker {
+    pub scope: Digest,
+    /// The route, host and `per` values that it stands for. It is callers' text: never log it.
+    pub label: String,
+    pub breaker: Mutex<Breaker>,
+}
+
+/// Dropped with no result, it tells the breaker so, which frees a probe's place.
+pub struct Standing {
+    route: Arc<LiveRoute>,
+    scope: Option<Arc<ScopedBreaker>>,
+    ticket: Ticket,
+}
+
+impl SwitchCell {
+    pub fn get(&self) -> Switch {
+        Switch::from_repr(self.0.load(Relaxed)).unwrap_or(Switch::Auto)
+    }
+
+    pub fn set(&self, switch: Switch) {
+        self.0.store(switch as u8, Relaxed);
+    }
+}
+
+impl Forgettable for ScopedBreaker {
+    fn is_at_rest(&self, now: Instant) -> bool {
+        self.breaker.lock().is_at_rest(now)
+    }
+}
+
+impl Standing {
+    pub(super) fn new(call: &Call, view: &RequestView, salt: Digest) -> Self {
+        let scope = call.route.policy.breaker.as_ref().map(|policy| {
+            let scope = salt.mix(view.digest(&policy.block.per));
+            call.route.state.breakers.get_or_make(scope, call.began, || ScopedBreaker {
+                scope,
+                label: label(call, view, policy),
+                breaker: Mutex::new(Breaker::new(call.began)),
+            })
+        });
+        Self { route: Arc::clone(&call.route), scope, ticket: Ticket::default() }
+    }
+
+    pub(super) fn admit(&mut self, now: Instant) -> Result<(), Denied> {
+        let (scope, policy) =
+            match (self.route.state.switch.get(), &self.scope, &self.route.policy.breaker) {
+                (Switch::Open, ..) => return Err(Denied::Switch),
+                (Switch::Auto, Some(scope), Some(policy)) => (scope, &policy.block),
+                _ => return Ok(()),
+            };
+        match scope.breaker.lock().admit(now, policy, &mut self.ticket) {
+            Admit::Go => Ok(()),
+            Admit::Hold => Err(Denied::Breaker { in_doubt: true, until: now }),
+            Admit::Refuse { until } => Err(Denied::Breaker { in_doubt: false, until }),
+        }
+    }
+
+    /// For a call that has waited in line since it was admitted.
+    pub(super) fn confirm(&mut self, now: Instant) -> Result<(), Denied> {
+        let stands = self.route.state.switch.get() == Switch::Auto
+            && self
+                .scope
+                .as_ref()
+                .is_none_or(|scope| scope.breaker.lock().still_admits(&self.ticket));
+        if stands { Ok(()) } else { self.admit(now) }
+    }
+
+    pub fn record(&mut self, class: Class, rule: Option<&Rule>, will_retry: bool) {
+        self.tell(match class {
+            Class::Success => Outcome::Success,
+            Class::Transient if rule.is_some_and(|rule| !rule.breaker) => Outcome::Neutral,
+            Class::Transient if will_retry => Outcome::Failing,
+            Class::Transient => Outcome::Failed,
+            _ => Outcome::Neutral,
+        });
+    }
+
+    /// A good head is answer enough for a probe: its stream may go on for minutes.
+    pub fn close_if_probing(&mut self) {
+        if self.ticket.is_probe() {
+            self.tell(Outcome::Success);
+        }
+    }
+
+    fn tell(&mut self, outcome: Outcome) {
+        let (Some(scope), Some(policy)) = (&self.scope, &self.route.policy.breaker) else { return };
+        let change =
+            scope.breaker.lock().record(Instant::now(), &policy.block, &mut self.ticket, outcome);
+        if let Some(change) = change {
+            report::breaker_changed(&self.route, change);
+        }
+    }
+}
+
+impl Drop for Standing {
+    fn drop(&mut self) {
+        if let Some(outcome) = self.ticket.parting_outcome() {
+            self.tell(outcome);
+        }
+    }
+}
+
+fn label(call: &Call, view: &RequestView, policy: &policy::Owned<policy::Breaker>) -> String {
+    let is_secret = |selector: &&Selector| {
+        **selector == Selector::Credential || call.route.policy.identity.contains(selector)
+    };
+    let values = policy.block.per.iter().filter(|s| !is_secret(s)).filter_map(|s| view.get(s));
+    let values = values.map(|value| {
+        String::from_utf8_lossy(&value[..value.len().min(LONGEST_LABEL)]).into_owned()
+    });
+    let names = [policy.route.as_deref(), call.host.as_ref().map(|host| host.as_str())];
+    Vec::from_iter(names.into_iter().flatten().map(str::to_owned).chain(values)).join(" ")
+}

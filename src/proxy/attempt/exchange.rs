@@ -1,0 +1,234 @@
+//! One attempt: send, read as much of the answer as it takes to judge it, and classify.
+
+use std::{
+    borrow::Cow,
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::Poll,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use http::{Method, Response, StatusCode, header::CONTENT_LENGTH, response::Parts};
+use http_body::Body as _;
+use tokio::time::{Instant, timeout_at};
+
+use crate::{
+    classify::{self, Answer, EventScanner, Verdict},
+    policy::{Class, Route},
+    proxy::{Body, Call, Source, flow::Flow, headers},
+    upstream::{Delivery, Fault, Freshness, ResponseBody, SendError, Unsent},
+};
+
+/// A body that announces no more than this is read whole before any of it is passed on, so that
+/// if it breaks off the call can still be retried or refused in words.
+const SMALL_BODY: u64 = 64 << 10;
+/// A failure's body that takes longer is judged by its status.
+const LONGEST_HOLD_OF_FAILURE: Duration = Duration::from_secs(5);
+/// Past this, the caller gets the head, lest its own timeout for one runs out.
+const LONGEST_HOLD: Duration = Duration::from_secs(30);
+
+pub struct Attempt {
+    pub result: Result<Response<Body>, SendError>,
+    pub verdict: Verdict,
+    pub injected: bool,
+}
+
+impl Attempt {
+    pub fn status(&self) -> Option<StatusCode> {
+        self.result.as_ref().ok().map(Response::status)
+    }
+
+    /// The provider's wait hint, or else the rule's.
+    pub fn wait(&self) -> Option<Duration> {
+        self.verdict.wait.or_else(|| self.verdict.rule.as_ref()?.wait)
+    }
+
+    /// A name for this kind of failure, from the policy or a closed set.
+    pub fn kind(&self) -> Cow<'static, str> {
+        match (&self.verdict.rule, &self.result) {
+            (Some(rule), _) => rule.name.to_string().into(),
+            (None, Ok(response)) => format!("status_{}", response.status().as_u16()).into(),
+            (None, Err(error)) => Cow::Borrowed(error.fault.into()),
+        }
+    }
+
+    pub(super) fn source(&self) -> Option<Source> {
+        match self.result {
+            Ok(_) => self.injected.then_some(Source::Injected),
+            Err(_) => Some(Source::Proxy),
+        }
+    }
+
+    fn answered(head: Parts, body: Body, route: &Route) -> Self {
+        let verdict = judge(route, &head, body.in_hand());
+        Self { result: Ok(Response::from_parts(head, body)), verdict, injected: false }
+    }
+
+    fn broken(error: SendError) -> Self {
+        let callers_fault = error.fault == Fault::CallerFailed;
+        let verdict = Verdict {
+            class: if callers_fault { Class::Permanent } else { Class::Transient },
+            rule: None,
+            wait: None,
+            processed: error.delivery == Delivery::MaybeSent,
+            retryable: !callers_fault,
+            message: None,
+        };
+        Self { result: Err(error), verdict, injected: false }
+    }
+}
+
+pub async fn send(call: &Call, freshness: Freshness) -> Attempt {
+    let route = &call.route.policy;
+    if let Some(inject) = route.inject.as_ref().filter(|inject| fastrand::f64() < inject.rate) {
+        let (head, body) = Response::from(inject.example.response.clone()).into_parts();
+        return Attempt { injected: true, ..Attempt::answered(head, body, route) };
+    }
+    let (mut head, mut body) = match request_head(call, freshness).await {
+        Ok(response) => response.into_parts(),
+        Err(error) => return Attempt::broken(error),
+    };
+    headers::strip_hop_by_hop(&mut head.headers);
+    if head.status == StatusCode::SWITCHING_PROTOCOLS && call.upgrade.is_none() {
+        return Attempt::broken(SendError::lost(&std::io::Error::other(
+            "an upgrade that nobody asked for",
+        )));
+    }
+
+    let has_body = call.method != Method::HEAD && head.status != StatusCode::NO_CONTENT;
+    if has_body && head.status.is_success() && classify::is_event_stream(&head.headers) {
+        return Box::pin(open_stream(call, head, body)).await;
+    }
+    let is_small = body.size_hint().exact().is_some_and(|size| size <= SMALL_BODY);
+    // Most bodies come with their head, and need no timer or copy.
+    match poll_fn(|cx| Poll::Ready(Pin::new(&mut body).poll_frame(cx))).await {
+        Poll::Ready(Some(Err(error))) => broken_body(route, &head, error),
+        Poll::Ready(None) => Attempt::answered(head, Body::default(), route),
+        Poll::Ready(Some(Ok(frame))) => {
+            let start = frame.into_data().unwrap_or_default();
+            if body.is_end_stream() {
+                return Attempt::answered(head, Body::Whole(start), route);
+            }
+            Box::pin(read_ahead(call, head, body, start, is_small)).await
+        }
+        Poll::Pending => Box::pin(read_ahead(call, head, body, Bytes::new(), is_small)).await,
+    }
+}
+
+async fn request_head(
+    call: &Call,
+    freshness: Freshness,
+) -> Result<Response<ResponseBody>, SendError> {
+    let (pool, timeout) = (&call.pool, &call.route.policy.timeout);
+    let protocols = pool.protocols(call.upgrade.is_some());
+    let mut request = call.request();
+    loop {
+        let mut now = Instant::now();
+        let attempt_ends = now + timeout.attempt;
+        let (connection, reused) = match pool.reuse(protocols, freshness, now) {
+            Some(connection) => (connection, true),
+            None => {
+                let deadline = (now + timeout.connect).min(attempt_ends).min(call.last_start());
+                let connection = Box::pin(pool.open(protocols, deadline)).await?;
+                now = Instant::now();
+                (connection, false)
+            }
+        };
+        // Only `attempt`, in full, cuts an unsafe write short: anything sooner would make
+        // an unknown outcome out of a slow one.
+        let (mut ends, key) = match call.repeat_is_harmless() {
+            false => (now + timeout.attempt, "attempt"),
+            true if call.deadline() < attempt_ends => (call.deadline(), "total"),
+            true => (attempt_ends, "attempt"),
+        };
+        let mut sending = pin!(pool.send(connection, request));
+        let sent = loop {
+            match timeout_at(ends, &mut sending).await {
+                Ok(sent) => break sent,
+                // The time for an answer starts again while a long upload is still being taken.
+                Err(_) => match call.payload.progressed().map(|at| at + timeout.attempt) {
+                    Some(later) if later > ends => ends = later,
+                    _ => return Err(SendError::timeout(key)),
+                },
+            }
+        };
+        match sent {
+            Ok(response) => return Ok(response),
+            Err(Unsent::Failed(error)) => return Err(error),
+            Err(Unsent::HandedBack(unsent)) if reused => request = *unsent,
+            Err(Unsent::HandedBack(_)) => {
+                return Err(SendError::unreachable(&std::io::Error::other(
+                    "closed as soon as it opened",
+                )));
+            }
+        }
+    }
+}
+
+async fn read_ahead(
+    call: &Call,
+    head: Parts,
+    body: ResponseBody,
+    start: Bytes,
+    is_small: bool,
+) -> Attempt {
+    let route = &call.route.policy;
+    let mut flow = Flow::new(call, body, &start, None);
+    if is_small || classify::needs_body(route, head.status) {
+        let longest = if head.status.is_success() { LONGEST_HOLD } else { LONGEST_HOLD_OF_FAILURE };
+        flow.hold(hold_until(call, longest), |flow| flow.held().len() >= classify::MAX_BODY).await;
+    }
+    match flow.into_body() {
+        Ok(body) => Attempt::answered(head, body, route),
+        Err(error) => broken_body(route, &head, error),
+    }
+}
+
+/// Where the provider is known to send errors as events, waits for the first, which can still be retried.
+async fn open_stream(call: &Call, mut head: Parts, body: ResponseBody) -> Attempt {
+    let route = &call.route.policy;
+    // There must be room for an error event, should the stream be cut.
+    head.headers.remove(CONTENT_LENGTH);
+    let scanner = EventScanner::new(Arc::clone(route), &head.headers);
+    let mut flow = Flow::new(call, body, &[], Some(scanner));
+    if route.dialect.stream.is_some() {
+        let has_begun = |flow: &Flow| {
+            flow.events().is_some_and(EventScanner::has_event)
+                || flow.held().len() >= classify::MAX_BODY
+        };
+        flow.hold(hold_until(call, LONGEST_HOLD), has_begun).await;
+    }
+    let failure =
+        flow.events().filter(|events| events.failed_first()).and_then(EventScanner::failure);
+    let verdict = failure.cloned().unwrap_or_else(|| judge(route, &head, &[]));
+    match flow.into_body() {
+        Ok(body) => {
+            Attempt { result: Ok(Response::from_parts(head, body)), verdict, injected: false }
+        }
+        Err(error) => Attempt::broken(error),
+    }
+}
+
+fn hold_until(call: &Call, longest: Duration) -> Instant {
+    let now = Instant::now();
+    let until = now + longest.min(call.route.policy.timeout.attempt);
+    // A write may be answered after its deadline, and its body deserves reading all the same.
+    if call.repeat_is_harmless() { until.min(call.deadline()) } else { until }
+}
+
+/// A failure's head still says what kind it was; a success without its body is no success.
+fn broken_body(route: &Route, head: &Parts, error: SendError) -> Attempt {
+    let by_head = judge(route, head, &[]);
+    let broken = Attempt::broken(error);
+    if by_head.class == Class::Success { broken } else { Attempt { verdict: by_head, ..broken } }
+}
+
+fn judge(route: &Route, head: &Parts, body: &[u8]) -> Verdict {
+    classify::classify(
+        route,
+        &Answer { status: head.status, headers: &head.headers, body },
+        SystemTime::now,
+    )
+}

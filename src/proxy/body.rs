@@ -1,0 +1,71 @@
+//! The body of an answer on its way to the caller.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use http::Response;
+use http_body::{Frame, SizeHint};
+
+use super::flow::Flow;
+use crate::{policy::Canned, upstream::SendError};
+
+pub enum Body {
+    Whole(Bytes),
+    /// Still arriving from the provider, so it may yet fail.
+    Flowing(Box<Flow>),
+}
+
+impl Default for Body {
+    fn default() -> Self {
+        Self::Whole(Bytes::new())
+    }
+}
+
+impl Body {
+    /// What has been read of it so far.
+    pub fn in_hand(&self) -> &[u8] {
+        match self {
+            Self::Whole(bytes) => bytes,
+            Self::Flowing(flow) => flow.held(),
+        }
+    }
+}
+
+impl From<Canned> for Response<Body> {
+    fn from(canned: Canned) -> Self {
+        let mut response = Response::new(Body::Whole(canned.body));
+        *response.status_mut() = canned.status;
+        *response.headers_mut() = canned.headers;
+        response
+    }
+}
+
+impl http_body::Body for Body {
+    type Data = Bytes;
+    type Error = SendError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, SendError>>> {
+        match self.get_mut() {
+            Self::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
+            Self::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
+            Self::Flowing(flow) => flow.poll_frame(cx),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        matches!(self, Self::Whole(bytes) if bytes.is_empty())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self {
+            Self::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Self::Flowing(_) => SizeHint::default(),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Keeps web pages out. A page in a developer's browser can send requests to loopback, and
+//! with a name that it rebinds there it can read the answers too.
+
+use std::net::IpAddr;
+
+use http::{
+    HeaderName, HeaderValue,
+    header::{HOST, ORIGIN, REFERER, USER_AGENT},
+    request::Parts,
+    uri::Authority,
+};
+
+use super::{Code, Refusal};
+use crate::policy::Allow;
+
+static FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
+
+/// Nobody outside can register a name under these.
+const PRIVATE_SUFFIXES: [&str; 3] = [".svc", ".local", ".internal"];
+
+/// The name and port by which the caller addressed seawall.
+pub fn addressed_as(request: &Parts) -> Option<&str> {
+    let header = || request.headers.get(HOST).map(|host| host.to_str().unwrap_or("?"));
+    request.uri.authority().map(Authority::as_str).or_else(header)
+}
+
+/// `loopback` says whether the port that took the request is bound to loopback only.
+pub fn check(request: &Parts, allow: &Allow, loopback: bool) -> Result<(), Refusal> {
+    check_host(request, allow, loopback)?;
+    let from_elsewhere = match request.headers.get(ORIGIN) {
+        Some(origin) => !is_own(origin, request) && !is_listed(origin.as_bytes(), &allow.origins),
+        // Images, scripts and links carry no Origin.
+        None => request.headers.get(&FETCH_SITE).is_some_and(|s| s != "same-origin" && s != "none"),
+    };
+    if from_elsewhere {
+        return Err(Code::Forbidden.because(
+            "seawall refuses calls from web pages. List this page's origin under allow.origins.",
+        ));
+    }
+    Ok(())
+}
+
+pub fn check_host(request: &Parts, allow: &Allow, loopback: bool) -> Result<(), Refusal> {
+    let Some(authority) = addressed_as(request) else { return Ok(()) };
+    let name = without_port(authority).trim_end_matches('.');
+    let is_cluster_name = || {
+        // `service.namespace` looks like any public name, so only a browser is refused it.
+        let dots = name.matches('.').count();
+        dots == 0
+            || PRIVATE_SUFFIXES.iter().any(|suffix| ends_with(name, suffix))
+            || (dots == 1 && !is_from_browser(request))
+    };
+    let known = name == "127.0.0.1"
+        || name.eq_ignore_ascii_case("localhost")
+        || name.parse::<IpAddr>().is_ok()
+        || ends_with(name, ".localhost")
+        || is_listed(name.as_bytes(), &allow.hosts)
+        || (!loopback && is_cluster_name());
+    if !known {
+        return Err(Code::Forbidden.because(
+            "seawall does not answer to this Host. Use its address, or list the name under allow.hosts.",
+        ));
+    }
+    Ok(())
+}
+
+/// The `Origin` of a front end that the policy lets in, to which CORS headers are due.
+pub(super) fn allowed_origin(request: &Parts, allow: &Allow) -> Option<HeaderValue> {
+    if allow.origins.is_empty() {
+        return None;
+    }
+    request.headers.get(ORIGIN).filter(|o| is_listed(o.as_bytes(), &allow.origins)).cloned()
+}
+
+fn without_port(authority: &str) -> &str {
+    match authority.strip_prefix('[') {
+        Some(ipv6) => ipv6.split(']').next(),
+        None => authority.split(':').next(),
+    }
+    .unwrap_or(authority)
+}
+
+fn ends_with(name: &str, suffix: &str) -> bool {
+    let start = name.len().checked_sub(suffix.len());
+    start.and_then(|start| name.get(start..)).is_some_and(|end| end.eq_ignore_ascii_case(suffix))
+}
+
+fn is_listed(value: &[u8], list: &[String]) -> bool {
+    list.iter().any(|listed| listed.as_bytes().eq_ignore_ascii_case(value))
+}
+
+fn is_own(origin: &HeaderValue, request: &Parts) -> bool {
+    let authority = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
+    authority.zip(addressed_as(request)).is_some_and(|((_, a), b)| a.eq_ignore_ascii_case(b))
+}
+
+fn is_from_browser(request: &Parts) -> bool {
+    let headers = &request.headers;
+    [&ORIGIN, &REFERER, &FETCH_SITE].into_iter().any(|name| headers.contains_key(name))
+        || headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"Mozilla/"))
+}

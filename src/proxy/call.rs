@@ -1,0 +1,178 @@
+//! One call, apart from the connection that brought it.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{
+    HeaderMap, HeaderValue, Method, Request,
+    uri::{Authority, PathAndQuery},
+};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::{LiveRoute, Payload, Priority, Proxy, headers, tunnel::Upgrade};
+use crate::{
+    classify::{self, Digest, RequestView},
+    policy::{Effect, Handler},
+    upstream::{Pool, RequestBody},
+};
+
+pub struct Call {
+    pub route: Arc<LiveRoute>,
+    /// The one of the upstream's `hosts` that the caller named, if any.
+    pub host: Option<Authority>,
+    pub method: Method,
+    /// The path and query, without the prefix that named the upstream.
+    pub target: PathAndQuery,
+    /// What goes to the provider, but for the policy's `headers`.
+    pub headers: HeaderMap,
+    pub payload: Payload,
+    pub id: HeaderValue,
+    /// The idempotency key, if the caller sent none and seawall made one.
+    pub made_key: Option<HeaderValue>,
+    pub priority: Priority,
+    pub began: Instant,
+    /// From `seawall-timeout`.
+    pub timeout: Option<Duration>,
+    /// For the log, from the header that `log.user_id_header` names.
+    pub user: Option<HeaderValue>,
+    /// For a call that outlives its caller. Once cancelled, the send in flight finishes and no other starts.
+    pub abandoned: Option<CancellationToken>,
+    pub(super) upgrade: Option<Box<Upgrade>>,
+    pub(super) pool: Arc<Pool>,
+}
+
+impl Call {
+    /// Gives the request a correlation id, and an idempotency key if the provider honours one.
+    pub fn new(
+        proxy: &Proxy,
+        route: Arc<LiveRoute>,
+        host: Option<Authority>,
+        method: Method,
+        target: PathAndQuery,
+        mut headers: HeaderMap,
+        payload: Payload,
+    ) -> Self {
+        let id = headers::ensure_correlation_id(&mut headers);
+        let made_key = route.policy.idempotency.as_ref().and_then(|keys| {
+            let wanted = keys.handled_by == Handler::Upstream
+                && route.policy.effect_of(&method) == Effect::Write
+                && headers.get(&keys.header).is_none_or(HeaderValue::is_empty);
+            let key = wanted.then(headers::unique_key)?;
+            headers.insert(&keys.header, key.clone());
+            Some(key)
+        });
+        let pool = match &host {
+            Some(host) => proxy.pool_for_host(&route, host),
+            None => Arc::clone(&route.pool),
+        };
+        Self {
+            route,
+            host,
+            method,
+            target,
+            headers,
+            payload,
+            id,
+            made_key,
+            priority: Priority::Normal,
+            began: Instant::now(),
+            timeout: None,
+            user: None,
+            abandoned: None,
+            upgrade: None,
+            pool,
+        }
+    }
+
+    /// The call's time starts when its body is in: a slow upload is not the provider's doing.
+    pub(super) fn set_payload(&mut self, payload: Payload) {
+        self.payload = payload;
+        self.began = Instant::now();
+    }
+
+    pub fn view(&self) -> RequestView<'_> {
+        let body = self.payload.bytes().map(|bytes| &bytes[..]);
+        RequestView::new(&self.route.policy, &self.method, &self.target, &self.headers, body)
+    }
+
+    /// Whose call this is, to which address and by which method. Answers that seawall keeps are
+    /// keyed under it, so that none crosses to another caller.
+    pub fn identity(&self, view: &RequestView) -> Digest {
+        let target = self.pool.target();
+        let (upstream, address) = (&*self.route.upstream.name, target.authority.as_str());
+        let parts = [upstream, address, &target.base_path, self.host_name(), self.method.as_str()];
+        Digest::of(parts.map(str::as_bytes)).and(&view.credential().0.to_le_bytes())
+    }
+
+    pub fn effect(&self) -> Effect {
+        self.route.policy.effect_of(&self.method)
+    }
+
+    pub fn repeat_is_harmless(&self) -> bool {
+        classify::repeat_is_harmless(&self.route.policy, &self.method)
+    }
+
+    pub(super) fn host_name(&self) -> &str {
+        self.host.as_ref().map_or("", Authority::as_str)
+    }
+
+    fn time_allowed(&self) -> Duration {
+        let total = self.route.policy.timeout.total;
+        self.timeout.map_or(total, |timeout| timeout.min(total))
+    }
+
+    pub(super) fn deadline(&self) -> Instant {
+        self.began + self.time_allowed()
+    }
+
+    /// An unsafe write that starts late would outlast its caller, who then cannot know its fate.
+    pub(super) fn last_start(&self) -> Instant {
+        let kept_free =
+            if self.repeat_is_harmless() { Duration::ZERO } else { self.time_allowed() / 3 };
+        self.deadline() - kept_free
+    }
+
+    /// When waiting, in line or for a retry, stops being of use to the caller.
+    pub(super) fn wait_until(&self) -> Instant {
+        let stated = self.route.policy.throttle.patience_from.iter().filter_map(|name| {
+            let seconds: f64 = self.headers.get(name)?.to_str().ok()?.parse().ok()?;
+            // SDKs round down to whole seconds, so 0 is some part of one.
+            Duration::try_from_secs_f64(if seconds == 0.0 { 1.0 } else { seconds }).ok()
+        });
+        let patience = stated.min().and_then(|patience| self.began.checked_add(patience));
+        patience.map_or(self.last_start(), |end| end.min(self.last_start()))
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.abandoned.as_ref().is_some_and(CancellationToken::is_cancelled)
+    }
+
+    /// Waits for something, or gives `None` as soon as the call is abandoned.
+    pub(super) async fn wait_for<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        let _waiting = self.route.state.waiting.count();
+        match &self.abandoned {
+            Some(token) => token.run_until_cancelled(wait).await,
+            None => Some(wait.await),
+        }
+    }
+
+    /// The request for one attempt.
+    pub(super) fn request(&self) -> Request<RequestBody> {
+        let mut request = Request::new(self.payload.body());
+        *request.method_mut() = self.method.clone();
+        let base = &self.pool.target().base_path;
+        let joined = (!base.is_empty()).then(|| format!("{base}{}", self.target).try_into().ok());
+        *request.uri_mut() = joined.flatten().unwrap_or_else(|| self.target.clone().into());
+
+        let headers = request.headers_mut();
+        *headers = self.headers.clone();
+        for (name, value) in self.route.policy.headers.iter() {
+            headers.insert(name, value.clone());
+        }
+        self.payload.frame(headers);
+        if self.upgrade.is_some() {
+            headers::set_websocket_upgrade(headers);
+        }
+        request
+    }
+}

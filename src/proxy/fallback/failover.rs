@@ -1,0 +1,137 @@
+//! Makes a failed call again at another upstream, in that upstream's terms.
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderName,
+    header::{CONTENT_LENGTH, LOCATION},
+    uri::PathAndQuery,
+};
+use indexmap::IndexMap;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::{
+    policy::{Class, Failover, Selector, Step},
+    proxy::{Call, Outcome, Proxy, Source, address, pipeline, report},
+};
+
+/// A header or query parameter with one of these in its name is taken for a credential,
+/// whether or not `identity` lists it.
+const SECRET_WORDS: [&str; 8] =
+    ["auth", "cookie", "credential", "key", "password", "secret", "signature", "token"];
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+
+/// The spare's outcome if it is any better, and otherwise the first failure with the spare's sends added.
+pub async fn run(proxy: &Proxy, call: &Call, spare: &Failover, failure: Outcome) -> Outcome {
+    let Some(moved) = translate(proxy, call, spare) else { return failure };
+    let mut outcome = pipeline::deliver(proxy, &moved).await;
+    report::ended(&moved, &mut outcome);
+    let attempts = failure.attempts + outcome.attempts;
+    if !matches!(outcome.class, Class::Success | Class::Business) {
+        return Outcome { attempts, unknown: outcome.unknown, ..failure };
+    }
+    if let Ok(answer) = &mut outcome.result
+        && let Some(location) = answer.headers_mut().get_mut(LOCATION)
+        && let Some(absolute) = address::away_from_seawall(location, &moved)
+    {
+        *location = absolute;
+    }
+    Outcome {
+        attempts,
+        source: Some(Source::Failover),
+        failed_attempts: failure.failed_attempts,
+        ..outcome
+    }
+}
+
+fn translate(proxy: &Proxy, call: &Call, spare: &Failover) -> Option<Call> {
+    let timeout = match call.timeout {
+        Some(timeout) => Some(timeout.checked_sub(call.began.elapsed())?),
+        None => None,
+    };
+    let mut headers = call.headers.clone();
+    let (model, body) = map_model(call, spare)?;
+    if call.payload.bytes() != Some(&body) {
+        headers.remove(CONTENT_LENGTH);
+    }
+    let mut query = call.target.query().unwrap_or_default().to_owned();
+    if !spare.forward_credentials {
+        query = strip_credentials(call, &mut headers, &query)?;
+    }
+    headers.extend(spare.headers.clone());
+    let target = map_target(call, spare, model.as_deref(), &query)?;
+
+    let route =
+        proxy.route(proxy.snapshot().upstream(&spare.upstream)?, &call.method, target.path());
+    let moved = Call::new(proxy, route, None, call.method.clone(), target, headers, body.into());
+    Some(Call { priority: call.priority, timeout, user: call.user.clone(), ..moved })
+        .filter(|_| call.upgrade.is_none())
+}
+
+/// The model at the spare, and the body that names it.
+fn map_model(call: &Call, spare: &Failover) -> Option<(Option<String>, Bytes)> {
+    let body = call.payload.bytes()?;
+    let asked = call.view().get(&Selector::Json(vec![Step::Key("model".into())]));
+    let asked = asked.map(|model| String::from_utf8_lossy(&model).into_owned());
+    let Some(asked) = asked.as_ref().filter(|_| !spare.models.is_empty()) else {
+        return Some((asked, body.clone()));
+    };
+    let (_, model) = spare.models.iter().find(|(from, _)| from == asked)?;
+    let raw_model = to_raw_value(model).ok()?;
+    let mut fields: IndexMap<String, &RawValue> = serde_json::from_slice(body).ok()?;
+    fields.insert("model".into(), &raw_model);
+    Some((Some(model.clone()), serde_json::to_vec(&fields).ok()?.into()))
+}
+
+/// Gives the query that is left, or `None` if the credential is somewhere that it must stay.
+fn strip_credentials(call: &Call, headers: &mut HeaderMap, query: &str) -> Option<String> {
+    let (policy, view) = (&call.route.policy, call.view());
+    let is_in_body =
+        |s: &Selector| matches!(s, Selector::Form(_) | Selector::Json(_)) && view.get(s).is_some();
+    if policy.identity.iter().any(is_in_body) {
+        return None;
+    }
+    let looks_secret = |name: &str| {
+        let name = name.to_ascii_lowercase();
+        name != "idempotency-key" && SECRET_WORDS.iter().any(|word| name.contains(word))
+    };
+    let is_secret_header = |name: &&HeaderName| {
+        looks_secret(name.as_str()) || policy.identity.contains(&Selector::Header((*name).clone()))
+    };
+    for name in call.headers.keys().filter(is_secret_header) {
+        headers.remove(name);
+    }
+    let is_harmless = |pair: &&str| {
+        form_urlencoded::parse(pair.as_bytes()).all(|(name, _)| {
+            !SECRET_WORDS.iter().any(|word| name.eq_ignore_ascii_case(word))
+                && !policy.identity.contains(&Selector::Query(name.into_owned()))
+        })
+    };
+    Some(Vec::from_iter(query.split('&').filter(is_harmless)).join("&"))
+}
+
+fn map_target(
+    call: &Call,
+    spare: &Failover,
+    model: Option<&str>,
+    query: &str,
+) -> Option<PathAndQuery> {
+    let path = call.target.path();
+    let mut target = String::new();
+    let mut template = spare.path.as_deref().unwrap_or_default();
+    while let Some((before, rest)) = template.split_once('{') {
+        let (name, after) = rest.split_once('}')?;
+        target += before;
+        match (name, model) {
+            ("model", Some(model)) => target.extend(utf8_percent_encode(model, RESERVED)),
+            _ => target += call.route.policy.path_part(name.trim_start_matches('*'), path)?,
+        }
+        template = after;
+    }
+    target += if spare.path.is_some() { template } else { path };
+    if !query.is_empty() {
+        target.push(if target.contains('?') { '&' } else { '?' });
+        target += query;
+    }
+    target.parse().ok().filter(|t: &PathAndQuery| address::check_stays_inside(t.path()).is_ok())
+}

@@ -1,0 +1,158 @@
+//! Joins the immutable policy to the state that outlives it.
+//!
+//! A reload swaps the [`Snapshot`]. Breakers, buckets and pauses belong to the [`UpstreamState`]
+//! of the same name and pools to the [`Proxy`], so they carry over, and a call in flight keeps
+//! the route that it began with.
+
+use std::{
+    hash::Hash,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use arc_swap::{ArcSwap, Guard};
+use foldhash::HashMap;
+use http::{Method, uri::Authority};
+use siphasher::sip128::{Hasher128, SipHasher13};
+use tokio::time::Instant;
+
+use super::{UpstreamState, Workload, admission::RouteGates, fallback::LastGood};
+use crate::{
+    classify::Digest,
+    guard::{BufferLimits, Memory, Scopes},
+    policy::{Policy, Route, Target, Upstream},
+    telemetry::RouteMetrics,
+    upstream::{Dial, Pool},
+};
+
+type Dialer = Box<dyn Fn(&Target) -> Box<dyn Dial> + Send + Sync>;
+
+pub struct Proxy {
+    snapshot: ArcSwap<Snapshot>,
+    pub workload: Workload,
+    pub memory: Memory,
+    pub(super) last_good: Arc<LastGood>,
+    pools: Scopes<Pool>,
+    dialer: Dialer,
+    common_buffer: Arc<AtomicUsize>,
+}
+
+pub struct Snapshot {
+    pub policy: Policy,
+    upstreams: HashMap<Arc<str>, LiveUpstream>,
+}
+
+pub struct LiveUpstream {
+    pub policy: Arc<Upstream>,
+    pub state: Arc<UpstreamState>,
+    buffer_limits: BufferLimits,
+    /// Made on first use: a policy may have thousands.
+    routes: Box<[OnceLock<Arc<LiveRoute>>]>,
+}
+
+/// A route with all that its calls would otherwise have to look up.
+pub struct LiveRoute {
+    pub policy: Arc<Route>,
+    pub upstream: Arc<Upstream>,
+    pub state: Arc<UpstreamState>,
+    pub metrics: RouteMetrics,
+    pub(super) buffer_limits: BufferLimits,
+    pub(super) gates: RouteGates,
+    pub(super) pool: Arc<Pool>,
+}
+
+impl Proxy {
+    pub fn new(
+        policy: Policy,
+        dialer: impl Fn(&Target) -> Box<dyn Dial> + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let common_buffer = Arc::default();
+        Arc::new(Self {
+            snapshot: ArcSwap::from_pointee(Snapshot::new(policy, None, &common_buffer)),
+            workload: Workload::default(),
+            memory: Memory::default(),
+            last_good: Arc::default(),
+            pools: Scopes::default(),
+            dialer: Box::new(dialer),
+            common_buffer,
+        })
+    }
+
+    pub fn snapshot(&self) -> Guard<Arc<Snapshot>> {
+        self.snapshot.load()
+    }
+
+    pub fn apply(&self, policy: Policy) {
+        let next = Snapshot::new(policy, Some(&self.snapshot()), &self.common_buffer);
+        self.snapshot.store(Arc::new(next));
+    }
+
+    /// `path` has no query, and no prefix that names the upstream.
+    pub fn route(&self, upstream: &LiveUpstream, method: &Method, path: &str) -> Arc<LiveRoute> {
+        let index = upstream.policy.route_index(method, path);
+        let route = upstream.routes[index].get_or_init(|| {
+            let (policy, state) = (&upstream.policy.routes[index], &upstream.state);
+            Arc::new(LiveRoute {
+                metrics: state.metrics.route(&policy.name),
+                buffer_limits: upstream.buffer_limits,
+                gates: RouteGates::new(policy, state),
+                pool: self.pool(&policy.target),
+                policy: Arc::clone(policy),
+                upstream: Arc::clone(&upstream.policy),
+                state: Arc::clone(state),
+            })
+        });
+        Arc::clone(route)
+    }
+
+    /// The pool for a call that named one of the upstream's `hosts`.
+    pub(super) fn pool_for_host(&self, route: &LiveRoute, host: &Authority) -> Arc<Pool> {
+        if route.upstream.hosts_replaced {
+            return Arc::clone(&route.pool);
+        }
+        let target = &route.policy.target;
+        let with_port = |port| format!("{host}:{port}").parse().ok();
+        let authority = target.authority.port_u16().and_then(with_port).unwrap_or(host.clone());
+        self.pool(&Target { authority, base_path: String::new(), ..Target::clone(target) })
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        let snapshot = self.snapshot();
+        let own = snapshot.upstreams().map(|upstream| upstream.state.buffer.own_bytes());
+        own.sum::<usize>() + self.common_buffer.load(Relaxed)
+    }
+
+    fn pool(&self, target: &Target) -> Arc<Pool> {
+        let mut hasher = SipHasher13::new();
+        target.hash(&mut hasher);
+        let make = || Pool::new(target.clone(), (self.dialer)(target));
+        self.pools.get_or_make(Digest(hasher.finish128().as_u128()), Instant::now(), make)
+    }
+}
+
+impl Snapshot {
+    fn new(policy: Policy, previous: Option<&Self>, common_buffer: &Arc<AtomicUsize>) -> Self {
+        let buffer_limits = BufferLimits::new(policy.limits.buffer, policy.upstreams.len());
+        let live = |upstream: &Arc<Upstream>| {
+            let state = match previous.and_then(|previous| previous.upstream(&upstream.name)) {
+                Some(kept) => Arc::clone(&kept.state),
+                None => Arc::new(UpstreamState::new(&upstream.name, Arc::clone(common_buffer))),
+            };
+            let routes = upstream.routes.iter().map(|_| OnceLock::new()).collect();
+            let live = LiveUpstream { policy: Arc::clone(upstream), state, buffer_limits, routes };
+            (Arc::clone(&upstream.name), live)
+        };
+        Self { upstreams: policy.upstreams.iter().map(live).collect(), policy }
+    }
+
+    pub fn upstream(&self, name: &str) -> Option<&LiveUpstream> {
+        self.upstreams.get(name)
+    }
+
+    /// In the policy's order.
+    pub fn upstreams(&self) -> impl Iterator<Item = &LiveUpstream> {
+        self.policy.upstreams.iter().filter_map(|upstream| self.upstream(&upstream.name))
+    }
+}

@@ -1,0 +1,108 @@
+//! How a call ended.
+
+use std::{borrow::Cow, sync::Arc, time::SystemTime};
+
+use http::{Response, StatusCode};
+
+use super::{Body, Refusal};
+use crate::{
+    classify::Verdict,
+    policy::{Class, Rule},
+};
+
+pub struct Outcome {
+    /// An answer to pass on, or one of seawall's own errors.
+    pub result: Result<Response<Body>, Refusal>,
+    pub class: Class,
+    pub rule: Option<Arc<Rule>>,
+    /// A business error's own words.
+    pub message: Option<String>,
+    /// `None` for the first-choice upstream's fresh answer.
+    pub source: Option<Source>,
+    pub attempts: u32,
+    /// Some attempt may have had an effect, and no later answer settled it.
+    pub unknown: bool,
+    /// Why a failure that may pass was not tried again.
+    pub stop: Option<Stop>,
+    pub failed_attempts: Vec<FailedAttempt>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Source {
+    Proxy,
+    Memory,
+    Replay,
+    Stale,
+    Default,
+    Failover,
+    Injected,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Stop {
+    Attempts,
+    /// The provider, or a rule, said that another attempt would not help.
+    NotRetryable,
+    UnsafeToResend,
+    /// The wait did not fit in the time left.
+    Deadline,
+    Budget,
+    CircuitOpen,
+    RateLimited,
+    Overloaded,
+    BodyTooLarge,
+    BufferFull,
+    Abandoned,
+}
+
+#[derive(Clone, Debug)]
+pub struct FailedAttempt {
+    pub at: SystemTime,
+    pub class: Class,
+    pub status: Option<StatusCode>,
+    /// The rule's name, or else `status_503`, `timeout` and the like.
+    pub kind: Cow<'static, str>,
+}
+
+impl Outcome {
+    /// An outcome for which nothing has been sent.
+    pub fn new(
+        result: Result<Response<Body>, Refusal>,
+        class: Class,
+        source: Option<Source>,
+    ) -> Self {
+        Self {
+            result,
+            class,
+            rule: None,
+            message: None,
+            source,
+            attempts: 0,
+            unknown: false,
+            stop: None,
+            failed_attempts: Vec::new(),
+        }
+    }
+
+    pub fn judged(
+        result: Result<Response<Body>, Refusal>,
+        verdict: Verdict,
+        source: Option<Source>,
+    ) -> Self {
+        let Verdict { class, rule, message, .. } = verdict;
+        Self { rule, message, ..Self::new(result, class, source) }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.result.as_ref().map_or_else(|refusal| refusal.code.status(), Response::status)
+    }
+}
+
+impl From<Refusal> for Outcome {
+    fn from(refusal: Refusal) -> Self {
+        let class = refusal.code.class();
+        Self::new(Err(refusal), class, Some(Source::Proxy))
+    }
+}

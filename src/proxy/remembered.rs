@@ -1,0 +1,95 @@
+//! Answers a repeat of a hopeless call locally, with the provider's own reply.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::SystemTime,
+};
+
+use foldhash::HashMap;
+use http::header::ACCEPT_ENCODING;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use super::{Body, Call, Outcome, Proxy, Source, report};
+use crate::{
+    classify::{self, Answer, Digest, RequestView},
+    policy::{Canned, Class, Remember, Rule, Selector},
+};
+
+const LARGEST_REPLY: usize = 64 << 10;
+
+/// The rules that have something remembered, so that calls work out keys for those alone.
+#[derive(Default)]
+pub struct RulesInUse {
+    any: AtomicBool,
+    until: Mutex<HashMap<Arc<str>, Instant>>,
+}
+
+pub fn recall(proxy: &Proxy, call: &Call) -> Option<Outcome> {
+    let reply =
+        keys_in_use(call).into_iter().find_map(|key| proxy.memory.recall(key, Instant::now()))?;
+    // Judged anew, so that it follows an edit of the rules.
+    let answer = Answer { status: reply.status, headers: &reply.headers, body: &reply.body };
+    let verdict = classify::classify(&call.route.policy, &answer, SystemTime::now);
+    verdict.rule.as_ref()?.remember.as_ref()?;
+    call.route.state.metrics.count_shielded(Source::Memory.into());
+    Some(Outcome::judged(Ok(reply.into()), verdict, Some(Source::Memory)))
+}
+
+pub fn learn(proxy: &Proxy, call: &Call, outcome: &Outcome) {
+    if outcome.class == Class::Success {
+        keys_in_use(call).into_iter().for_each(|key| proxy.memory.succeeded(key));
+    } else if let (Some(rule), Ok(reply), None) = (&outcome.rule, &outcome.result, outcome.source)
+        && let (Some(remember), Body::Whole(body)) = (&rule.remember, reply.body())
+        && body.len() <= LARGEST_REPLY
+        && let Some(key) = key(call, &call.view(), rule, remember)
+    {
+        let (state, now) = (&call.route.state, Instant::now());
+        let copy = || Canned::copy_of(reply.status(), reply.headers(), body);
+        if proxy.memory.refused(&state.name, key, remember, copy, now) {
+            report::remembered(call, rule, remember.lasts);
+        }
+        let mut until = state.remembering.until.lock();
+        let latest = until.entry(Arc::clone(&rule.name)).or_insert(now);
+        *latest = (*latest).max(now + remember.lasts);
+        state.remembering.any.store(true, Relaxed);
+    }
+}
+
+fn keys_in_use(call: &Call) -> SmallVec<[Digest; 2]> {
+    let in_use = &call.route.state.remembering;
+    if !in_use.any.load(Relaxed) {
+        return SmallVec::new();
+    }
+    let rules: SmallVec<[_; 4]> = {
+        let (mut until, now) = (in_use.until.lock(), Instant::now());
+        until.retain(|_, until| now < *until);
+        in_use.any.store(!until.is_empty(), Relaxed);
+        let rules = call.route.policy.dialect.rules.iter();
+        rules.filter(|rule| rule.remember.is_some() && until.contains_key(&rule.name)).collect()
+    };
+    let view = call.view();
+    rules.into_iter().filter_map(|rule| key(call, &view, rule, rule.remember.as_ref()?)).collect()
+}
+
+/// `None` when the call lacks what the rule goes by, or its body cannot be read.
+fn key(call: &Call, view: &RequestView, rule: &Rule, remember: &Remember) -> Option<Digest> {
+    if let Some(first) = remember.by.first() {
+        call.payload.bytes()?;
+        if !matches!(first, Selector::WholeQuery | Selector::Body) {
+            view.get(first)?;
+        }
+    }
+    // The reply may be compressed, so it suits only callers that accept the same.
+    let encodings = call.headers.get(ACCEPT_ENCODING).map_or(&[][..], |value| value.as_bytes());
+    let names = [&rule.name, call.target.path()].map(str::as_bytes);
+    Some(
+        call.identity(view)
+            .mix(Digest::of(names.into_iter().chain([encodings])))
+            .mix(view.digest(&remember.by)),
+    )
+}

@@ -1,0 +1,185 @@
+//! Tells metrics and the log what happened. Nothing here may carry a path, a query, a body,
+//! a credential or a provider's message: those hold phone numbers and keys.
+
+use std::{sync::Arc, time::Duration};
+
+use http::HeaderValue;
+use tracing::Level;
+
+use super::{Body, Call, LiveRoute, Outcome, Refusal, attempt::Attempt};
+use crate::{
+    classify::Verdict,
+    guard::Change,
+    policy::{Class, Rule},
+    upstream::SendError,
+};
+
+/// `tracing` needs an event's level at compile time.
+macro_rules! log_as {
+    ($class:expr, $($fields:tt)*) => {
+        match $class {
+            Class::Success => tracing::event!(Level::DEBUG, $($fields)*),
+            Class::Permanent | Class::Business => tracing::event!(Level::INFO, $($fields)*),
+            Class::Transient | Class::Throttled => tracing::event!(Level::WARN, $($fields)*),
+            Class::Critical => tracing::event!(Level::ERROR, $($fields)*),
+        }
+    };
+}
+
+const LONGEST_ID: usize = 128;
+
+fn text(value: &HeaderValue) -> Option<&str> {
+    value.to_str().ok().filter(|text| text.len() <= LONGEST_ID)
+}
+
+pub fn attempted(call: &Call, number: u32, attempt: &Attempt, next_delay: Option<Duration>) {
+    let (route, verdict) = (&call.route, &attempt.verdict);
+    let is_plain_success = verdict.class == Class::Success && verdict.rule.is_none();
+    let kind = (!is_plain_success).then(|| attempt.kind());
+    route.count_attempt(verdict.class, kind.as_deref());
+    let request_id = || {
+        let headers = attempt.result.as_ref().ok()?.headers();
+        text(route.policy.dialect.request_id_from.iter().find_map(|name| headers.get(name))?)
+    };
+    log_as!(
+        verdict.class,
+        message =
+            if verdict.class == Class::Success { "attempt succeeded" } else { "attempt failed" },
+        upstream = &*route.upstream.name,
+        route = &*route.policy.name,
+        class = <&str>::from(verdict.class),
+        rule = kind.as_deref(),
+        status = attempt.status().map(|status| status.as_u16()),
+        attempt = number,
+        next_delay_ms = next_delay.map(|delay| delay.as_millis() as u64),
+        correlation_id = text(&call.id),
+        request_id = request_id(),
+        user_id = call.user.as_ref().and_then(text),
+        cause = attempt.result.as_ref().err().map(|error| &*error.cause),
+        injected = attempt.injected.then_some(true),
+        unbuffered = call.payload.why_streamed().map(<&str>::from),
+    );
+}
+
+/// For an attempt whose head was a success.
+pub fn body_ended(
+    route: &LiveRoute,
+    id: &HeaderValue,
+    number: u32,
+    failure: Option<&Verdict>,
+    cut: Option<&SendError>,
+) {
+    let (class, kind) = match (failure, cut) {
+        (Some(event), _) => {
+            (event.class, Some(event.rule.as_ref().map_or("stream_error", |r| &r.name)))
+        }
+        (None, Some(_)) => (Class::Transient, Some("stream_cut")),
+        (None, None) => (Class::Success, None),
+    };
+    route.count_attempt(class, kind);
+    log_as!(
+        class,
+        message = if kind.is_none() { "attempt succeeded" } else { "answer broke off" },
+        upstream = &*route.upstream.name,
+        route = &*route.policy.name,
+        class = <&str>::from(class),
+        rule = kind,
+        attempt = number,
+        correlation_id = text(id),
+        cause = cut.map(|error| &*error.cause),
+    );
+}
+
+/// Logs a call that seawall refuses itself.
+pub fn refused(call: &Call, refusal: Refusal) -> Outcome {
+    log_refusal(Some(&call.route), &call.id, call.user.as_ref(), &refusal);
+    refusal.into()
+}
+
+/// For a request that never became a call.
+pub fn turned_away(route: Option<&LiveRoute>, id: &HeaderValue, refusal: &Refusal) {
+    log_refusal(route, id, None, refusal);
+    if let Some(route) = route {
+        route.metrics.count_call(refusal.code.class());
+    }
+}
+
+fn log_refusal(
+    route: Option<&LiveRoute>,
+    id: &HeaderValue,
+    user: Option<&HeaderValue>,
+    refusal: &Refusal,
+) {
+    let class = refusal.code.class();
+    log_as!(
+        class,
+        message = "call refused",
+        upstream = route.map(|route| &*route.upstream.name),
+        route = route.map(|route| &*route.policy.name),
+        class = <&str>::from(class),
+        code = <&str>::from(refusal.code),
+        correlation_id = text(id),
+        user_id = user.and_then(text),
+    );
+}
+
+/// Counts a call, or leaves that to its body if it may yet fail.
+pub fn ended(call: &Call, outcome: &mut Outcome) {
+    call.route.metrics.time_call(call.began.elapsed());
+    match outcome.result.as_mut().map(|answer| answer.body_mut()) {
+        Ok(Body::Flowing(flow)) if outcome.class == Class::Success => flow.count_for(&call.route),
+        _ => call.route.metrics.count_call(outcome.class),
+    }
+}
+
+pub fn breaker_changed(route: &LiveRoute, change: Change) {
+    let (upstream, name) = (&*route.upstream.name, &*route.policy.name);
+    match change {
+        Change::Opened(reason) => {
+            route.state.metrics.count_breaker_opened();
+            tracing::warn!(message = "breaker opened", upstream, route = name, %reason);
+        }
+        Change::Closed => tracing::info!(message = "breaker closed", upstream, route = name),
+    }
+}
+
+pub fn remembered(call: &Call, rule: &Rule, lasts: Duration) {
+    tracing::info!(
+        message = "refusal remembered",
+        upstream = &*call.route.upstream.name,
+        route = &*call.route.policy.name,
+        rule = &*rule.name,
+        for_ms = lasts.as_millis() as u64,
+        correlation_id = text(&call.id),
+    );
+}
+
+/// Counts a caller that leaves before its answer, which is no failure of the provider's.
+pub struct HungUp<'c>(Option<&'c Arc<LiveRoute>>);
+
+impl<'c> HungUp<'c> {
+    pub fn unless_answered(call: &'c Call) -> Self {
+        Self(Some(&call.route))
+    }
+
+    pub fn answered(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for HungUp<'_> {
+    fn drop(&mut self) {
+        if let Some(route) = self.0 {
+            route.state.metrics.count_cancelled();
+        }
+    }
+}
+
+impl LiveRoute {
+    fn count_attempt(&self, class: Class, kind: Option<&str>) {
+        match kind {
+            Some(kind) => self.state.metrics.count_attempt(&self.policy.name, class, kind),
+            None => self.metrics.count_plain_success(),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! All that seawall has learnt of one upstream. It survives a reload.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{
+    admission::{Gate, NarrowPauses, ScopedBreaker, Switch, SwitchCell},
+    remembered::RulesInUse,
+};
+use crate::{
+    guard::{Budget, BufferShare, Bulkhead, Limiter, Pacer, Position, Scopes},
+    telemetry::UpstreamMetrics,
+};
+
+pub struct UpstreamState {
+    pub name: Arc<str>,
+    pub metrics: UpstreamMetrics,
+    pub switch: SwitchCell,
+    pub breakers: Scopes<ScopedBreaker>,
+    pub pacers: Scopes<Gate<Pacer>>,
+    pub(super) narrow_pauses: NarrowPauses,
+    pub(super) limiters: Scopes<Gate<Limiter>>,
+    pub(super) bulkheads: Scopes<Gate<Bulkhead>>,
+    pub(super) budget: Mutex<Budget>,
+    pub(super) buffer: BufferShare,
+    pub(super) remembering: RulesInUse,
+    pub waiting: Gauge,
+    pub in_flight: Gauge,
+}
+
+#[derive(Default)]
+pub struct Gauge(AtomicUsize);
+
+/// Counts in its gauge for as long as it lives.
+pub struct Counted<'g>(&'g Gauge);
+
+impl UpstreamState {
+    pub(super) fn new(name: &Arc<str>, common_buffer: Arc<AtomicUsize>) -> Self {
+        Self {
+            name: Arc::clone(name),
+            metrics: UpstreamMetrics::new(name),
+            switch: SwitchCell::default(),
+            breakers: Scopes::default(),
+            pacers: Scopes::default(),
+            narrow_pauses: NarrowPauses::default(),
+            limiters: Scopes::default(),
+            bulkheads: Scopes::default(),
+            budget: Mutex::new(Budget::new(Instant::now())),
+            buffer: BufferShare::new(common_buffer),
+            remembering: RulesInUse::default(),
+            waiting: Gauge::default(),
+            in_flight: Gauge::default(),
+        }
+    }
+
+    /// The kill switch if it is set, else the worst of the breakers.
+    pub fn breaker_position(&self, now: Instant) -> Position {
+        match self.switch.get() {
+            Switch::Open => Position::Open,
+            Switch::Closed => Position::Closed,
+            Switch::Auto => {
+                let positions =
+                    self.breakers.iter().map(|scope| scope.breaker.lock().position(now));
+                positions.max().unwrap_or(Position::Closed)
+            }
+        }
+    }
+
+    pub fn paused_scopes(&self, now: Instant) -> usize {
+        let paused = |pacer: &Arc<Gate<Pacer>>| pacer.read(|p| p.paused_until(now)).is_some();
+        self.pacers.iter().filter(paused).count() + self.narrow_pauses.count(now)
+    }
+}
+
+impl Gauge {
+    pub fn get(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
+    pub(super) fn count(&self) -> Counted<'_> {
+        self.raise();
+        Counted(self)
+    }
+
+    pub(super) fn raise(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn lower(&self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.lower();
+    }
+}

@@ -1,0 +1,137 @@
+//! Serves one caller's connection, HTTP/1.1 or HTTP/2.
+
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, StatusCode, Version, header::CONNECTION};
+use http_body::{Frame, SizeHint};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
+use tokio::net::TcpStream;
+
+use super::{
+    accept::Counted,
+    watchdog::{Caller, OpenCall, Socket, Watchdog},
+};
+use crate::{
+    policy::Limits,
+    proxy::{self, Body, Code, Port},
+    self_wake::SelfWake,
+    upstream::SendError,
+};
+
+/// Bounds what a body that streams through holds in memory, in each direction.
+const BUFFER: usize = 128 << 10;
+const MOST_STREAMS: u32 = 1000;
+const STREAM_WINDOW: u32 = 256 << 10;
+const CONNECTION_WINDOW: u32 = 16 << 20;
+const PING_AFTER: Duration = Duration::from_secs(60);
+
+pub async fn serve(counted: Counted, stream: std::net::TcpStream, port: Port, over_limit: bool) {
+    let Ok(stream) = TcpStream::from_std(stream) else { return };
+    let limits = counted.0.proxy.snapshot().policy.limits.clone();
+    let caller = Arc::new(Caller::new(counted, port));
+    let socket = TokioIo::new(Socket::new(stream, Arc::clone(&caller)));
+    let calls = Arc::clone(&caller);
+    let service = service_fn(move |request: Request<Incoming>| {
+        answer(calls.begin_call(request.version()), request, over_limit)
+    });
+
+    let builder = builder(&limits);
+    let mut connection = pin!(builder.serve_connection_with_upgrades(socket, service));
+    let (wake, mut watchdog) = (SelfWake::default(), Watchdog::new(limits.slow_caller));
+    let mut said_goodbye = false;
+    poll_fn(|cx| {
+        wake.poll(cx, |cx| {
+            // GOAWAY loses no call. HTTP/1.1 has no such thing, and is told with an answer.
+            if !said_goodbye
+                && caller.speaks_http2()
+                && (over_limit || caller.proxy().workload.is_draining())
+            {
+                said_goodbye = true;
+                connection.as_mut().graceful_shutdown();
+            }
+            // A caller that breaks the protocol or hangs up is its own concern.
+            if connection.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(());
+            }
+            watchdog.poll(cx, &caller)
+        })
+    })
+    .await;
+}
+
+fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
+    // Room beyond the limit on heads lets seawall refuse most of them in its own words.
+    let buffer = BUFFER.max(limits.head.saturating_mul(2));
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().max_buf_size(buffer);
+    builder
+        .http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_AFTER)
+        .max_concurrent_streams(MOST_STREAMS)
+        .max_header_list_size(buffer.try_into().unwrap_or(u32::MAX))
+        .max_send_buf_size(BUFFER)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW);
+    builder
+}
+
+async fn answer(
+    call: OpenCall,
+    request: Request<Incoming>,
+    over_limit: bool,
+) -> Result<Response<Tracked>, Infallible> {
+    let (proxy, port, version) = (call.caller.proxy(), &call.caller.port, request.version());
+    let mut response = if over_limit {
+        let refusal = Code::Overloaded
+            .because("seawall has as many connections as limits.connections allows.");
+        Box::pin(proxy::refuse(proxy, port, request, refusal)).await
+    } else {
+        proxy::handle(proxy, port, request).await
+    };
+    if (over_limit || proxy.workload.is_draining())
+        && version != Version::HTTP_2
+        && response.status() != StatusCode::SWITCHING_PROTOCOLS
+    {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    Ok(response.map(|body| Tracked { body, _call: call }))
+}
+
+/// Keeps its call open until the last byte is handed over.
+struct Tracked {
+    body: Body,
+    _call: OpenCall,
+}
+
+impl http_body::Body for Tracked {
+    type Data = Bytes;
+    type Error = SendError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, SendError>>> {
+        Pin::new(&mut self.body).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,89 @@
+//! The running process: its ports, its workers, reloads and shutdown.
+
+mod accept;
+mod connection;
+mod reload;
+mod shutdown;
+mod watchdog;
+mod workers;
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::AtomicUsize},
+};
+
+use anyhow::Context;
+pub use reload::{ReloadStatus, Reloader};
+pub use shutdown::Signals;
+use tokio::net::TcpListener;
+pub use workers::Workers;
+
+use crate::{
+    policy::Policy,
+    proxy::{Port, Proxy},
+    upstream::Network,
+};
+
+pub struct Server {
+    pub proxy: Arc<Proxy>,
+    pub workers: Workers,
+    pub reload: parking_lot::Mutex<ReloadStatus>,
+    pub addresses: Addresses,
+    pub started: std::time::SystemTime,
+    connections: AtomicUsize,
+    accepting: tokio_util::sync::CancellationToken,
+}
+
+/// As bound, so with the real number of any port 0.
+#[derive(Clone, Debug)]
+pub struct Addresses {
+    pub proxy: SocketAddr,
+    pub admin: SocketAddr,
+    pub own_ports: Vec<(Arc<str>, SocketAddr)>,
+}
+
+impl Server {
+    /// Starts serving the proxy's ports, and gives the admin port for the caller to serve.
+    pub fn start(policy: Policy) -> anyhow::Result<(Arc<Self>, TcpListener)> {
+        let main = accept::bind(policy.listen).context("cannot open the port in `listen`")?;
+        let admin =
+            accept::bind(policy.admin.listen).context("cannot open the port in `admin.listen`")?;
+        let mut addresses = Addresses {
+            proxy: main.local_addr()?,
+            admin: admin.local_addr()?,
+            own_ports: Vec::new(),
+        };
+        let mut listeners = vec![(main, None)];
+        for upstream in &policy.upstreams {
+            let Some(address) = upstream.listen else { continue };
+            let key = || format!("cannot open the port in `upstreams.{}.listen`", upstream.name);
+            let listener = accept::bind(address).with_context(key)?;
+            addresses.own_ports.push((Arc::clone(&upstream.name), listener.local_addr()?));
+            listeners.push((listener, Some(Arc::clone(&upstream.name))));
+        }
+
+        let own_ports = addresses.own_ports.iter().map(|(_, address)| *address);
+        let own: Arc<[SocketAddr]> = own_ports.chain([addresses.proxy, addresses.admin]).collect();
+        let server = Arc::new(Self {
+            workers: Workers::start(policy.workers)?,
+            proxy: Proxy::new(policy, move |target| {
+                Box::new(Network::new(target.clone(), Arc::clone(&own)))
+            }),
+            reload: Default::default(),
+            addresses,
+            started: std::time::SystemTime::now(),
+            connections: AtomicUsize::new(0),
+            accepting: Default::default(),
+        });
+        for (listener, upstream) in listeners {
+            let port = Port { upstream, loopback: listener.local_addr()?.ip().is_loopback() };
+            let accept = accept::run(Arc::clone(&server), listener, port);
+            tokio::spawn(server.accepting.clone().run_until_cancelled_owned(accept));
+        }
+        Ok((server, admin))
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.load(std::sync::atomic::Ordering::Relaxed)
+    }
+}

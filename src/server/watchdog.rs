@@ -1,0 +1,207 @@
+//! Closes the connection of a caller that stalls in sending a head or in reading an answer.
+//!
+//! The timer runs only while one of those is under way, so a healthy call never touches it and an
+//! idle connection may stay for as long as its SDK likes.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use http::{HeaderMap, Version};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+    time::{Sleep, sleep},
+};
+
+use super::accept::Counted;
+use crate::proxy::{Code, Port, Proxy, Work};
+
+/// What a connection's socket, calls and watchdog know of each other.
+pub struct Caller {
+    counted: Counted,
+    pub port: Port,
+    open_calls: AtomicU32,
+    http2: AtomicBool,
+    /// Since the connection opened, or since bytes came with no call open.
+    awaiting_head: AtomicBool,
+    /// Zero while writes go through. Each new stall has a new number.
+    write_stall: AtomicU32,
+    timed_out: AtomicBool,
+}
+
+pub struct OpenCall {
+    pub caller: Arc<Caller>,
+    _work: Work,
+}
+
+pub struct Socket {
+    stream: TcpStream,
+    caller: Arc<Caller>,
+    stalls: u32,
+    /// An answer that is not yet written holds off shutdown.
+    unwritten: Option<Work>,
+}
+
+pub struct Watchdog {
+    patience: Duration,
+    watching: Option<(Stall, Pin<Box<Sleep>>)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stall {
+    Head,
+    Write(u32),
+}
+
+impl Caller {
+    pub fn new(counted: Counted, port: Port) -> Self {
+        Self {
+            counted,
+            port,
+            open_calls: 0.into(),
+            http2: false.into(),
+            awaiting_head: true.into(),
+            write_stall: 0.into(),
+            timed_out: false.into(),
+        }
+    }
+
+    pub fn proxy(&self) -> &Arc<Proxy> {
+        &self.counted.0.proxy
+    }
+
+    pub fn speaks_http2(&self) -> bool {
+        self.http2.load(Relaxed)
+    }
+
+    pub fn begin_call(self: &Arc<Self>, version: Version) -> OpenCall {
+        self.open_calls.fetch_add(1, Relaxed);
+        self.awaiting_head.store(false, Relaxed);
+        self.http2.store(version == Version::HTTP_2, Relaxed);
+        OpenCall { caller: Arc::clone(self), _work: self.proxy().workload.begin() }
+    }
+
+    fn stall(&self) -> Option<Stall> {
+        match self.write_stall.load(Relaxed) {
+            0 => self.awaiting_head.load(Relaxed).then_some(Stall::Head),
+            number => Some(Stall::Write(number)),
+        }
+    }
+}
+
+impl Drop for OpenCall {
+    fn drop(&mut self) {
+        self.caller.open_calls.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Watchdog {
+    pub fn new(patience: Duration) -> Self {
+        Self { patience, watching: None }
+    }
+
+    /// Ready when the connection should be dropped.
+    pub fn poll(&mut self, cx: &mut Context<'_>, caller: &Caller) -> Poll<()> {
+        let stall = caller.stall();
+        if stall != self.watching.as_ref().map(|(stall, _)| *stall) {
+            self.watching = stall.map(|stall| (stall, Box::pin(sleep(self.patience))));
+        }
+        let Some((stall, timer)) = &mut self.watching else { return Poll::Pending };
+        ready!(timer.as_mut().poll(cx));
+        // One more turn lets the socket, which hyper holds, say why it closes.
+        if *stall == Stall::Head && !caller.timed_out.swap(true, Relaxed) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(())
+    }
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream, caller: Arc<Caller>) -> Self {
+        Self { stream, caller, stalls: 0, unwritten: None }
+    }
+
+    fn note_write<T>(&mut self, written: Poll<T>) -> Poll<T> {
+        if written.is_pending() != self.unwritten.is_some() {
+            self.stalls = self.stalls.wrapping_add(1) | 1 << 31;
+            self.unwritten = written.is_pending().then(|| self.caller.proxy().workload.begin());
+            self.caller
+                .write_stall
+                .store(if written.is_pending() { self.stalls } else { 0 }, Relaxed);
+        }
+        written
+    }
+
+    fn say_too_slow(&self) {
+        let refusal =
+            Code::SlowCaller.because("The request's head took longer than limits.slow_caller.");
+        let response = crate::proxy::refusal_response(None, &mut HeaderMap::new(), refusal);
+        let body = response.body().in_hand();
+        let (status, length) = (response.status(), body.len());
+        let head = format!(
+            "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n"
+        );
+        let _ =
+            self.stream.try_write_vectored(&[IoSlice::new(head.as_bytes()), IoSlice::new(body)]);
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.caller.timed_out.load(Relaxed) {
+            self.say_too_slow();
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        // HTTP/2 sends frames between calls, and has pings to find a dead peer.
+        if self.caller.open_calls.load(Relaxed) == 0 && !self.caller.speaks_http2() {
+            self.caller.awaiting_head.store(true, Relaxed);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.stream).poll_write(cx, buf);
+        self.note_write(written)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
+        self.note_write(written)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,65 @@
+//! Lets the first few of a kind of event through, and counts the rest.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio::time::Instant;
+
+const PERIOD: Duration = Duration::from_secs(5);
+const MOST_IN_PERIOD: u64 = 50;
+
+/// `T` describes a kind in its summary.
+pub struct Flood<T> {
+    kinds: HashMap<u64, Kind<T>>,
+}
+
+struct Kind<T> {
+    ends: Instant,
+    seen: u64,
+    description: Option<T>,
+}
+
+impl<T> Default for Flood<T> {
+    fn default() -> Self {
+        Self { kinds: HashMap::default() }
+    }
+}
+
+impl<T> Flood<T> {
+    pub fn admits(&mut self, kind: u64, now: Instant, describe: impl FnOnce() -> T) -> bool {
+        let fresh = || Kind { ends: now + PERIOD, seen: 0, description: None };
+        let kind = self.kinds.entry(kind).or_insert_with(fresh);
+        kind.seen += 1;
+        if kind.seen > MOST_IN_PERIOD {
+            kind.description.get_or_insert_with(describe);
+        }
+        kind.description.is_none()
+    }
+
+    /// Ends the periods that are over by `now`, or with `None` all, and gives what each held back.
+    pub fn summarise(&mut self, now: Option<Instant>) -> Vec<(T, u64)> {
+        let ended = self.kinds.extract_if(|_, kind| now.is_none_or(|now| now >= kind.ends));
+        ended
+            .filter_map(|(_, kind)| Some((kind.description?, kind.seen - MOST_IN_PERIOD)))
+            .collect()
+    }
+
+    pub fn next_end(&self) -> Option<Instant> {
+        self.kinds.values().map(|kind| kind.ends).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_one_kind_hides_no_other_and_is_counted_in_full() {
+        let (mut flood, now) = (Flood::default(), Instant::now());
+        assert_eq!((0..12_000).filter(|_| flood.admits(1, now, || "noisy")).count(), 50);
+        assert!(flood.admits(2, now, || "rare"));
+        assert_eq!(flood.summarise(Some(now)), []);
+        assert_eq!(flood.summarise(Some(now + PERIOD)), [("noisy", 11_950)]);
+        assert!(flood.admits(1, now + PERIOD, || "noisy"));
+    }
+}

@@ -1,0 +1,199 @@
+//! Prometheus metrics. Label values come from the policy or a closed set, never from a request.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, TextEncoder,
+    core::Collector,
+    proto::{Gauge, LabelPair, Metric, MetricFamily, MetricType},
+};
+use strum::{EnumCount, VariantArray};
+
+use crate::policy::Class;
+
+const DURATION_BUCKETS: [f64; 15] =
+    [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 180.0, 600.0];
+const SHIELD_REASONS: [&str; 5] =
+    ["circuit_open", "rate_limited", "overloaded", "memory", "replay"];
+
+/// Each upstream has its own families. The library hashes label values with no separator, so in
+/// shared ones the upstream `ab` with route `c` would count together with `a` and `bc`.
+pub struct UpstreamMetrics {
+    requests: IntCounterVec,
+    attempts: IntCounterVec,
+    duration: HistogramVec,
+    shielded: IntCounterVec,
+    stops: IntCounterVec,
+    fallbacks: IntCounterVec,
+    cancelled: IntCounter,
+    breaker_opened: IntCounter,
+}
+
+/// The series that a healthy call touches, looked up once.
+pub struct RouteMetrics {
+    calls: [IntCounter; Class::COUNT],
+    plain_successes: IntCounter,
+    duration: Histogram,
+}
+
+impl UpstreamMetrics {
+    #[expect(clippy::expect_used, reason = "only the names can be invalid, and they are constants")]
+    pub fn new(upstream: &str) -> Self {
+        let metrics = Self::build(upstream).expect("metric names are valid");
+        // A series that first appears at 1 shows no increase.
+        metrics.route("default");
+        for reason in SHIELD_REASONS {
+            metrics.shielded.with_label_values(&[reason]);
+        }
+        metrics
+    }
+
+    fn build(upstream: &str) -> prometheus::Result<Self> {
+        let opts = |name, help| {
+            Opts::new(name, help).namespace("seawall").const_label("upstream", upstream)
+        };
+        let counters = |name, help, labels: &[&str]| IntCounterVec::new(opts(name, help), labels);
+        let duration =
+            opts("request_duration_seconds", "Time from a call's arrival to its final head.");
+        Ok(Self {
+            requests: counters("requests_total", "Calls answered.", &["route", "class"])?,
+            attempts: counters(
+                "attempts_total",
+                "Sends to the provider.",
+                &["route", "class", "rule"],
+            )?,
+            duration: HistogramVec::new(
+                HistogramOpts::from(duration).buckets(DURATION_BUCKETS.into()),
+                &["route"],
+            )?,
+            shielded: counters(
+                "shielded_total",
+                "Calls that never reached the provider.",
+                &["reason"],
+            )?,
+            stops: counters(
+                "retries_stopped_total",
+                "Failures that may pass and were not retried further.",
+                &["reason"],
+            )?,
+            fallbacks: counters(
+                "fallbacks_total",
+                "Failures that a fallback answered.",
+                &["source"],
+            )?,
+            cancelled: IntCounter::with_opts(opts(
+                "cancelled_total",
+                "Callers that left before their answer.",
+            ))?,
+            breaker_opened: IntCounter::with_opts(opts(
+                "breaker_opened_total",
+                "Times that a breaker opened.",
+            ))?,
+        })
+    }
+
+    pub fn route(&self, route: &str) -> RouteMetrics {
+        let calls =
+            |index: usize| self.requests.with_label_values(&[route, Class::VARIANTS[index].into()]);
+        RouteMetrics {
+            calls: std::array::from_fn(calls),
+            plain_successes: self.attempts.with_label_values(&[
+                route,
+                Class::Success.into(),
+                "none",
+            ]),
+            duration: self.duration.with_label_values(&[route]),
+        }
+    }
+
+    pub fn count_attempt(&self, route: &str, class: Class, kind: &str) {
+        self.attempts.with_label_values(&[route, class.into(), kind]).inc();
+    }
+
+    pub fn count_shielded(&self, reason: &'static str) {
+        self.shielded.with_label_values(&[reason]).inc();
+    }
+
+    pub fn count_stop(&self, reason: &'static str) {
+        self.stops.with_label_values(&[reason]).inc();
+    }
+
+    pub fn count_fallback(&self, source: &'static str) {
+        self.fallbacks.with_label_values(&[source]).inc();
+    }
+
+    pub fn count_cancelled(&self) {
+        self.cancelled.inc();
+    }
+
+    pub fn count_breaker_opened(&self) {
+        self.breaker_opened.inc();
+    }
+
+    pub fn collect(&self) -> impl Iterator<Item = MetricFamily> {
+        let collectors: [&dyn Collector; 8] = [
+            &self.requests,
+            &self.attempts,
+            &self.duration,
+            &self.shielded,
+            &self.stops,
+            &self.fallbacks,
+            &self.cancelled,
+            &self.breaker_opened,
+        ];
+        collectors.into_iter().flat_map(Collector::collect)
+    }
+}
+
+impl RouteMetrics {
+    pub fn count_call(&self, class: Class) {
+        self.calls[class as usize].inc();
+    }
+
+    pub fn count_plain_success(&self) {
+        self.plain_successes.inc();
+    }
+
+    pub fn time_call(&self, took: Duration) {
+        self.duration.observe(took.as_secs_f64());
+    }
+}
+
+/// One answer to Prometheus. Gauges are read from the live state when it asks, so none can go stale.
+#[derive(Default)]
+pub struct Scrape {
+    families: BTreeMap<String, MetricFamily>,
+}
+
+impl Scrape {
+    pub fn add(&mut self, mut family: MetricFamily) {
+        match self.families.get_mut(family.name()) {
+            Some(known) => known.mut_metric().extend(family.take_metric()),
+            None if family.get_metric().is_empty() => {}
+            None => _ = self.families.insert(family.name().to_owned(), family),
+        }
+    }
+
+    pub fn gauge(&mut self, name: &str, help: &str, labels: &[(&str, &str)], value: f64) {
+        let pair = |(name, value): &(&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name((*name).to_owned());
+            pair.set_value((*value).to_owned());
+            pair
+        };
+        let (mut gauge, mut metric) =
+            (Gauge::default(), Metric::from_label(labels.iter().map(pair).collect()));
+        gauge.set_value(value);
+        metric.set_gauge(gauge);
+        let mut family = MetricFamily::default();
+        family.set_name(name.to_owned());
+        family.set_help(help.to_owned());
+        family.set_field_type(MetricType::GAUGE);
+        family.set_metric(vec![metric]);
+        self.add(family);
+    }
+
+    pub fn into_text(self) -> prometheus::Result<String> {
+        TextEncoder::new().encode_to_string(&Vec::from_iter(self.families.into_values()))
+    }
+}

@@ -1,0 +1,7 @@
+//! What the operator sees.
+
+mod flood;
+pub mod log;
+mod metrics;
+
+pub use metrics::{RouteMetrics, Scrape, UpstreamMetrics};

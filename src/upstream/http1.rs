@@ -1,0 +1,121 @@
+//! An HTTP/1.1 connection, driven by the call that is using it.
+//!
+//! It has no task of its own: that saves two hand-offs a call, and dropping the call closes it.
+
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::Weak,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use http::{HeaderMap, Request, Response};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use tokio::time::Instant;
+
+use super::{
+    Io, RequestBody, ResponseBody, SendError,
+    pool::{Pool, Unsent},
+};
+use crate::self_wake::SelfWake;
+
+/// Bounds what a body that streams through holds in memory, in each direction.
+const BUFFER: usize = 128 << 10;
+/// Below the 60 s after which common load balancers close an idle connection.
+const LONGEST_IDLE: Duration = Duration::from_secs(50);
+
+pub struct Http1 {
+    sender: http1::SendRequest<RequestBody>,
+    /// `None` once the connection has ended.
+    io: Option<BoxFuture<'static, hyper::Result<()>>>,
+    wake: SelfWake,
+    pool: Weak<Pool>,
+    pub opened: Instant,
+    pub idle_since: Instant,
+    /// How long the server says that it keeps an idle connection, halved to be clear of it.
+    pub idle_limit: Duration,
+}
+
+impl Http1 {
+    pub async fn handshake(io: Box<dyn Io>, pool: Weak<Pool>) -> hyper::Result<Box<Self>> {
+        let mut builder = http1::Builder::new();
+        builder.max_buf_size(BUFFER);
+        let (sender, connection) = builder.handshake(TokioIo::new(io)).await?;
+        let now = Instant::now();
+        Ok(Box::new(Self {
+            sender,
+            io: Some(Box::pin(connection.with_upgrades())),
+            wake: SelfWake::default(),
+            pool,
+            opened: now,
+            idle_since: now,
+            idle_limit: LONGEST_IDLE,
+        }))
+    }
+
+    pub async fn send(
+        mut self: Box<Self>,
+        request: Request<RequestBody>,
+    ) -> Result<Response<ResponseBody>, Unsent> {
+        let mut answer = pin!(self.sender.try_send_request(request));
+        match poll_fn(|cx| self.drive(cx, |cx| answer.as_mut().poll(cx))).await {
+            Ok(response) => {
+                if self.idle_since == self.opened {
+                    self.idle_limit = idle_limit(response.headers()).unwrap_or(LONGEST_IDLE);
+                }
+                Ok(response.map(|incoming| ResponseBody::over_http1(incoming, self)))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Polls something that only this connection's I/O can make ready.
+    pub fn drive<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        let Self { io, wake, .. } = self;
+        wake.poll(cx, |cx| {
+            // An error here reaches the request or its body too, which is where it is reported.
+            if io.as_mut().is_some_and(|io| Pin::new(io).poll(cx).is_ready()) {
+                *io = None;
+            }
+            poll(cx)
+        })
+    }
+
+    /// Takes in what happened while it was idle, such as the server closing it.
+    pub fn is_usable(&mut self) -> bool {
+        let _ = self.drive(&mut Context::from_waker(Waker::noop()), |_| Poll::Ready(()));
+        self.io.is_some() && self.sender.is_ready()
+    }
+
+    pub fn return_to_pool(mut self: Box<Self>) {
+        if let Some(pool) = self.pool.upgrade()
+            && (self.sender.is_ready() || self.is_usable())
+        {
+            self.idle_since = Instant::now();
+            pool.keep(self);
+        }
+    }
+}
+
+impl From<hyper::client::conn::TrySendError<Request<RequestBody>>> for Unsent {
+    fn from(mut error: hyper::client::conn::TrySendError<Request<RequestBody>>) -> Self {
+        match error.take_message() {
+            Some(request) => Self::HandedBack(Box::new(request)),
+            None => Self::Failed(SendError::of_request(error.error())),
+        }
+    }
+}
+
+/// Reads `Keep-Alive: timeout=5, max=100`.
+fn idle_limit(headers: &HeaderMap) -> Option<Duration> {
+    let mut parameters = headers.get("keep-alive")?.to_str().ok()?.split(',');
+    let seconds = parameters.find_map(|p| p.trim().strip_prefix("timeout=")?.parse().ok())?;
+    Some(LONGEST_IDLE.min(Duration::from_secs(seconds) / 2))
+}

@@ -1,0 +1,15 @@
+//! Connections to providers, and the facts of what was and was not delivered over them.
+
+mod body;
+mod dial;
+mod error;
+mod http1;
+mod http2;
+mod pool;
+mod resolve;
+mod tls;
+
+pub use body::{BoxError, RequestBody, ResponseBody};
+pub use dial::{Dial, Dialed, Io, Network, Protocols};
+pub use error::{Delivery, Fault, SendError};
+pub use pool::{Connection, Freshness, Pool, Unsent};
