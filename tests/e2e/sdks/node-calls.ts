@@ -92,7 +92,10 @@ for await (const line of createInterface({ input: process.stdin })) {
     }
     console.log(JSON.stringify({ pieces }));
   } catch (thrown) {
-    const { constructor: kind, message, code } = thrown as Error & { code?: unknown };
-    console.log(JSON.stringify({ pieces, error: kind.name, message, code }));
+    const error = thrown as Error & { code?: unknown; error?: { error?: { code?: unknown } } };
+    // Anthropic's errors have the code only in their copy of the body.
+    const code = error.code ?? error.error?.error?.code;
+    const { message } = error;
+    console.log(JSON.stringify({ pieces, error: error.constructor.name, message, code }));
   }
 }

@@ -3,6 +3,7 @@
 from io import BytesIO
 
 import stripe
+from anthropic import APIError as AnthropicError
 from postmarker.exceptions import ClientError
 
 from anthropic_client import anthropic_client
@@ -95,6 +96,8 @@ def describe(error):
     match error:
         case stripe.StripeError(error=details) if details:
             code = details.code
+        case AnthropicError(body={"error": details}):
+            code = details.get("code")
         case ClientError():
             code = error.error_code
         case _:

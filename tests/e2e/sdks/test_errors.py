@@ -10,15 +10,22 @@ llm_providers = pytest.mark.parametrize("provider", [OPENAI, ANTHROPIC], ids=lam
 
 QUICK_TO_OPEN = {"retry": {"attempts": 1}, "breaker": {"failures": 1, "open_for": "10m"}}
 
+#: seawall's own errors: the status, and words from the message.
+OWN_ERRORS = {
+    "circuit_open": (503, "is failing"),
+    "outcome_unknown": (502, "may"),
+    "rate_limited": (429, "rate limit"),
+    "unknown_upstream": (404, "No upstream"),
+    "upstream_unreachable": (502, "could not be reached"),
+}
 
-def assert_own_error(outcome, sdk, provider, status, code):
+
+def assert_own_error(outcome, sdk, provider, code):
+    status, words = OWN_ERRORS[code]
     assert outcome.error == provider.error_for(status, sdk), outcome
-    # Only seawall's own message names the upstream; an SDK's stand-in text does not.
-    assert provider.name in outcome.message.replace(f"/{provider.name}", ""), outcome
+    assert words in outcome.message
     if provider in (TWILIO, POSTMARK):
         assert outcome.code > 100_000, "a number clear of the provider's own"
-    elif provider is ANTHROPIC:
-        assert code in outcome.message
     else:
         assert outcome.code == code
 
@@ -68,7 +75,7 @@ def test_an_open_breaker(sdk, provider, through, tls_mock):
     proxy = through(provider.name, **QUICK_TO_OPEN)
     assert "Back soon." in sdk.call(provider.name, proxy.url).message
 
-    assert_own_error(sdk.call(provider.name, proxy.url), sdk, provider, 503, "circuit_open")
+    assert_own_error(sdk.call(provider.name, proxy.url), sdk, provider, "circuit_open")
     assert len(tls_mock.requests) == 1
     assert proxy.metric("seawall_requests_total") == 2, "the SDK retried"
 
@@ -78,7 +85,7 @@ def test_a_rate_limit(sdk, provider, through, tls_mock):
     proxy = through(provider.name, rate_limit={"requests": "1/h", "burst": 1})
     assert sdk.call(provider.name, proxy.url).value == ["ok"]
 
-    assert_own_error(sdk.call(provider.name, proxy.url), sdk, provider, 429, "rate_limited")
+    assert_own_error(sdk.call(provider.name, proxy.url), sdk, provider, "rate_limited")
     assert len(tls_mock.requests) == 1
 
 
@@ -87,7 +94,12 @@ def test_an_unreachable_provider(sdk, provider, through):
     proxy = through(provider.name, url=nowhere, retry={"base_delay": "10ms"})
 
     outcome = sdk.call(provider.name, proxy.url)
-    assert_own_error(outcome, sdk, provider, 502, "upstream_unreachable")
+    assert_own_error(outcome, sdk, provider, "upstream_unreachable")
+
+
+def test_a_provider_that_the_policy_lacks(sdk, provider, through):
+    outcome = sdk.call(provider.name, through("github").url)
+    assert_own_error(outcome, sdk, provider, "unknown_upstream")
 
 
 @pytest.mark.parametrize("provider", [TWILIO, POSTMARK], ids=lambda p: p.name)
@@ -96,7 +108,7 @@ def test_a_write_whose_reply_is_lost_is_not_repeated(sdk, provider, through, tls
 
     outcome = sdk.call(provider.name, through(provider.name).url)
 
-    assert_own_error(outcome, sdk, provider, 502, "outcome_unknown")
+    assert_own_error(outcome, sdk, provider, "outcome_unknown")
     assert len(tls_mock.requests) == 1
 
 
@@ -113,5 +125,5 @@ def test_node_reads_the_refusal_of_a_20_mb_request(node, provider, seawall, tls_
     # A lost reply is a race, so give it several chances.
     for _ in range(4):
         outcome = node.call(provider.name, proxy.url, text="tide " * 4_000_000)
-        assert_own_error(outcome, node, provider, 429, "rate_limited")
+        assert_own_error(outcome, node, provider, "rate_limited")
     assert proxy.metric("seawall_requests_total") == 5, "the SDK retried"

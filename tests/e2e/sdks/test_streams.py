@@ -33,7 +33,7 @@ def test_a_cut_stream_raises(sdk, stream, through, tls_mock, last_bytes, hang_up
 
     assert outcome.pieces == ["high"]
     assert outcome.error in ("APIError", "APIStatusError"), outcome
-    assert outcome.code == "stream_cut" or "stream_cut" in outcome.message
+    assert outcome.code == "stream_cut"
     assert len(tls_mock.requests) == 1
 
 
