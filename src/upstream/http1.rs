@@ -105,9 +105,9 @@ impl Http1 {
 }
 
 impl From<hyper::client::conn::TrySendError<Request<RequestBody>>> for Unsent {
-    fn from(mut error: hyper::client::conn::TrySendError<Request<RequestBody>>) -> Self {
-        match error.take_message() {
-            Some(request) => Self::HandedBack(Box::new(request)),
+    fn from(error: hyper::client::conn::TrySendError<Request<RequestBody>>) -> Self {
+        match error.message() {
+            Some(_) => Self::Closed,
             None => Self::Failed(SendError::of_request(error.error())),
         }
     }

@@ -73,8 +73,17 @@ enum Kind {
 
 pub enum Unsent {
     /// The connection had closed, and not a byte was written.
-    HandedBack(Box<Request<RequestBody>>),
+    Closed,
     Failed(SendError),
+}
+
+impl Connection {
+    /// Gives it back unused.
+    pub fn release(self) {
+        if let Kind::Http1(connection) = self.0 {
+            connection.return_to_pool();
+        }
+    }
 }
 
 impl Pool {

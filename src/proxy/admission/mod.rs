@@ -128,9 +128,7 @@ impl Admission {
             // The world may have changed during the wait.
             now = line.now;
             self.standing.confirm(now)?;
-            let narrow = call.route.state.narrow_pauses.holding(call, now);
-            let held = narrow.iter().any(|gate| gate.read(|pause| pause.holds(now)));
-            if !held && self.paused_until(now).is_none() {
+            if !self.is_paused(call, now) {
                 return Ok(lease);
             }
         }
@@ -189,6 +187,12 @@ impl Admission {
                 attempt.wait().unwrap_or(policy.retry.base_delay).min(policy.throttle.max_wait);
             call.route.state.narrow_pauses.pause(scope, now, now + wait);
         }
+    }
+
+    pub fn is_paused(&self, call: &Call, now: Instant) -> bool {
+        let narrow = call.route.state.narrow_pauses.holding(call, now);
+        self.paused_until(now).is_some()
+            || narrow.iter().any(|gate| gate.read(|pause| pause.holds(now)))
     }
 
     pub fn is_paused_until(&self, at: Instant) -> bool {

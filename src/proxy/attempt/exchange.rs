@@ -3,7 +3,7 @@
 use std::{
     borrow::Cow,
     future::poll_fn,
-    pin::{Pin, pin},
+    pin::Pin,
     sync::Arc,
     task::Poll,
     time::{Duration, SystemTime},
@@ -12,13 +12,14 @@ use std::{
 use bytes::Bytes;
 use http::{Method, Response, StatusCode, header::CONTENT_LENGTH, response::Parts};
 use http_body::Body as _;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
+use super::send;
 use crate::{
     classify::{self, Answer, EventScanner, Verdict},
     policy::{Class, Route},
     proxy::{Body, Call, Source, flow::Flow, headers},
-    upstream::{Delivery, Fault, Freshness, ResponseBody, SendError, Unsent},
+    upstream::{Delivery, Fault, Freshness, ResponseBody, SendError},
 };
 
 /// A body that announces no more than this is read whole before any of it is passed on, so that
@@ -80,16 +81,25 @@ impl Attempt {
     }
 }
 
-pub async fn send(call: &Call, freshness: Freshness) -> Attempt {
+/// `None` when nothing was sent after all, because `is_paused` came true.
+pub async fn run(
+    call: &Call,
+    freshness: Freshness,
+    is_paused: impl Fn() -> bool,
+) -> Option<Attempt> {
     let route = &call.route.policy;
     if let Some(inject) = route.inject.as_ref().filter(|inject| fastrand::f64() < inject.rate) {
         let (head, body) = Response::from(inject.example.response.clone()).into_parts();
-        return Attempt { injected: true, ..Attempt::answered(head, body, route) };
+        return Some(Attempt { injected: true, ..Attempt::answered(head, body, route) });
     }
-    let (mut head, mut body) = match request_head(call, freshness).await {
-        Ok(response) => response.into_parts(),
-        Err(error) => return Attempt::broken(error),
-    };
+    Some(match send::for_head(call, freshness, is_paused).await.transpose()? {
+        Ok(response) => read(call, response).await,
+        Err(error) => Attempt::broken(error),
+    })
+}
+
+async fn read(call: &Call, response: Response<ResponseBody>) -> Attempt {
+    let (route, (mut head, mut body)) = (&call.route.policy, response.into_parts());
     headers::strip_hop_by_hop(&mut head.headers);
     if head.status == StatusCode::SWITCHING_PROTOCOLS && call.upgrade.is_none() {
         return Attempt::broken(SendError::lost(&std::io::Error::other(
@@ -114,56 +124,6 @@ pub async fn send(call: &Call, freshness: Freshness) -> Attempt {
             Box::pin(read_ahead(call, head, body, start, is_small)).await
         }
         Poll::Pending => Box::pin(read_ahead(call, head, body, Bytes::new(), is_small)).await,
-    }
-}
-
-async fn request_head(
-    call: &Call,
-    freshness: Freshness,
-) -> Result<Response<ResponseBody>, SendError> {
-    let (pool, timeout) = (&call.pool, &call.route.policy.timeout);
-    let protocols = pool.protocols(call.upgrade.is_some());
-    let mut request = call.request();
-    loop {
-        let mut now = Instant::now();
-        let attempt_ends = now + timeout.attempt;
-        let (connection, reused) = match pool.reuse(protocols, freshness, now) {
-            Some(connection) => (connection, true),
-            None => {
-                let deadline = (now + timeout.connect).min(attempt_ends).min(call.last_start());
-                let connection = Box::pin(pool.open(protocols, deadline)).await?;
-                now = Instant::now();
-                (connection, false)
-            }
-        };
-        // Only `attempt`, in full, cuts an unsafe write short: anything sooner would make
-        // an unknown outcome out of a slow one.
-        let (mut ends, key) = match call.repeat_is_harmless() {
-            false => (now + timeout.attempt, "attempt"),
-            true if call.deadline() < attempt_ends => (call.deadline(), "total"),
-            true => (attempt_ends, "attempt"),
-        };
-        let mut sending = pin!(pool.send(connection, request));
-        let sent = loop {
-            match timeout_at(ends, &mut sending).await {
-                Ok(sent) => break sent,
-                // The time for an answer starts again while a long upload is still being taken.
-                Err(_) => match call.payload.progressed().map(|at| at + timeout.attempt) {
-                    Some(later) if later > ends => ends = later,
-                    _ => return Err(SendError::timeout(key)),
-                },
-            }
-        };
-        match sent {
-            Ok(response) => return Ok(response),
-            Err(Unsent::Failed(error)) => return Err(error),
-            Err(Unsent::HandedBack(unsent)) if reused => request = *unsent,
-            Err(Unsent::HandedBack(_)) => {
-                return Err(SendError::unreachable(&std::io::Error::other(
-                    "closed as soon as it opened",
-                )));
-            }
-        }
     }
 }
 

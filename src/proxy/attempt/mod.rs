@@ -2,6 +2,7 @@
 
 mod exchange;
 mod progress;
+mod send;
 
 pub(super) use exchange::Attempt;
 use http::StatusCode;
@@ -24,9 +25,11 @@ pub async fn until_settled(call: &Call) -> Outcome {
         let next = match admission.admit(call).await {
             Err(denied) => progress.denied(call, denied),
             Ok(lease) => {
-                let freshness = progress.begin(call);
-                let mut attempt = exchange::send(call, freshness).await;
+                let is_paused = || admission.is_paused(call, Instant::now());
+                let sent = exchange::run(call, progress.freshness(call), is_paused).await;
+                let Some(mut attempt) = sent else { continue };
                 let now = Instant::now();
+                progress.count_send(call, now);
                 admission.learn(call, &lease, &attempt, now);
                 if attempt.verdict.class == Class::Success {
                     succeed(call, &mut attempt, progress.sends, admission, lease);

@@ -37,12 +37,15 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn begin(&mut self, call: &Call) -> Freshness {
+    pub fn count_send(&mut self, call: &Call, now: Instant) {
         if let (0, Some(share)) = (self.sends, call.route.policy.retry.budget) {
-            call.route.state.budget.lock().earn(call.began, share);
+            call.route.state.budget.lock().earn(now, share);
         }
         self.sends += 1;
-        match self.last.take() {
+    }
+
+    pub fn freshness(&self, call: &Call) -> Freshness {
+        match &self.last {
             Some(last) if last.result.is_err() => Freshness::New,
             _ if call.repeat_is_harmless() && call.payload.bytes().is_some() => Freshness::Any,
             _ => Freshness::Recent,

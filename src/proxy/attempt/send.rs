@@ -1,0 +1,63 @@
+//! Gets a connection, sends the request and waits for the head of the answer.
+
+use std::{io, pin::pin};
+
+use http::Response;
+use tokio::time::{Instant, timeout_at};
+
+use crate::{
+    proxy::Call,
+    upstream::{Freshness, ResponseBody, SendError, Unsent},
+};
+
+/// `Ok(None)` when nothing was sent, because `is_paused` came true while a connection opened.
+pub async fn for_head(
+    call: &Call,
+    freshness: Freshness,
+    is_paused: impl Fn() -> bool,
+) -> Result<Option<Response<ResponseBody>>, SendError> {
+    let (pool, timeout) = (&call.pool, &call.route.policy.timeout);
+    let protocols = pool.protocols(call.upgrade.is_some());
+    let began = Instant::now();
+    loop {
+        let (connection, opened) = match pool.reuse(protocols, freshness, began) {
+            Some(connection) => (connection, None),
+            None => {
+                let deadline =
+                    (began + timeout.connect.min(timeout.attempt)).min(call.last_start());
+                let connection = Box::pin(pool.open(protocols, deadline)).await?;
+                if is_paused() {
+                    connection.release();
+                    return Ok(None);
+                }
+                (connection, Some(Instant::now()))
+            }
+        };
+        // Only `attempt`, in full, cuts an unsafe write short: anything sooner would make
+        // an unknown outcome out of a slow one.
+        let (mut ends, key) = match call.repeat_is_harmless() {
+            false => (opened.unwrap_or(began) + timeout.attempt, "attempt"),
+            true if call.deadline() < began + timeout.attempt => (call.deadline(), "total"),
+            true => (began + timeout.attempt, "attempt"),
+        };
+        let mut sending = pin!(pool.send(connection, call.request()));
+        let sent = loop {
+            match timeout_at(ends, &mut sending).await {
+                Ok(sent) => break sent,
+                // The time for an answer starts again while a long upload is still being taken.
+                Err(_) => match call.payload.progressed().map(|at| at + timeout.attempt) {
+                    Some(later) if later > ends => ends = later,
+                    _ => return Err(SendError::timeout(key)),
+                },
+            }
+        };
+        match sent {
+            Ok(response) => return Ok(Some(response)),
+            Err(Unsent::Failed(error)) => return Err(error),
+            Err(Unsent::Closed) if opened.is_none() => {}
+            Err(Unsent::Closed) => {
+                return Err(SendError::unreachable(&io::Error::other("closed as it opened")));
+            }
+        }
+    }
+}
