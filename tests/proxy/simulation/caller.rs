@@ -1,0 +1,118 @@
+//! An app that makes one call, over a connection of its own, and may leave at any moment.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use fastrand::Rng;
+use http::{HeaderMap, Method, Request, StatusCode};
+use http_body_util::{BodyExt, Full};
+use hyper::{client, server, service::service_fn};
+use hyper_util::rt::TokioIo;
+use seawall::proxy::{self, Port, Proxy};
+use tokio::{
+    io::duplex,
+    time::{Instant, sleep, timeout},
+};
+
+use super::millis;
+
+pub const CREDENTIALS: usize = 2;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub number: usize,
+    pub credential: String,
+    pub method: Method,
+    pub timeout: Option<Duration>,
+    priority: &'static str,
+    starts_after: Duration,
+    leaves_after: Duration,
+}
+
+#[derive(Debug)]
+pub struct Seen {
+    pub began: Instant,
+    pub left: Option<Instant>,
+    pub head: Option<(Instant, StatusCode, HeaderMap)>,
+    /// `None` if it broke off.
+    pub body: Option<String>,
+}
+
+impl Plan {
+    pub fn random(rng: &mut Rng, number: usize, spread: Duration) -> Self {
+        Self {
+            method: rng
+                .choice([Method::GET, Method::GET, Method::PUT, Method::POST, Method::POST])
+                .unwrap(),
+            timeout: (rng.u8(..5) == 0).then(|| millis(rng, &[30, 300, 3000])),
+            priority: rng.choice(["high", "normal", "normal", "low"]).unwrap(),
+            starts_after: spread.mul_f64(rng.f64()),
+            leaves_after: if rng.u8(..5) == 0 {
+                Duration::from_millis(rng.u64(..1500))
+            } else {
+                Duration::MAX
+            },
+            ..Self::healthy(number, rng.usize(..CREDENTIALS))
+        }
+    }
+
+    pub fn healthy(number: usize, credential: usize) -> Self {
+        Self {
+            number,
+            credential: format!("key-{credential}"),
+            method: Method::GET,
+            timeout: None,
+            priority: "normal",
+            starts_after: Duration::from_secs(1),
+            leaves_after: Duration::MAX,
+        }
+    }
+
+    fn request(&self) -> Request<Full<Bytes>> {
+        let mut request = Request::builder()
+            .method(&self.method)
+            .uri("/main/thing")
+            .header("authorization", &self.credential)
+            .header("x-call", self.number)
+            .header("seawall-priority", self.priority);
+        if let Some(timeout) = self.timeout {
+            request = request.header("seawall-timeout", format!("{timeout:?}"));
+        }
+        request.body(if self.method == Method::GET { "" } else { "{}" }.into()).unwrap()
+    }
+}
+
+impl Seen {
+    pub fn header(&self, name: &str) -> &str {
+        let value = self.head.as_ref().and_then(|(.., headers)| headers.get(name));
+        value.map_or("", |value| value.to_str().unwrap())
+    }
+}
+
+pub async fn call(proxy: Arc<Proxy>, plan: Plan) -> Seen {
+    sleep(plan.starts_after).await;
+    let (ours, theirs) = duplex(4096);
+    let service = service_fn(move |request| {
+        let (proxy, port) = (Arc::clone(&proxy), Port { upstream: None, loopback: true });
+        async move { Ok::<_, Infallible>(proxy::handle(&proxy, &port, request).await) }
+    });
+    tokio::spawn(
+        server::conn::http1::Builder::new().serve_connection(TokioIo::new(theirs), service),
+    );
+    let (mut sender, connection) =
+        client::conn::http1::handshake(TokioIo::new(ours)).await.unwrap();
+    let connection = tokio::spawn(connection);
+
+    let mut seen = Seen { began: Instant::now(), left: None, head: None, body: None };
+    let exchange = async {
+        let (head, body) = sender.send_request(plan.request()).await.ok()?.into_parts();
+        seen.head = Some((Instant::now(), head.status, head.headers));
+        let body = body.collect().await.ok()?.to_bytes();
+        seen.body = String::from_utf8(body.into()).ok();
+        Some(())
+    };
+    let left = timeout(plan.leaves_after, exchange).await.is_err();
+    seen.left = left.then(Instant::now);
+    connection.abort();
+    seen
+}

@@ -1,0 +1,102 @@
+//! Random policies.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use seawall::policy::{self, Policy};
+
+use super::millis;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub attempts: u32,
+    pub connect: Duration,
+    pub attempt: Duration,
+    pub total: Duration,
+    pub max_wait: Duration,
+    pub provider_honours_keys: bool,
+    pub slots: Option<usize>,
+    others: Vec<&'static str>,
+}
+
+/// One of each is picked.
+const OTHER_KEYS: [&[&str]; 4] = [
+    &[
+        "breaker: off",
+        "breaker: { window: 10m }",
+        "breaker: { failures: 1, open_for: 1s, window: 10m }",
+        "breaker: { failures: 2, min_calls: 3, window: 10m }",
+        "breaker: { failures: 3, open_for: 100ms, window: 10m, per: [credential] }",
+    ],
+    &[
+        "",
+        "",
+        "rate_limit: { requests: 2/s, burst: 1 }",
+        "rate_limit: [{ requests: 20/s }, { requests: 3/s, per: [credential] }]",
+    ],
+    &[
+        "",
+        "",
+        "fallback: { stale: 10m }",
+        "fallback: { upstream: spare }",
+        "fallback: [{ stale: 1s }, { upstream: spare }, { respond: { status: 200, body: fixed } }]",
+    ],
+    &["", "", "", "errors: envelope"],
+];
+
+impl Settings {
+    pub fn random(rng: &mut Rng) -> Self {
+        let attempt = millis(rng, &[200, 1000, 5000]);
+        Self {
+            attempts: rng.u32(1..=5),
+            connect: millis(rng, &[50, 200]),
+            attempt,
+            total: attempt * rng.u32(1..=4),
+            max_wait: millis(rng, &[300, 2000, 30_000]),
+            provider_honours_keys: rng.u8(..4) == 0,
+            slots: rng.bool().then(|| rng.usize(1..4)),
+            others: OTHER_KEYS.iter().map(|choices| *rng.choice(*choices).unwrap()).collect(),
+        }
+    }
+
+    /// What is a fact about the provider, or holds calls in flight, stays.
+    pub fn edited(&self, rng: &mut Rng) -> Self {
+        Self {
+            provider_honours_keys: self.provider_honours_keys,
+            slots: self.slots,
+            ..Self::random(rng)
+        }
+    }
+
+    pub fn fails_over(&self) -> bool {
+        self.others.iter().any(|key| key.contains("spare"))
+    }
+
+    pub fn policy(&self) -> Policy {
+        let Self { attempts, connect, attempt, total, max_wait, .. } = self;
+        let keys = if self.provider_honours_keys { "{ handled_by: upstream }" } else { "off" };
+        let slots =
+            self.slots.map_or("off".into(), |max| format!("{{ max: {max}, max_waiting: 4 }}"));
+        let others = self.others.join("\n    ");
+        let yaml = format!(
+            "
+defaults:
+  timeout: {{ connect: {connect:?}, attempt: {attempt:?}, total: {total:?}, idle: 1s, response: 20s }}
+  retry: {{ attempts: {attempts}, base_delay: 40ms }}
+  throttle: {{ max_wait: {max_wait:?} }}
+  stream: {{ closing_events: ['[DONE]'] }}
+  rules:
+    - {{ name: not_processed, when: {{ code: not_processed }}, class: transient, processed: false }}
+    - {{ name: hopeless, when: {{ code: hopeless }}, class: permanent, remember: {{ for: 10s }} }}
+upstreams:
+  spare: {{ url: 'http://spare' }}
+  main:
+    url: http://main
+    idempotency: {keys}
+    concurrency: {slots}
+    {others}
+"
+        );
+        policy::parse(&yaml).unwrap_or_else(|problems| panic!("{problems}\n{yaml}"))
+    }
+}

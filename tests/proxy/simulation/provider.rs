@@ -1,0 +1,214 @@
+//! A provider that fails in every way, and writes down what reached it.
+
+use std::{io, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use fastrand::Rng;
+use parking_lot::Mutex;
+use seawall::{
+    policy::Target,
+    upstream::{BoxError, Dial, Dialed, Protocols},
+};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, duplex},
+    time::{Instant, sleep, timeout},
+};
+
+use super::millis;
+
+/// Every whole body ends with this.
+pub const END: &str = "[DONE]\n\n";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Act {
+    Succeed,
+    SucceedAndClose,
+    Stream,
+    Fail,
+    FailUnprocessed,
+    Throttle(Option<Duration>),
+    Refuse,
+    Hang,
+    Close,
+    CutBody,
+    CutStream,
+    EndStreamEarly,
+    StallStream,
+    StreamAnError,
+}
+
+#[derive(Clone, Debug)]
+pub struct Arrival {
+    pub at: Instant,
+    pub spare: bool,
+    pub call: usize,
+    pub credential: String,
+    pub key: String,
+    pub act: Act,
+    /// When the wait for an answer ended, and whether seawall was still there to get it.
+    pub ended: Option<(Instant, bool)>,
+}
+
+pub struct Provider(Mutex<State>);
+
+struct State {
+    rng: Rng,
+    fault_rate: f64,
+    arrivals: Vec<Arrival>,
+}
+
+struct Line {
+    provider: Arc<Provider>,
+    spare: bool,
+}
+
+impl Act {
+    pub fn may_have_had_effect(self) -> bool {
+        !matches!(self, Self::FailUnprocessed | Self::Throttle(_) | Self::Refuse)
+    }
+}
+
+impl Provider {
+    pub fn new(mut rng: Rng) -> Arc<Self> {
+        let fault_rate = rng.choice([0.1, 0.5, 0.9]).unwrap();
+        let state = State { rng, fault_rate, arrivals: Vec::new() };
+        Arc::new(Self(Mutex::new(state)))
+    }
+
+    pub fn dial(self: &Arc<Self>, target: &Target) -> Box<dyn Dial> {
+        Box::new(Line { provider: Arc::clone(self), spare: target.authority == "spare" })
+    }
+
+    pub fn recover(&self) {
+        self.0.lock().fault_rate = 0.0;
+    }
+
+    pub fn arrivals(&self) -> Vec<Arrival> {
+        self.0.lock().arrivals.clone()
+    }
+
+    fn pick(&self) -> (Act, Duration) {
+        let State { rng, fault_rate, .. } = &mut *self.0.lock();
+        if *fault_rate == 0.0 {
+            return (Act::Succeed, Duration::ZERO);
+        }
+        let wait = Some(millis(rng, &[100, 1000, 5000, 100_000]));
+        let faults = [
+            Act::Fail,
+            Act::Fail,
+            Act::FailUnprocessed,
+            Act::Throttle(None),
+            Act::Throttle(wait),
+            Act::Throttle(wait),
+            Act::Refuse,
+            Act::Hang,
+            Act::Close,
+            Act::CutBody,
+            Act::CutStream,
+            Act::EndStreamEarly,
+            Act::StallStream,
+            Act::StreamAnError,
+        ];
+        let good = [Act::Succeed, Act::Succeed, Act::SucceedAndClose, Act::Stream];
+        let acts: &[Act] = if rng.f64() < *fault_rate { &faults } else { &good };
+        (*rng.choice(acts).unwrap(), millis(rng, &[0, 0, 7, 153, 911]))
+    }
+
+    async fn serve(self: Arc<Self>, pipe: DuplexStream, spare: bool) -> io::Result<()> {
+        let mut pipe = BufReader::new(pipe);
+        while let Some(head) = read_request(&mut pipe).await? {
+            let (act, delay) = self.pick();
+            let (credential, key) =
+                (header(&head, "authorization"), header(&head, "idempotency-key"));
+            let call = header(&head, "x-call").parse().unwrap();
+            let (credential, key) = (credential.to_owned(), key.to_owned());
+            let arrival =
+                Arrival { at: Instant::now(), spare, call, credential, key, act, ended: None };
+            let index = {
+                let mut state = self.0.lock();
+                state.arrivals.push(arrival.clone());
+                state.arrivals.len() - 1
+            };
+            let delay = if act == Act::Hang { Duration::MAX } else { delay };
+            let gone = timeout(delay, pipe.fill_buf()).await.is_ok();
+            self.0.lock().arrivals[index].ended = Some((Instant::now(), !gone));
+            if gone || !perform(&mut pipe, &arrival).await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Dial for Line {
+    async fn dial(&self, _: Protocols) -> Result<Dialed, BoxError> {
+        let (delay, refused) = {
+            let State { rng, fault_rate, .. } = &mut *self.provider.0.lock();
+            let faulty = rng.f64() < *fault_rate / 3.0;
+            (millis(rng, if faulty { &[0, 10_000] } else { &[0, 3, 31] }), faulty)
+        };
+        sleep(delay).await;
+        if refused {
+            return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
+        }
+        let (ours, theirs) = duplex(4096);
+        tokio::spawn(Arc::clone(&self.provider).serve(theirs, self.spare));
+        Ok(Dialed { io: Box::new(ours), http2: false })
+    }
+}
+
+fn header<'h>(head: &'h str, name: &str) -> &'h str {
+    head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap_or_default()
+}
+
+async fn read_request(pipe: &mut BufReader<DuplexStream>) -> io::Result<Option<String>> {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        if pipe.read_line(&mut head).await? == 0 {
+            return Ok(None);
+        }
+    }
+    pipe.read_exact(&mut vec![0; header(&head, "content-length").parse().unwrap_or(0)]).await?;
+    Ok(Some(head))
+}
+
+/// Says whether the connection stays open.
+async fn perform(pipe: &mut BufReader<DuplexStream>, arrival: &Arrival) -> io::Result<bool> {
+    let whose = format!("for <{}>", arrival.credential);
+    let sized = |status: u16, headers: &str, body: &str| {
+        format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n{body}", body.len())
+    };
+    let error = |code: &str| format!(r#"{{"code":"{code}","note":"{whose}"}}"#);
+    let chunk = |text: &str| format!("{:x}\r\n{text}\r\n", text.len());
+    let events =
+        "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
+    let started = format!("{events}{}", chunk(&format!("data: {whose}\n\n")));
+    let whole = sized(200, "", &format!("{whose} {END}"));
+
+    let (first, rest) = match arrival.act {
+        Act::Succeed | Act::SucceedAndClose => (whole, None),
+        Act::Fail => (sized(500, "", &error("broken")), None),
+        Act::FailUnprocessed => (sized(503, "", &error("not_processed")), None),
+        Act::Refuse => (sized(400, "", &error("hopeless")), None),
+        Act::Throttle(wait) => {
+            let hint = wait.map(|wait| format!("retry-after-ms: {}\r\n", wait.as_millis()));
+            (sized(429, &hint.unwrap_or_default(), &error("slow_down")), None)
+        }
+        Act::Hang | Act::Close => return Ok(false),
+        Act::CutBody => (whole[..whole.len() - 4].to_owned(), None),
+        Act::Stream => (started, Some(chunk(&format!("data: {END}")) + &chunk(""))),
+        Act::CutStream => (started, Some(chunk("data: half"))),
+        Act::EndStreamEarly => (started, Some(chunk(""))),
+        Act::StallStream => (started, None),
+        Act::StreamAnError => {
+            (format!("{events}{}{}", chunk("data: {\"error\":{}}\n\n"), chunk("")), None)
+        }
+    };
+    pipe.write_all(first.as_bytes()).await?;
+    if let Some(rest) = rest {
+        sleep(Duration::from_millis(83)).await;
+        pipe.write_all(rest.as_bytes()).await?;
+    }
+    Ok(!matches!(arrival.act, Act::SucceedAndClose | Act::CutBody | Act::CutStream))
+}
