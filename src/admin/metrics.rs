@@ -3,17 +3,16 @@
 use std::{sync::Arc, time::UNIX_EPOCH};
 
 use axum::{extract::State, response::IntoResponse};
-use http::{StatusCode, header::CONTENT_TYPE};
+use http::header::CONTENT_TYPE;
 use strum::VariantArray;
 use tokio::time::Instant;
 
+use super::{ApiError, off_thread};
 use crate::{guard::Position, proxy::LiveUpstream, server::Server, telemetry::Scrape};
 
-pub async fn scrape(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, StatusCode> {
-    // This thread also accepts callers, and a large policy has many series.
-    let text = tokio::task::spawn_blocking(move || gather(&server).into_text()).await;
-    let text = text.ok().and_then(Result::ok).ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
-    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+pub async fn scrape(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, ApiError> {
+    let text = off_thread(move || gather(&server).into_text()).await?;
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text.map_err(|_| ApiError::internal())?))
 }
 
 fn gather(server: &Server) -> Scrape {

@@ -1,48 +1,47 @@
-//! The admin port: metrics and health.
+//! The admin port: metrics, health, the status page and the API under `/api`.
 
+mod access;
+mod error;
 mod metrics;
+mod port;
 
 use std::sync::Arc;
 
-use axum::{
-    Router,
-    extract::{Request, State},
-    middleware::{self, Next},
-    response::{IntoResponse, Response},
-    routing::get,
-};
+use access::Need;
+use axum::{Router, extract::State, middleware, response::IntoResponse, routing::get};
+pub use error::ApiError;
 use http::StatusCode;
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::Semaphore};
 
-use crate::{
-    proxy::{self, browser},
-    server::Server,
-};
+use crate::server::Server;
 
-pub async fn serve(server: Arc<Server>, listener: TcpListener) -> std::io::Result<()> {
-    let router = Router::new()
+pub async fn serve(server: Arc<Server>, listener: TcpListener) {
+    let scrape = Router::new()
         .route("/metrics", get(metrics::scrape))
         .route("/healthz", get(healthz))
-        .route("/readyz", get(readyz))
-        .layer(middleware::from_fn_with_state(Arc::clone(&server), keep_pages_out))
-        .with_state(server);
-    axum::serve(listener, router).await
+        .route("/readyz", get(readyz));
+    let act = Router::new()
+        .fallback(async || ApiError::not_found("The admin port has nothing at this path."));
+
+    let needs = |need| middleware::from_fn_with_state((Arc::clone(&server), need), access::require);
+    let router = Router::new()
+        .merge(scrape.route_layer(needs(Need::Scrape)))
+        .merge(act.layer(needs(Need::Act)))
+        .with_state(Arc::clone(&server));
+    port::serve(server, listener, router).await;
 }
 
-async fn keep_pages_out(
-    State(server): State<Arc<Server>>,
-    request: Request,
-    next: Next,
-) -> Response {
-    let (mut head, body) = request.into_parts();
-    let loopback = server.addresses.admin.ip().is_loopback();
-    let checked = browser::check(&head, &server.proxy.snapshot().policy.allow, loopback);
-    match checked {
-        Ok(()) => next.run(Request::from_parts(head, body)).await,
-        Err(refusal) => {
-            proxy::refusal_response(None, &mut head.headers, refusal).map(axum::body::Body::new)
-        }
-    }
+/// For work that grows with the policy or the traffic: this thread also accepts callers.
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    static THREADS: Semaphore = Semaphore::const_new(2);
+    let turn = THREADS.acquire().await;
+    let work = move || {
+        let _turn = turn;
+        work()
+    };
+    tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::internal())
 }
 
 async fn healthz(State(server): State<Arc<Server>>) -> impl IntoResponse {

@@ -1,7 +1,9 @@
 //! The commands, one to a file.
 
 mod check;
+pub mod client;
 mod completions;
+mod health;
 mod preset;
 mod run;
 mod schema;
@@ -26,6 +28,8 @@ enum Command {
     Run(run::Args),
     /// Validate a policy and try its examples
     Check(check::Args),
+    /// Exit with 0 if a running seawall is healthy
+    Health(health::Args),
     /// List the built-in presets, or print one
     Preset(preset::Args),
     /// Print the JSON Schema of a policy file, for editors
@@ -38,6 +42,7 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(args) => run::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Health(args) => health::run(&args),
         Command::Preset(args) => preset::run(&args),
         Command::Schema => schema::run(),
         Command::Completions(args) => completions::run(&args),

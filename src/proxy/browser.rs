@@ -94,7 +94,7 @@ fn is_own(origin: &HeaderValue, request: &Parts) -> bool {
     authority.zip(addressed_as(request)).is_some_and(|((_, a), b)| a.eq_ignore_ascii_case(b))
 }
 
-fn is_from_browser(request: &Parts) -> bool {
+pub fn is_from_browser(request: &Parts) -> bool {
     let headers = &request.headers;
     [&ORIGIN, &REFERER, &FETCH_SITE].into_iter().any(|name| headers.contains_key(name))
         || headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"Mozilla/"))

@@ -1,6 +1,7 @@
 //! Connections to providers, and the facts of what was and was not delivered over them.
 
 mod body;
+mod client;
 mod dial;
 mod error;
 mod http1;
@@ -10,6 +11,7 @@ mod resolve;
 mod tls;
 
 pub use body::{BoxError, RequestBody, ResponseBody};
+pub use client::Client;
 pub use dial::{Dial, Dialed, Io, Network, Protocols};
 pub use error::{Delivery, Fault, SendError};
 pub use pool::{Connection, Freshness, Pool, Unsent};

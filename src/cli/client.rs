@@ -1,0 +1,152 @@
+//! What the commands that call the admin API share.
+
+use std::{borrow::Cow, time::Duration};
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use comfy_table::{Table, presets};
+use http::{Method, Response, StatusCode};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+use tokio::runtime::Runtime;
+
+use crate::upstream::Client;
+
+/// Not a flag, which would show in the list of processes.
+const TOKEN_VARIABLE: &str = "SEAWALL_ADMIN_TOKEN";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Admin API")]
+pub struct AdminArgs {
+    /// seawall's admin port. A token is read from SEAWALL_ADMIN_TOKEN
+    #[arg(long, global = true, value_name = "URL", default_value = "http://127.0.0.1:7411")]
+    #[arg(env = "SEAWALL_ADMIN", hide_env_values = true)]
+    admin: String,
+    /// Print the answer as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+pub struct Admin {
+    client: Client,
+    runtime: Runtime,
+}
+
+impl AdminArgs {
+    pub fn connect(&self) -> anyhow::Result<Admin> {
+        // `admin.listen` has no scheme, and gets copied here.
+        let scheme = if self.admin.contains("://") { "" } else { "http://" };
+        let mut client = Client::new(&format!("{scheme}{}", self.admin)).context("--admin")?;
+        if let Some(token) = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty()) {
+            client = client.with_bearer(&token).context(TOKEN_VARIABLE)?;
+        }
+        Ok(Admin { client, runtime: runtime()? })
+    }
+
+    /// Prints an answer as it came with `--json`, and otherwise in `words`.
+    pub fn print<T: DeserializeOwned>(
+        &self,
+        answer: Value,
+        words: impl FnOnce(T) -> String,
+    ) -> anyhow::Result<()> {
+        if self.json {
+            return super::print(format!("{answer:#}\n"));
+        }
+        let answer = serde_json::from_value(answer);
+        super::print(words(answer.context("the server may be another version of seawall")?))
+    }
+}
+
+impl Admin {
+    pub fn within(mut self, timeout: Duration) -> Self {
+        self.client.timeout = timeout;
+        self
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+        self.read(&self.send(Method::GET, path, Vec::new())?)
+    }
+
+    pub fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+    ) -> anyhow::Result<T> {
+        self.read(&self.send(Method::POST, path, serde_json::to_vec(body)?)?)
+    }
+
+    /// Any answer, whatever its status.
+    pub fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: Vec<u8>,
+    ) -> anyhow::Result<Response<Bytes>> {
+        let answer = self.runtime.block_on(self.client.send(method, path, body));
+        answer.context("cannot reach seawall (is it running, and is --admin its admin port?)")
+    }
+
+    fn read<T: DeserializeOwned>(&self, answer: &Response<Bytes>) -> anyhow::Result<T> {
+        let (status, host) = (answer.status(), self.client.host());
+        if status.is_success() {
+            let read = serde_json::from_slice(answer.body());
+            return read.with_context(|| format!("{host} did not answer as an admin port does"));
+        }
+        let body: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
+        match body["error"]["message"].as_str().map(plain) {
+            _ if answer.headers().contains_key("seawall-class")
+                && status == StatusCode::NOT_FOUND =>
+            {
+                bail!("{host} is seawall's proxy port; --admin needs the one in admin.listen")
+            }
+            Some(message) if status == StatusCode::UNAUTHORIZED => {
+                bail!("{message} Put it in {TOKEN_VARIABLE}.")
+            }
+            Some(message) => bail!("{message}"),
+            None => bail!("{host} answered {status}; is it seawall's admin port?"),
+        }
+    }
+}
+
+pub fn runtime() -> std::io::Result<Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+/// Callers' text, with nothing left in it that a terminal would obey.
+pub fn plain(text: &str) -> Cow<'_, str> {
+    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_obeyed = |c: char| c.is_control() || reorders(c);
+    if !text.contains(is_obeyed) {
+        return text.into();
+    }
+    let escape = |c: char| if is_obeyed(c) { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escape).collect()
+}
+
+/// Aligned columns, each cell made [`plain`].
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell).into_owned())));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
+}
+
+/// "1 call", "2 calls"
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_what_a_terminal_would_obey_and_nothing_else() {
+        assert_eq!(plain("a\x1b[2J\r\n\u{9b}\u{202e}"), r"a\u{1b}[2J\r\n\u{9b}\u{202e}");
+        assert_eq!(plain(r#"模型 "é" \ 4o"#), r#"模型 "é" \ 4o"#);
+    }
+}
