@@ -7,9 +7,10 @@ import shutil
 import subprocess
 
 import pytest
+import requests
 import yaml
 
-from harness import ROOT, seawall_binary
+from harness import ROOT, free_port, is_listening, seawall_binary
 
 CHART = ROOT / "charts/seawall"
 OPENAI = {"openai": {"provider": "openai"}}
@@ -189,6 +190,33 @@ def test_pods_are_replaced_only_for_keys_that_need_a_restart():
     before = pod_of(render())
     assert pod_of(render({**OPENAI, "crm": CRM}, files={"ca.pem": "text"})) == before
     assert pod_of(render(policy={"upstreams": OPENAI, "workers": 2})) != before
+
+
+def test_an_upgrade_reaches_a_running_pod(mock, spawn, tmp_path):
+    def mount(version):
+        """As the kubelet does: each key is a link through ..data, which is swapped whole."""
+        files = {"crm.yaml": f"headers: {{ x-version: {version} }}"}
+        upstreams = {"crm": {"provider": "./crm.yaml", **mock.upstream}}
+        rendered = render(upstreams, **STORELESS, files=files, **ports)
+        (tmp_path / f"..{version}").mkdir()
+        for name, text in rendered["ConfigMap"]["data"].items():
+            (tmp_path / f"..{version}" / name).write_text(text.replace("0.0.0.0", "127.0.0.1"))
+            if not (tmp_path / name).is_symlink():
+                (tmp_path / name).symlink_to(f"..data/{name}")
+        (tmp_path / "..next").symlink_to(f"..{version}")
+        (tmp_path / "..next").replace(tmp_path / "..data")
+
+    def version_sent():
+        requests.get(f"http://127.0.0.1:{ports['port']}/crm/users", timeout=30)
+        return mock.requests[-1].headers["x-version"]
+
+    ports = {"port": free_port(), "admin": {"port": free_port()}}
+    mount("one")
+    pod = spawn(seawall_binary(), "run", tmp_path / "seawall.yaml")
+    pod.wait_for(lambda: is_listening(ports["port"]), "seawall")
+    assert version_sent() == "one"
+    mount("two")
+    pod.wait_for(lambda: version_sent() == "two", "the reload")
 
 
 def test_a_policy_survives_its_passage_through_helm(tmp_path):

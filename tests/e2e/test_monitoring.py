@@ -96,10 +96,10 @@ def test_an_outage_reaches_pagerduty_and_slack(mock, seawall, prometheus, on_cal
     mock.on("GET /*", Reply(200))
     bad_key = {"name": "bad_key", "when": {"status": 401}, "class": "critical"}
     upstreams = {
-        "crm": {**mock.upstream, "page": True, "retry": "off", "slow_after": "off"},
-        "sms": {**mock.upstream, "rules": [bad_key], "slow_after": "off"},
+        "crm": {**mock.upstream, "page": True, "breaker": {"open_for": "500ms"}},
+        "sms": {**mock.upstream, "rules": [bad_key]},
     }
-    proxy = seawall({"upstreams": upstreams})
+    proxy = seawall({"defaults": {"retry": "off"}, "upstreams": upstreams})
     (tmp_path / "rules.yaml").write_text(hurried(FILES / "rules.yaml"))
     server = prometheus(
         proxy.admin,

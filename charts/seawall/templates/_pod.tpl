@@ -9,7 +9,8 @@ seawall/instance: {{ include "seawall.name" . }}
 
 {{- define "seawall.podAnnotations" -}}
 {{- /* Changes, and so replaces the pods, only with the keys that a reload cannot apply. */ -}}
-seawall/startup-settings: {{ pick (include "seawall.policy" . | fromYaml) "listen" "admin" "store" "workers" "limits" "shutdown" "log" "sentry" | toJson | sha256sum | quote }}
+{{- $startup := pick (include "seawall.policy" . | fromYaml) "listen" "admin" "store" "workers" "sentry" -}}
+seawall/startup-settings: {{ list $startup (include "seawall.proxyPorts" .) | toJson | sha256sum | quote }}
 {{- if .Values.monitoring.datadog.enabled }}
 ad.datadoghq.com/seawall.checks: |
   {
