@@ -7,5 +7,26 @@
 
 mod support;
 
-mod harness;
+mod addressing;
+mod bad_peers;
+mod breaker;
+mod browsers;
+mod buffers;
+mod bulkhead;
+mod classification;
+mod connections;
+mod duplicates;
+mod errors;
+mod fallback;
+mod forwarding;
+mod inject;
+mod rate_limits;
+mod reload;
+mod remembered;
+mod retries;
+mod scale;
+mod shutdown;
 mod simulation;
+mod streams;
+mod telemetry;
+mod throttling;

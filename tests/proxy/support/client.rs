@@ -18,7 +18,7 @@ pub struct Call {
     pub target: String,
     pub headers: Fields,
     pub body: Option<Bytes>,
-    chunked: bool,
+    pub chunked: bool,
 }
 
 impl Call {

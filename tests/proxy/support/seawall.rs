@@ -73,6 +73,7 @@ impl Seawall {
     /// Waits until it has ended and all its logs are read.
     pub async fn exited(&mut self) -> ExitStatus {
         let status = soon("seawall to exit", self.process.child.wait()).await.unwrap();
+        self.process.reading.send_replace(true);
         let _ = self.process.lines.wait_for(|_| false).await;
         status
     }

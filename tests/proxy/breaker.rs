@@ -1,0 +1,203 @@
+//! The breaker stops calls to an upstream that is down, and harms nobody otherwise.
+
+use crate::support::*;
+
+/// Each call is answered with the status in its path, or hangs.
+fn obedient() -> Upstream {
+    Upstream::with(|seen| seen.target[1..].parse().map_or(hold(), status))
+}
+
+/// Makes calls one after another, and asserts that each reached the upstream.
+async fn get_in_turn(seawall: &Seawall, statuses: &[u16]) {
+    for &code in statuses {
+        let answer = seawall.get(&format!("/api/{code}")).await;
+        assert_eq!((answer.status, answer.source()), (code, None));
+    }
+}
+
+async fn half_open(upstream: &Upstream) -> Seawall {
+    let settings = "{ retry: off, breaker: { failures: 2, open_for: 300ms } }";
+    let seawall = Seawall::before(upstream, settings).await;
+    get_in_turn(&seawall, &[503, 503]).await;
+    seawall.breaker_becomes("half_open").await;
+    seawall
+}
+
+#[tokio::test]
+async fn five_failed_calls_open_it_and_it_then_refuses_at_once() {
+    let upstream = obedient();
+    let settings = "{ retry: { base_delay: 1ms }, breaker: { open_for: 1min } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    get_in_turn(&seawall, &[503; 4]).await;
+    assert_eq!(seawall.breaker().await, "closed");
+    get_in_turn(&seawall, &[503]).await;
+    assert_eq!(seawall.breaker().await, "open");
+
+    let refused = seawall.post("/api/200").await;
+    refused.assert_error(503, "circuit_open");
+    assert_eq!((refused.attempts(), refused.is_outcome_unknown()), (0, false));
+    assert!((30..=60).contains(&refused.retry_after()));
+    assert_eq!(upstream.count(), 15);
+    assert_eq!(seawall.metric(r#"seawall_shielded_total{reason="circuit_open"}"#).await, 1.0);
+    assert_eq!(seawall.metric("seawall_breaker_opened_total").await, 1.0);
+}
+
+#[tokio::test]
+async fn callers_mistakes_neither_open_it_nor_reset_its_count() {
+    let upstream = obedient();
+    let seawall = Seawall::before(&upstream, "{ retry: off, breaker: { open_for: 1min } }").await;
+    get_in_turn(&seawall, &[400; 50]).await;
+    get_in_turn(&seawall, &[200]).await;
+    get_in_turn(&seawall, &[400, 503].repeat(5)).await;
+    assert_eq!(seawall.breaker().await, "open");
+}
+
+#[tokio::test]
+async fn a_high_failure_rate_opens_it_with_no_long_run() {
+    let upstream = obedient();
+    let settings = "{ retry: off, breaker: { min_calls: 9, open_for: 1min } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    get_in_turn(&seawall, &[200, 503, 503].repeat(3)).await;
+    assert_eq!(seawall.breaker().await, "open");
+}
+
+#[tokio::test]
+async fn a_good_probe_closes_it_and_a_bad_one_reopens_it() {
+    let upstream = obedient();
+    let seawall = half_open(&upstream).await;
+    get_in_turn(&seawall, &[503]).await;
+    eventually("a new probe", async || seawall.get("/api/200").await.status == 200).await;
+    assert!(upstream.gaps().pop().unwrap() >= ms(300));
+    assert_eq!(seawall.breaker().await, "closed");
+}
+
+#[tokio::test]
+async fn a_probe_that_hangs_is_joined_by_another_and_by_no_crowd() {
+    let upstream = obedient();
+    let seawall = half_open(&upstream).await;
+    let started = Instant::now();
+    let _probe = seawall.get("/api/hang").spawn();
+    upstream.held().await;
+    eventually("a new probe", async || seawall.get("/api/200").await.status == 200).await;
+    assert!(upstream.last().at - started >= ms(300));
+    assert_eq!(seawall.breaker().await, "closed");
+}
+
+#[tokio::test]
+async fn a_probe_that_is_cancelled_or_gets_a_404_makes_way_for_another() {
+    let upstream = obedient();
+    let seawall = half_open(&upstream).await;
+    let probe = seawall.get("/api/hang").spawn();
+    upstream.held().await;
+    probe.hang_up().await;
+    seawall.comes_to_rest().await;
+
+    get_in_turn(&seawall, &[404]).await;
+    assert_eq!(seawall.breaker().await, "half_open");
+    get_in_turn(&seawall, &[200]).await;
+    assert_eq!(seawall.breaker().await, "closed");
+}
+
+#[tokio::test]
+async fn a_late_success_from_before_the_trip_does_not_close_it() {
+    let upstream = obedient();
+    let settings = "{ retry: off, breaker: { failures: 2, open_for: 1min } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    let slow = seawall.get("/api/hang").spawn();
+    let held = upstream.held().await;
+    get_in_turn(&seawall, &[503, 503]).await;
+
+    held.send(ok(""));
+    assert_eq!(slow.await.status, 200);
+    seawall.get("/api/200").await.assert_error(503, "circuit_open");
+}
+
+#[tokio::test]
+async fn quick_failures_between_slow_successes_do_not_open_it() {
+    let upstream = obedient();
+    let seawall = Seawall::before(&upstream, "retry: off").await;
+    let mut slow = Vec::new();
+    for _ in 0..8 {
+        slow.push((seawall.get("/api/hang").spawn(), upstream.held().await));
+        get_in_turn(&seawall, &[503]).await;
+    }
+    get_in_turn(&seawall, &[200]).await;
+}
+
+#[tokio::test]
+async fn one_poison_request_does_not_open_it_for_the_rest() {
+    let upstream = obedient();
+    let seawall =
+        Seawall::before(&upstream, "retry: { attempts: 8, base_delay: 1ms, multiplier: 1 }").await;
+    get_in_turn(&seawall, &[500, 200, 200].repeat(8)).await;
+    assert_eq!(seawall.metric("seawall_breaker_opened_total").await, 0.0);
+}
+
+#[tokio::test]
+async fn one_model_that_is_down_leaves_the_others_served() {
+    let upstream =
+        Upstream::with(|seen| if seen.json()["model"] == "down" { status(503) } else { ok("{}") });
+    let policy = Policy::api(&upstream, OPENAI).set("defaults: { breaker: { open_for: 1min } }");
+    let seawall = policy.start().await;
+    for _ in 0..5 {
+        seawall.chat("down").await;
+    }
+    seawall.chat("down").await.assert_error(503, "circuit_open");
+    assert_eq!(seawall.chat("up").await.status, 200);
+    assert_eq!(seawall.breaker().await, "open");
+}
+
+#[tokio::test]
+async fn timeouts_in_turn_open_it_though_they_outlast_its_window() {
+    let upstream = obedient();
+    let settings = "
+        retry: off
+        timeout: { attempt: 500ms }
+        breaker: { window: 1s, open_for: 1min }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    for _ in 0..5 {
+        seawall.get("/api/hang").await.assert_error(504, "upstream_timeout");
+    }
+    seawall.get("/api/hang").await.assert_error(503, "circuit_open");
+}
+
+#[tokio::test]
+async fn a_breaker_that_nobody_calls_closes() {
+    let upstream = obedient();
+    let settings = "{ retry: off, breaker: { failures: 1, window: 1s, open_for: 100ms } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    get_in_turn(&seawall, &[503]).await;
+    seawall.metric_reaches("seawall_breaker_opened_total", 1).await;
+    seawall.breaker_becomes("closed").await;
+}
+
+#[tokio::test]
+async fn a_short_blip_fails_nobody_and_opens_nothing() {
+    let upstream = Upstream::always(status(503));
+    let seawall = Seawall::before(&upstream, "retry: { attempts: 6, base_delay: 300ms }").await;
+    let calls = tokio::spawn(together(vec![seawall.get("/api/x"); 20]));
+    upstream.has_seen(5).await;
+    assert_eq!(seawall.breaker().await, "closed");
+    upstream.now([ok("")]);
+
+    assert!(calls.await.unwrap().iter().all(|answer| answer.status == 200));
+    assert_eq!(seawall.metric("seawall_breaker_opened_total").await, 0.0);
+}
+
+#[tokio::test]
+async fn new_calls_hold_back_while_those_that_would_trip_it_are_retrying() {
+    let upstream = Upstream::always(status(503).body("down"));
+    let settings = "{ retry: { base_delay: 500ms }, breaker: { open_for: 1min } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    let started = Instant::now();
+    let early = tokio::spawn(together(vec![seawall.get("/api/early"); 5]));
+    eventually("five failures", async || seawall.metric("seawall_attempts_total").await >= 5.0)
+        .await;
+
+    let late = together(vec![seawall.get("/api/late"); 50]).await;
+    assert!(late.iter().all(|answer| answer.status == 503));
+    assert!(early.await.unwrap().iter().all(|answer| answer.text() == "down"));
+    let probes = 1 + started.elapsed().as_millis() as usize / 100;
+    assert!(upstream.count() <= 15 + probes, "{} sends", upstream.count());
+    assert_eq!(seawall.breaker().await, "open");
+}

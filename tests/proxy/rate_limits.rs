@@ -1,0 +1,113 @@
+//! Limits that the policy sets on requests and tokens.
+
+use crate::support::*;
+
+#[tokio::test]
+async fn after_the_burst_calls_keep_to_the_rate() {
+    let upstream = Upstream::always(ok(""));
+    let seawall = Seawall::before(&upstream, "rate_limit: { requests: 20/s, burst: 5 }").await;
+    let started = Instant::now();
+    let answers = together(vec![seawall.get("/api/x"); 20]).await;
+
+    assert!(answers.iter().all(|answer| answer.status == 200));
+    for (n, seen) in (1..).zip(&upstream.seen()[5..]) {
+        assert!(seen.at - started >= ms(50 * n), "call {n} after the burst came early");
+    }
+}
+
+#[tokio::test]
+async fn waiting_calls_are_served_first_come_first_served() {
+    let upstream = Upstream::in_turn([hold(), ok("")]);
+    let settings = "{ rate_limit: { requests: 25/s, burst: 1 }, concurrency: { max: 1 } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    let mut calls = vec![seawall.get("/api/0").spawn()];
+    let first = upstream.held().await;
+    for n in 1..10 {
+        calls.push(seawall.line_up(seawall.get(&format!("/api/{n}"))).await);
+    }
+
+    first.send(ok(""));
+    for call in calls {
+        call.await;
+    }
+    assert_eq!(upstream.targets(), Vec::from_iter((0..10).map(|n| format!("/{n}"))));
+}
+
+#[tokio::test]
+async fn a_call_that_would_wait_too_long_is_refused_at_once() {
+    let upstream = Upstream::always(ok(""));
+    let seawall = Seawall::before(&upstream, "rate_limit: { requests: 2/h }").await;
+    together(vec![seawall.get("/api/x"); 2]).await;
+
+    let answer = seawall.get("/api/x").await;
+    answer.assert_error(429, "rate_limited");
+    assert!((1740..=1801).contains(&answer.retry_after()), "{answer:?}");
+    assert_eq!(upstream.count(), 2);
+}
+
+#[tokio::test]
+async fn retries_count_against_the_limit() {
+    let upstream = Upstream::always(status(503).body("down"));
+    let settings = "{ rate_limit: { requests: 2/h }, retry: { attempts: 5, base_delay: 1ms } }";
+    let answer = Seawall::before(&upstream, settings).await.get("/api/x").await;
+    assert_eq!((answer.status, answer.text(), upstream.count()), (503, "down", 2));
+}
+
+#[tokio::test]
+async fn each_scope_has_its_own_bucket_and_every_limit_applies() {
+    let upstream = Upstream::always(ok(""));
+    let limits =
+        "rate_limit: [{ requests: 1/h, per: [credential, json.model] }, { requests: 4/h }]";
+    let seawall = Seawall::before(&upstream, limits).await;
+    let calls = [
+        ("a", "big", 200),
+        ("a", "big", 429),
+        ("a", "big", 429),
+        ("a", "small", 200),
+        ("b", "big", 200),
+        ("c", "big", 200),
+        ("d", "big", 429),
+    ];
+    for (key, model, expected) in calls {
+        assert_eq!(seawall.chat(model).bearer(key).await.status, expected, "{key} {model}");
+    }
+}
+
+#[tokio::test]
+async fn a_scope_that_waits_holds_no_other_up() {
+    let upstream = Upstream::always(ok(""));
+    let limit = "rate_limit: { requests: 2/min, burst: 1, per: [header.x-tenant] }";
+    let seawall = Seawall::before(&upstream, limit).await;
+    let call = |tenant| seawall.get("/api/x").header("x-tenant", tenant);
+    call("a").await;
+    let waiting = seawall.line_up(call("a")).await;
+
+    assert_eq!(call("b").await.status, 200);
+    assert!(!waiting.is_answered());
+}
+
+#[tokio::test]
+async fn a_routes_limit_binds_that_route_only() {
+    let upstream = Upstream::always(ok(""));
+    let routes = "routes: [{ name: search, match: /search, rate_limit: { requests: 1/h } }]";
+    let seawall = Seawall::before(&upstream, routes).await;
+    for (target, expected) in [("/api/search", 200), ("/api/search", 429), ("/api/other", 200)] {
+        assert_eq!(seawall.get(target).await.status, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_token_limit_weighs_the_prompt_and_the_tokens_reserved() {
+    let upstream = Upstream::always(ok("{}"));
+    let settings = "{ provider: openai, rate_limit: { tokens: 10000/h, per: [credential] } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    let long = json!({ "model": "m", "messages": [{ "content": "word ".repeat(4800) }] });
+    let greedy = json!({ "model": "m", "messages": [], "max_tokens": 6000 });
+
+    for (key, body) in [("a", long), ("b", greedy)] {
+        let heavy = seawall.post("/api/v1/chat/completions").bearer(key).json(body);
+        assert_eq!(heavy.clone().await.status, 200);
+        heavy.await.assert_error(429, "rate_limited");
+        assert_eq!(seawall.chat("m").bearer(key).await.status, 200);
+    }
+}
