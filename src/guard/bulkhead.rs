@@ -15,6 +15,11 @@ impl Bulkhead {
         Self { max, taken: 0 }
     }
 
+    /// Calls in flight keep their slots, and count against the new bound.
+    pub fn resize(&mut self, max: u32) {
+        self.max = max;
+    }
+
     pub fn release(&mut self) {
         self.taken -= 1;
     }

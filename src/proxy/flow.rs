@@ -183,6 +183,10 @@ impl Flow {
     /// The next bytes that may be passed on, perhaps none, or `None` once the source is spent.
     fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
         let State::Open(source) = &mut self.state else { return Poll::Ready(None) };
+        // Behind a slow caller there is always more to read, and the timer is never asked.
+        if self.waiting_since.is_none() && Instant::now() >= self.must_end_by {
+            return Poll::Ready(Some(self.end(Err(SendError::timeout("response")))));
+        }
         let frame = match Pin::new(&mut *source).poll_frame(cx) {
             Poll::Ready(frame) => frame,
             Poll::Pending => {

@@ -12,6 +12,7 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, Version, header::CONNECTION};
 use http_body::{Frame, SizeHint};
+use http_body_util::Either;
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -21,6 +22,7 @@ use tokio::net::TcpStream;
 
 use super::{
     accept::Counted,
+    unread::DroppedIfUnread,
     watchdog::{Caller, OpenCall, Socket, Watchdog},
 };
 use crate::{
@@ -92,7 +94,7 @@ async fn answer(
     call: OpenCall,
     request: Request<Incoming>,
     over_limit: bool,
-) -> Result<Response<Tracked>, Infallible> {
+) -> Result<Response<Either<Tracked, DroppedIfUnread<Tracked>>>, Infallible> {
     let (proxy, port, version) = (call.caller.proxy(), &call.caller.port, request.version());
     let mut response = if over_limit {
         let refusal = Code::Overloaded
@@ -107,13 +109,19 @@ async fn answer(
     {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
-    Ok(response.map(|body| Tracked { body, _call: call }))
+    let holds_provider = matches!(response.body(), Body::Flowing(_));
+    let patience = (holds_provider && version == Version::HTTP_2)
+        .then(|| proxy.snapshot().policy.limits.slow_caller);
+    Ok(response.map(|body| Tracked { body, call }).map(|body| match patience {
+        Some(patience) => Either::Right(DroppedIfUnread::new(body, patience)),
+        None => Either::Left(body),
+    }))
 }
 
 /// Keeps its call open until the last byte is handed over.
 struct Tracked {
     body: Body,
-    _call: OpenCall,
+    call: OpenCall,
 }
 
 impl http_body::Body for Tracked {
@@ -124,7 +132,10 @@ impl http_body::Body for Tracked {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, SendError>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
+        Pin::new(&mut self.body).poll_frame(cx).map_err(|error| {
+            self.call.body_failed();
+            error
+        })
     }
 
     fn is_end_stream(&self) -> bool {

@@ -4,6 +4,7 @@ mod accept;
 mod connection;
 mod reload;
 mod shutdown;
+mod unread;
 mod watchdog;
 mod workers;
 

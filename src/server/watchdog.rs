@@ -15,6 +15,7 @@ use std::{
 };
 
 use http::{HeaderMap, Version};
+use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -35,10 +36,12 @@ pub struct Caller {
     /// Zero while writes go through. Each new stall has a new number.
     write_stall: AtomicU32,
     timed_out: AtomicBool,
+    must_reset: AtomicBool,
 }
 
 pub struct OpenCall {
     pub caller: Arc<Caller>,
+    version: Version,
     _work: Work,
 }
 
@@ -71,6 +74,7 @@ impl Caller {
             awaiting_head: true.into(),
             write_stall: 0.into(),
             timed_out: false.into(),
+            must_reset: false.into(),
         }
     }
 
@@ -86,7 +90,7 @@ impl Caller {
         self.open_calls.fetch_add(1, Relaxed);
         self.awaiting_head.store(false, Relaxed);
         self.http2.store(version == Version::HTTP_2, Relaxed);
-        OpenCall { caller: Arc::clone(self), _work: self.proxy().workload.begin() }
+        OpenCall { caller: Arc::clone(self), version, _work: self.proxy().workload.begin() }
     }
 
     fn stall(&self) -> Option<Stall> {
@@ -94,6 +98,13 @@ impl Caller {
             0 => self.awaiting_head.load(Relaxed).then_some(Stall::Head),
             number => Some(Stall::Write(number)),
         }
+    }
+}
+
+impl OpenCall {
+    /// HTTP/1.0 ends a body by closing, so only a reset tells it that one was cut.
+    pub fn body_failed(&self) {
+        self.caller.must_reset.store(self.version == Version::HTTP_10, Relaxed);
     }
 }
 
@@ -152,6 +163,14 @@ impl Socket {
         );
         let _ =
             self.stream.try_write_vectored(&[IoSlice::new(head.as_bytes()), IoSlice::new(body)]);
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.caller.must_reset.load(Relaxed) {
+            let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
+        }
     }
 }
 

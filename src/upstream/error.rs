@@ -1,6 +1,6 @@
 //! Errors state facts; the attempt loop draws the conclusions.
 
-use std::{error::Error, io};
+use std::{error::Error, io, sync::Arc};
 
 /// What the provider may have seen. Any doubt means `MaybeSent`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,13 +24,16 @@ pub enum Fault {
 pub struct SendError {
     pub fault: Fault,
     pub delivery: Delivery,
+    /// It says nothing of the provider's health: seawall or the caller gave it no chance.
+    pub excused: bool,
     /// For the log. It names no path, header or body.
     pub cause: String,
 }
 
 impl SendError {
     pub fn unreachable(cause: &(dyn Error + 'static)) -> Self {
-        Self { fault: Fault::Unreachable, delivery: Delivery::NotSent, cause: describe(cause) }
+        let (excused, cause) = (chain(cause).any(is_out_of_descriptors), describe(cause));
+        Self { fault: Fault::Unreachable, delivery: Delivery::NotSent, excused, cause }
     }
 
     pub fn connect_timeout() -> Self {
@@ -40,11 +43,12 @@ impl SendError {
     /// `key` names the timeout that ran out.
     pub fn timeout(key: &str) -> Self {
         let cause = format!("timeout.{key} ran out");
-        Self { fault: Fault::Timeout, delivery: Delivery::MaybeSent, cause }
+        Self { fault: Fault::Timeout, delivery: Delivery::MaybeSent, excused: false, cause }
     }
 
     pub fn lost(cause: &(dyn Error + 'static)) -> Self {
-        Self { fault: Fault::ConnectionLost, delivery: Delivery::MaybeSent, cause: describe(cause) }
+        let cause = describe(cause);
+        Self { fault: Fault::ConnectionLost, delivery: Delivery::MaybeSent, excused: false, cause }
     }
 
     /// The error of a request that hyper took and did not hand back.
@@ -66,6 +70,15 @@ fn never_reached_the_application(error: &(dyn Error + 'static)) -> bool {
         error.is_remote()
             && (error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM))
     })
+}
+
+fn is_out_of_descriptors(error: &(dyn Error + 'static)) -> bool {
+    const ENFILE: i32 = 23;
+    const EMFILE: i32 = 24;
+    // The calls that share a look-up share its error.
+    let shared = || error.downcast_ref::<Arc<io::Error>>().map(Arc::as_ref);
+    let code = error.downcast_ref().or_else(shared).and_then(io::Error::raw_os_error);
+    matches!(code, Some(ENFILE | EMFILE))
 }
 
 fn chain<'e>(error: &'e (dyn Error + 'static)) -> impl Iterator<Item = &'e (dyn Error + 'static)> {

@@ -116,9 +116,12 @@ impl Pool {
     ) -> Option<Connection> {
         let mut open = self.workers.get()?.open.lock();
         if self.speaks_http2(protocols) {
-            // HTTP/2 says which requests a closing connection did not process, so any will do.
             open.shared.retain(|shared| !shared.is_closed() && now < shared.opened + LONGEST_LIFE);
-            let stream = open.shared.iter_mut().rev().find_map(|shared| shared.try_stream(now))?;
+            // HTTP/2 says which requests a closing connection did not process, so any will do,
+            // but for a retry: the one that failed it may be dead, and pings take time to tell.
+            let will_do = |shared: &&mut Http2| wanted != Freshness::New || now < shared.opened + RECENT;
+            let mut newest_first = open.shared.iter_mut().rev().take_while(will_do);
+            let stream = newest_first.find_map(|shared| shared.try_stream(now))?;
             return Some(Connection(Kind::Http2(stream)));
         }
         // One that is too stale is dropped, so that the new one takes its place.
@@ -184,7 +187,7 @@ impl Pool {
         let mut turn = None;
         if self.speaks_http2(protocols) {
             turn = Some(worker.opening_http2.lock().await);
-            if let Some(connection) = self.reuse(protocols, Freshness::Any, Instant::now()) {
+            if let Some(connection) = self.reuse(protocols, Freshness::New, Instant::now()) {
                 return Ok(connection);
             }
         }

@@ -225,3 +225,32 @@ async fn a_policy_that_points_at_seawall_itself_does_not_loop() {
     seawall.logged(|line| line["cause"] == "the upstream's address is seawall's own").await;
     assert_eq!(seawall.get("/api/x").await.status, 200);
 }
+
+#[tokio::test]
+async fn an_http2_caller_that_grants_no_window_is_dropped_too() {
+    let upstream = Upstream::always(chunked(200).then(chunk(noise(MIB))).then(hold()));
+    let seawall = impatient(&upstream).await;
+    let mut wire = bare_http2(&seawall).await;
+    wire.write(bare_get(1)).await.unwrap();
+    upstream.has_seen(1).await;
+    seawall.comes_to_rest().await;
+}
+
+#[tokio::test]
+async fn it_recovers_from_running_out_of_descriptors() {
+    let upstream = Upstream::always(ok(""));
+    let policy = Policy::api(&upstream, "{ retry: off, breaker: { failures: 1, open_for: 1h } }");
+    let seawall = policy.descriptors(64).start().await;
+    let mut wires = Vec::new();
+    for _ in 0..100 {
+        wires.push(Wire::connect(seawall.address).await);
+    }
+    sleep(ms(500)).await;
+    // This call may find no descriptor for the upstream, which is not the upstream's fault.
+    seawall.get("/api/x").on(&mut wires[0]).await.unwrap();
+    #[cfg(target_os = "linux")]
+    assert!(seawall.cpu_time() < ms(400), "it spins");
+
+    drop(wires);
+    eventually("a call to succeed", async || seawall.get("/api/x").await.status == 200).await;
+}

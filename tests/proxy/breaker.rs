@@ -201,3 +201,23 @@ async fn new_calls_hold_back_while_those_that_would_trip_it_are_retrying() {
     assert!(upstream.count() <= 15 + probes, "{} sends", upstream.count());
     assert_eq!(seawall.breaker().await, "open");
 }
+
+#[tokio::test]
+async fn one_callers_hasty_timeout_does_not_open_it_for_the_rest() {
+    let upstream = obedient();
+    let seawall = Seawall::before(&upstream, "breaker: { open_for: 1min }").await;
+    for _ in 0..8 {
+        let hasty = seawall.get("/api/hang").header("seawall-timeout", "20ms").await;
+        assert_ne!(hasty.json()["error"]["code"], "circuit_open");
+    }
+    get_in_turn(&seawall, &[200]).await;
+}
+
+#[tokio::test]
+async fn a_callers_fair_timeout_still_counts() {
+    let upstream = obedient();
+    let settings = "{ timeout: { attempt: 1s }, breaker: { failures: 1, open_for: 1min } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    seawall.get("/api/hang").header("seawall-timeout", "500ms").await;
+    assert_eq!(seawall.breaker().await, "open");
+}

@@ -59,7 +59,9 @@ async fn the_policy_can_let_a_local_front_end_in() {
     let from = |origin| {
         seawall.get("/api/x").header("origin", origin).header("sec-fetch-site", "cross-site")
     };
-    assert_eq!(from("http://localhost:3000").await.status, 200);
+    let welcome = from("http://localhost:3000").await;
+    assert_eq!(welcome.status, 200);
+    assert_eq!(welcome.header("access-control-allow-origin"), Some("http://localhost:3000"));
     assert_eq!(from("http://localhost:3001").await.status, 403);
     assert_eq!(seawall.get("/api/x").host("Seawall.test:8080").await.status, 200);
 }

@@ -95,14 +95,16 @@ async fn a_provider_that_refuses_an_upload_early_is_heard() {
     let url =
         format!("upstreams: {{ api: {{ url: 'http://{}' }} }}", listener.local_addr().unwrap());
     let seawall = Policy::new().set(&url).set("limits: { replay: 24MiB }").start().await;
-    for size in [20 * MIB, 30 * MIB] {
+    for (size, closes) in [(20 * MIB, false), (20 * MIB, true), (30 * MIB, false), (30 * MIB, true)]
+    {
         let upload = seawall.post("/api/x").body(noise(size)).spawn();
         let mut wire = Wire::new(Box::new(soon("the upload", listener.accept()).await.unwrap().0));
         wire.head().await.unwrap();
         wire.perform(status(413).body("too big").0.remove(0)).await.unwrap();
+        let _still_open = (!closes).then_some(wire);
 
         let answer = upload.await;
-        assert_eq!((answer.status, answer.text()), (413, "too big"));
+        assert_eq!((answer.status, answer.text()), (413, "too big"), "{size} {closes}");
     }
     seawall.comes_to_rest().await;
 }

@@ -175,6 +175,11 @@ impl BareServer {
 
 #[tokio::test]
 async fn after_goaway_only_the_writes_past_its_last_stream_are_resent() {
+    go_away_amid_three_writes(h2::Reason::NO_ERROR).await;
+    go_away_amid_three_writes(h2::Reason::INTERNAL_ERROR).await;
+}
+
+async fn go_away_amid_three_writes(reason: h2::Reason) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     let settings = format!("upstreams: {{ api: {{ url: 'http://{address}', http2: true }} }}");
@@ -188,7 +193,7 @@ async fn after_goaway_only_the_writes_past_its_last_stream_are_resent() {
     let last = old.request("lost").await;
     let unprocessed = write("unprocessed");
     old.request("unprocessed").await;
-    let goaway = [last.to_be_bytes(), [0; 4]].concat();
+    let goaway = [last.to_be_bytes(), u32::from(reason).to_be_bytes()].concat();
     old.0.write(Frame::encode(Frame::GOAWAY, 0, 0, &goaway)).await.unwrap();
 
     let mut new = BareServer::accept(&listener).await;
@@ -209,5 +214,23 @@ async fn long_streams_never_queue_behind_the_peers_stream_limit() {
     let streams = (0..12).map(|_| seawall.get("/api/stream").open());
     for mut stream in futures_util::future::join_all(streams).await {
         stream.expect("data: 1\n\n").await;
+    }
+}
+
+#[tokio::test]
+async fn a_pool_of_dead_connections_does_not_fail_a_call() {
+    for http2 in [false, true] {
+        let upstream = Upstream::always(wait(ms(50)).then(ok("")));
+        let upstream = if http2 { upstream.http2(100) } else { upstream };
+        let settings = format!(
+            "{{ http2: {http2}, timeout: {{ attempt: 1s }}, retry: {{ base_delay: 1ms }} }}"
+        );
+        let seawall = Policy::api(&upstream, &settings).set("workers: 1").start().await;
+        together(vec![seawall.get("/api/warm"); 8]).await;
+
+        // As when the name has moved, or a gateway has dropped its state: old connections go mute.
+        let old = upstream.connections();
+        upstream.script(move |seen| if seen.connection < old { hold() } else { ok("") });
+        assert_eq!(seawall.get("/api/x").await.status, 200, "http2: {http2}");
     }
 }

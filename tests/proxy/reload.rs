@@ -163,3 +163,18 @@ async fn a_hundred_reloads_under_load_fail_no_call() {
     seawall.metric_reaches("seawall_requests_total", upstream.count() as u32).await;
     assert!(upstream.connections() < 50, "the pool did not survive");
 }
+
+#[tokio::test]
+async fn a_changed_limit_takes_effect_and_counts_the_calls_in_flight() {
+    let upstream = Upstream::always(hold());
+    let slots = |max| Policy::api(&upstream, &format!("concurrency: {{ max: {max} }}"));
+    let seawall = slots(1).start().await;
+    let _first = (seawall.get("/api/first").spawn(), upstream.held().await);
+    let _second = seawall.line_up(seawall.get("/api/second")).await;
+
+    seawall.reload(&slots(2)).await;
+    let _third = seawall.get("/api/third").spawn();
+    upstream.has_seen(2).await;
+    seawall.metric_reaches("seawall_waiting", 1).await;
+    assert_eq!(upstream.targets(), ["/first", "/second"]);
+}

@@ -194,3 +194,27 @@ async fn a_huge_event_passes_whole() {
     let seawall = Seawall::before(&upstream, OPENAI).await;
     assert!(seawall.chat("m").await.text() == text);
 }
+
+#[tokio::test]
+async fn the_response_timeout_holds_though_the_provider_never_keeps_seawall_waiting() {
+    let piece = chunk(noise(MIB));
+    let flood = (0..1000).fold(chunked(200), |body, _| body.then(piece.clone()));
+    let upstream = Upstream::always(flood.then(end()));
+    let settings = "timeout: { attempt: 1s, total: 1s, idle: 1s, response: 1s }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    let mut answer = seawall.get("/api/x").open().await;
+    eventually("the cut", async || answer.wire.exactly(256 * KIB).await.is_err()).await;
+}
+
+#[tokio::test]
+async fn a_cut_body_does_not_look_whole_to_a_caller_that_knows_no_chunks() {
+    let upstream = Upstream::always(chunked(200).then(chunk("part")).then(hold()));
+    let seawall = Seawall::before(&upstream, "").await;
+    for (ending, is_whole) in [(end(), true), (close(), false)] {
+        let mut wire = Wire::connect(seawall.address).await;
+        wire.write("GET /api/x HTTP/1.0\r\n\r\n").await.unwrap();
+        wire.answer_head("GET").await.unwrap();
+        upstream.held().await.send(ending);
+        assert_eq!(soon("the end", wire.body()).await.is_ok(), is_whole);
+    }
+}

@@ -72,7 +72,9 @@ impl RouteGates {
         let address = route.target.authority.as_str();
         let bulkhead = route.concurrency.as_ref().map(|slots| {
             let make = || Gate::new(Bulkhead::new(slots.block.max));
-            state.bulkheads.get_or_make(salt(slots, slots.block.max), Instant::now(), make)
+            let gate = state.bulkheads.get_or_make(salt(slots, ()), Instant::now(), make);
+            gate.update(|bulkhead| bulkhead.resize(slots.block.max));
+            gate
         });
         let configured = route.rate_limits.iter().map(|limit| limit.block.unit);
         let reported = route.throttle.limit_headers.iter().filter(|_| route.throttle.learn);

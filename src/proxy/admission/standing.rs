@@ -109,6 +109,11 @@ impl Standing {
         });
     }
 
+    /// For a failure that was not the provider's.
+    pub fn excuse(&mut self) {
+        self.tell(Outcome::Neutral);
+    }
+
     /// A good head is answer enough for a probe: its stream may go on for minutes.
     pub fn close_if_probing(&mut self) {
         if self.ticket.is_probe() {

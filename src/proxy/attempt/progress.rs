@@ -74,7 +74,11 @@ impl Progress {
             Next::RetryAt(at) => Some(at - now),
             Next::Stop(_) => None,
         };
-        admission.standing.record(verdict.class, verdict.rule.as_deref(), delay.is_some());
+        if attempt.result.as_ref().is_err_and(|error| error.excused) {
+            admission.standing.excuse();
+        } else {
+            admission.standing.record(verdict.class, verdict.rule.as_deref(), delay.is_some());
+        }
         report::attempted(call, self.sends, &attempt, delay);
         self.failed_attempts.push(FailedAttempt {
             at: SystemTime::now(),

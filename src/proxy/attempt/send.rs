@@ -25,7 +25,8 @@ pub async fn for_head(
             None => {
                 let deadline =
                     (began + timeout.connect.min(timeout.attempt)).min(call.last_start());
-                let connection = Box::pin(pool.open(protocols, deadline)).await?;
+                let opening = Box::pin(pool.open(protocols, deadline)).await;
+                let connection = opening.map_err(|error| excuse(error, call, call.last_start()))?;
                 if is_paused() {
                     connection.release();
                     return Ok(None);
@@ -47,6 +48,7 @@ pub async fn for_head(
                 // The time for an answer starts again while a long upload is still being taken.
                 Err(_) => match call.payload.progressed().map(|at| at + timeout.attempt) {
                     Some(later) if later > ends => ends = later,
+                    _ if key == "total" => return Err(excuse(SendError::timeout(key), call, ends)),
                     _ => return Err(SendError::timeout(key)),
                 },
             }
@@ -60,4 +62,13 @@ pub async fn for_head(
             }
         }
     }
+}
+
+/// A caller whose own time ran out at `end` must not open the breaker for all, if that time was
+/// far less than the policy gives the provider.
+fn excuse(mut error: SendError, call: &Call, end: Instant) -> SendError {
+    let policy = &call.route.policy.timeout;
+    let is_hasty = call.timeout.is_some_and(|own| own < policy.attempt.min(policy.total) / 3);
+    error.excused |= is_hasty && Instant::now() >= end;
+    error
 }
