@@ -87,8 +87,7 @@ impl Client {
             headers.insert(CONTENT_LENGTH, body.len().into());
             headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
         }
-        let mut request =
-            Request::builder().method(method).uri(target).body(RequestBody::Whole(body))?;
+        let mut request = Request::builder().method(method).uri(target).body(body)?;
         *request.headers_mut() = headers;
 
         let deadline = Instant::now() + self.timeout;
@@ -99,7 +98,7 @@ impl Client {
 
     async fn exchange(
         &self,
-        mut request: Request<RequestBody>,
+        request: Request<Bytes>,
         deadline: Instant,
     ) -> anyhow::Result<Response<Bytes>> {
         let mut idle = self.pool.reuse(Protocols::Http1, Freshness::Recent, Instant::now());
@@ -108,10 +107,10 @@ impl Client {
                 Some(connection) => (connection, true),
                 None => (self.pool.open(Protocols::Http1, deadline + self.timeout).await?, false),
             };
-            match self.pool.send(connection, request).await {
+            match self.pool.send(connection, request.clone().map(RequestBody::Whole)).await {
                 Ok(response) => break response.into_parts(),
-                Err(Unsent::HandedBack(unsent)) if reused => request = *unsent,
-                Err(Unsent::HandedBack(_)) => bail!("the connection closed as soon as it opened"),
+                Err(Unsent::Closed) if reused => {}
+                Err(Unsent::Closed) => bail!("the connection closed as soon as it opened"),
                 Err(Unsent::Failed(error)) => return Err(error.into()),
             }
         };

@@ -119,7 +119,8 @@ impl Pool {
             open.shared.retain(|shared| !shared.is_closed() && now < shared.opened + LONGEST_LIFE);
             // HTTP/2 says which requests a closing connection did not process, so any will do,
             // but for a retry: the one that failed it may be dead, and pings take time to tell.
-            let will_do = |shared: &&mut Http2| wanted != Freshness::New || now < shared.opened + RECENT;
+            let will_do =
+                |shared: &&mut Http2| wanted != Freshness::New || now < shared.opened + RECENT;
             let mut newest_first = open.shared.iter_mut().rev().take_while(will_do);
             let stream = newest_first.find_map(|shared| shared.try_stream(now))?;
             return Some(Connection(Kind::Http2(stream)));
