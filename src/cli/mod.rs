@@ -3,6 +3,7 @@
 mod check;
 pub mod client;
 mod completions;
+mod explain;
 mod health;
 mod preset;
 mod run;
@@ -28,6 +29,8 @@ enum Command {
     Run(run::Args),
     /// Validate a policy and try its examples
     Check(check::Args),
+    /// Say what would become of a saved answer, and by which rule
+    Explain(explain::Args),
     /// Exit with 0 if a running seawall is healthy
     Health(health::Args),
     /// List the built-in presets, or print one
@@ -42,6 +45,7 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(args) => run::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Explain(args) => explain::run(&args),
         Command::Health(args) => health::run(&args),
         Command::Preset(args) => preset::run(&args),
         Command::Schema => schema::run(),

@@ -18,9 +18,10 @@ use url::Url;
 
 use super::{
     Secret,
-    read::{Definitions, Read, Scalar},
+    read::{Read, Scalar},
     reader::Reader,
     scalars::text_or_number,
+    schema::Definitions,
     tree::Node,
 };
 

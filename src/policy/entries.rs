@@ -10,11 +10,10 @@ use super::{
     files,
     message::{Body, SentHeaders},
     problem::suggest,
-    read::{
-        At, Definitions, List, OrOff, Read, Scalar, define, entries, key_name, keys, read_field,
-    },
+    read::{At, List, OrOff, Read, Scalar, entries, key_name, keys, read_field},
     reader::Reader,
     scalars::*,
+    schema::{Definitions, define},
     selector::OfAnswer,
     tree::{Kind, Node},
     *,

@@ -5,8 +5,9 @@ use serde_yaml::Value as Yaml;
 
 use super::{
     print,
-    read::{At, Definitions, OFF, ON, OrOff, Read, or_words},
+    read::{At, OFF, ON, OrOff, Read},
     reader::Reader,
+    schema::{Definitions, or_words},
     tree::{Kind, Node},
 };
 

@@ -90,9 +90,14 @@ impl<'a> Inspection<'a> {
                 keys.join(", ").escape_debug()
             ))
         });
-        let absent = self.reader.absent_secrets.iter();
-        let absent = absent.map(|name| format!("not checked, for lack of {}", name.escape_debug()));
-        shadows.chain(absent).collect()
+        shadows.chain(self.absent_secrets()).collect()
+    }
+
+    /// A note on the variables and files that were missing, if any were.
+    pub fn absent_secrets(&self) -> Option<String> {
+        let names = self.reader.absent_secrets.iter().map(|name| name.escape_debug().to_string());
+        let names = names.reduce(|all, name| format!("{all}, {name}"))?;
+        Some(format!("the values that need {names} were left out"))
     }
 
     /// Tries every example. `mismatch` says how a verdict differs from the expected one.

@@ -13,9 +13,10 @@ use super::{
     layer::Layered,
     print,
     problem::suggest,
-    read::{Definitions, OFF, OrOff, Read, Scalar, TWICE, entries, keys, read_field},
+    read::{OFF, OrOff, Read, Scalar, TWICE, entries, keys, read_field},
     reader::Reader,
     scalars::text_or_number,
+    schema::Definitions,
     tree::{Kind, Node},
 };
 

@@ -25,7 +25,10 @@ mod route;
 mod router;
 mod rule;
 mod scalars;
+mod schema;
 mod selector;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod upstream;
 mod variables;
@@ -37,5 +40,5 @@ pub use load::{Inspection, load, parse};
 pub use model::*;
 pub use problem::{Problem, Problems, suggest};
 pub use rule::*;
+pub use schema::schema;
 pub use selector::{Selector, Step};
-pub use written::schema;

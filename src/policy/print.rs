@@ -41,11 +41,13 @@ fn masked(key: &str, mut value: Yaml) -> Yaml {
             headers.values_mut().for_each(|value| *value = MASK.into());
         }
         Yaml::String(url) if is(&["url", "redis", "path"]) => {
+            let user = url.rfind('@').filter(|_| !is(&["path"]));
             if let Some(query) = url.find('?') {
                 url.replace_range(query + 1.., MASK);
             }
-            if let Some(at) = url.rfind('@').filter(|_| !is(&["path"])) {
-                url.replace_range(url[..at].find("://").map_or(0, |scheme| scheme + 3)..at, MASK);
+            if let Some(end) = user {
+                let end = if url.get(end..=end) == Some("@") { end } else { url.len() };
+                url.replace_range(url[..end].find("://").map_or(0, |scheme| scheme + 3)..end, MASK);
             }
         }
         _ if is(&["token", "dsn"]) => value = MASK.into(),

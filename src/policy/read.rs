@@ -10,14 +10,12 @@ use serde_json::{Map, Value as Json, json};
 use super::{
     problem::suggest,
     reader::Reader,
+    schema::{Definitions, or_words},
     tree::{Kind, Node},
 };
 
 pub const OFF: &[&str] = &["off", "false", "no"];
 pub const ON: &[&str] = &["on", "true", "yes"];
-
-/// The named parts of the schema.
-pub type Definitions = Map<String, Json>;
 
 pub trait Read: Sized {
     /// `None` when the node has been reported or skipped.
@@ -125,35 +123,6 @@ pub fn read_keys<T: Keys>(node: &Node, reader: &mut Reader) -> Option<T> {
     Some(keys)
 }
 
-/// Defines a named part of the schema once, and refers to it.
-pub fn define(
-    name: &str,
-    definitions: &mut Definitions,
-    schema: impl FnOnce(&mut Definitions) -> Json,
-) -> Json {
-    if !definitions.contains_key(name) {
-        let schema = schema(definitions);
-        definitions.insert(name.into(), schema);
-    }
-    json!({ "$ref": format!("#/definitions/{name}") })
-}
-
-/// A schema that also takes these words, or a variable that may hold one.
-pub fn or_words(schema: Option<Json>, words: Json) -> Json {
-    let words = [json!({ "enum": words }), json!({ "type": "string", "pattern": "\\$\\{" })];
-    json!({ "anyOf": schema.into_iter().chain(words).collect::<Vec<_>>() })
-}
-
-pub fn described(schema: Json, lines: &[&str]) -> Json {
-    // Draft 7 ignores what stands beside a `$ref`.
-    let mut schema =
-        if schema.get("$ref").is_some() { json!({ "allOf": [schema] }) } else { schema };
-    if !lines.is_empty() {
-        schema["description"] = lines.concat().trim().into();
-    }
-    schema
-}
-
 /// Declares a block: a struct of optional fields, how it is read, and its schema, in which the doc
 /// comments are what an editor shows. `..name: Type` takes in the keys of another block.
 macro_rules! keys {
@@ -173,7 +142,7 @@ macro_rules! keys {
 
         const _: () = {
             use serde_json::{Map, Value as Json, json};
-            use $crate::policy::{read::*, reader::Reader, tree::Node};
+            use $crate::policy::{read::*, reader::Reader, schema::*, tree::Node};
 
             impl Keys for $name {
                 fn names() -> Vec<&'static str> {

@@ -11,7 +11,7 @@ use humantime::format_duration;
 use super::{
     Timeout,
     layer::{derive, if_on},
-    read::{At, OrAuto, OrOff},
+    read::{At, OrAuto, OrOff, unless_off},
     reader::Reader,
     scalars::{Count, Delay, Size},
     written::*,
@@ -210,7 +210,7 @@ fn timeout(keys: &mut TimeoutKeys, needed: Option<Duration>, reader: &mut Reader
     if written(&keys.idle).is_some() && !is_off(&keys.idle) {
         fit(&mut keys.idle, &mut keys.response, "response", reader);
     }
-    let longest = [&keys.attempt, &keys.total].into_iter().filter_map(|key| written(key)?.0).max();
+    let longest = unless_off(&keys.total).or(unless_off(&keys.attempt));
     raise(&mut keys.response, longest.unwrap_or_default());
 }
 

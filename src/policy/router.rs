@@ -74,7 +74,7 @@ impl Tree {
         }
     }
 
-    fn find(&self, method: &Method, mut path: Remainder) -> Option<usize> {
+    pub fn find(&self, method: &Method, mut path: Remainder) -> Option<usize> {
         let for_method = |routes: &ByMethod| {
             let find = |wanted| routes.iter().find(|(method, _)| method.as_ref() == wanted);
             find(Some(method)).or_else(|| find(None)).map(|(_, route)| *route)

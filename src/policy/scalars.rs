@@ -9,8 +9,9 @@ use strum::VariantNames;
 use super::{
     Class, Effect, ErrorStyle, Handler, Secret, Timeout, Unit,
     problem::suggest,
-    read::{Definitions, OFF, ON, Read, Scalar, or_words, same_key},
+    read::{OFF, ON, Read, Scalar, same_key},
     reader::Reader,
+    schema::{Definitions, or_words},
     tree::Node,
 };
 

@@ -7,8 +7,9 @@ use serde_json::Value as Json;
 
 use super::{
     problem::suggest,
-    read::{Definitions, Read, Scalar},
+    read::{Read, Scalar},
     reader::Reader,
+    schema::Definitions,
     tree::Node,
 };
 

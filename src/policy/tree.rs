@@ -79,7 +79,8 @@ impl Node {
                 node = if holds(key) { key } else { value };
                 line = key.mark;
                 path += if path.is_empty() { "" } else { "." };
-                path += key.written().unwrap_or("?");
+                // In `{ token:secret }`, the value has become part of the key.
+                path += key.written().and_then(|key| key.split(':').next()).unwrap_or("?");
             } else {
                 break;
             }

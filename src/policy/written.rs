@@ -11,9 +11,10 @@ use super::{
     layer::{OptIn, Stack, Switch, layered},
     message::SentHeaders,
     pattern::Pattern,
-    read::{At, Definitions, List, OrAuto, OrOff, Read, entries, key_name, keys},
+    read::{At, List, OrAuto, OrOff, Read, entries, key_name, keys},
     reader::Reader,
     scalars::*,
+    schema::Definitions,
     selector::OfAnswer,
     tree::Node,
     *,
@@ -378,9 +379,12 @@ impl Read for Upstreams {
     }
 }
 
-/// Where a key belongs that is unknown among `siblings`, but known elsewhere.
+/// What to do about a key that is unknown among `siblings`, if it is not just misspelt.
 pub fn advice(key: &str, siblings: &[&str]) -> Option<String> {
     use super::read::{Keys, same_key};
+    if key.contains(':') {
+        return Some("put a space after the colon".into());
+    }
     let among = |names: Vec<&str>| names.iter().any(|name| same_key(key, name));
     let is_top = siblings.contains(&"upstreams");
     let blocks = [
@@ -404,21 +408,4 @@ pub fn advice(key: &str, siblings: &[&str]) -> Option<String> {
         format!("under `{}`", block?)
     };
     Some(format!("it belongs {place}"))
-}
-
-/// The JSON Schema of a policy file.
-pub fn schema() -> String {
-    use super::read::Keys;
-    let mut definitions = Definitions::new();
-    let properties = PolicyKeys::properties(&mut definitions);
-    let schema = json!({
-        "$schema": "http://json-schema.org/draft-07/schema#",
-        "title": "seawall policy",
-        "type": ["object", "null"],
-        "properties": properties,
-        "patternProperties": { "^x-": { "description": "Ignored: a home for YAML anchors." } },
-        "additionalProperties": false,
-        "definitions": definitions,
-    });
-    format!("{schema:#}\n")
 }

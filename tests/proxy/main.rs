@@ -14,6 +14,7 @@ mod browsers;
 mod buffers;
 mod bulkhead;
 mod classification;
+mod cli;
 mod connections;
 mod duplicates;
 mod errors;

@@ -1,0 +1,115 @@
+//! `seawall explain`
+
+mod exchange;
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, ensure};
+use humantime::format_duration;
+use serde_json::json;
+
+use self::exchange::{Exchange, RequestLine};
+use crate::{
+    classify::{self, Explanation},
+    policy::{Class, Inspection, suggest},
+};
+
+const MAX_INPUT: u64 = 64 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A policy file, or a folder of them
+    path: PathBuf,
+    /// The upstream that answered
+    upstream: String,
+    /// Saved `curl -i` output, or JSON lines with `request` and `response`; - reads stdin
+    file: PathBuf,
+    /// The call that got the answer, such as "GET /v1/models" [default: the file's, or "POST /"]
+    #[arg(long, short, value_name = "METHOD PATH")]
+    request: Option<RequestLine>,
+    /// Print a line of JSON for each exchange
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    // Nothing is sent, so no secret is needed.
+    let inspection = Inspection::new(&args.path, true)?;
+    let policy = &inspection.policy;
+    let upstream = policy.upstream(&args.upstream).with_context(|| {
+        let names = policy.upstreams.iter().map(|upstream| &*upstream.name);
+        format!("there is no upstream {:?}; {}", args.upstream, suggest(&args.upstream, names))
+    })?;
+    let exchanges = read(&args.file)
+        .and_then(|bytes| exchange::parse(&bytes))
+        .with_context(|| args.file.display().to_string())?;
+
+    let mut notes = Vec::from_iter(inspection.absent_secrets());
+    if args.request.is_none() && exchanges.iter().any(|exchange| exchange.request.is_none()) {
+        notes.push("the file names no request, so `POST /` is assumed; see --request".into());
+    }
+    notes.iter().try_for_each(|note| writeln!(io::stderr(), "note: {note}"))?;
+
+    let reports = exchanges.into_iter().map(|Exchange { request, response }| {
+        let request = args.request.clone().or(request).unwrap_or_default().into_request();
+        let found = classify::explain(upstream, &request, &response);
+        if args.json { as_json(&found) } else { as_text(&found, &request.method) }
+    });
+    super::print(reports.collect::<Vec<_>>().join(if args.json { "" } else { "\n" }))
+}
+
+fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let input: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut bytes = Vec::new();
+    input.take(MAX_INPUT + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_INPUT, "the file is over {} MiB", MAX_INPUT >> 20);
+    Ok(bytes)
+}
+
+fn as_json(found: &Explanation) -> String {
+    let report = json!({
+        "class": found.class,
+        "rule": found.rule.as_ref().map(|rule| &rule.name),
+        "resend": found.resend,
+        "wait_ms": found.wait.map(|wait| wait.as_millis() as u64),
+        "route": found.route.name,
+    });
+    format!("{report}\n")
+}
+
+fn as_text(found: &Explanation, method: &http::Method) -> String {
+    let rule = found.rule.as_deref();
+    let remember = rule.and_then(|rule| rule.remember.as_ref()).map(|remember| {
+        let by = remember.by.iter().map(|selector| format!(", {selector}")).collect::<String>();
+        let (lasts, after) = (format_duration(remember.lasts), remember.after);
+        format!("for {lasts} from refusal {after}, by credential, method, path{by}")
+    });
+    let lines = [
+        ("route", Some(found.route.name.to_string())),
+        ("class", Some(found.class.to_string())),
+        ("rule", Some(rule.map_or("none matches", |rule| &rule.name).into())),
+        ("resend", Some(resend(found, method).into())),
+        ("wait", found.wait.map(|wait| format_duration(wait).to_string())),
+        ("remember", remember),
+    ];
+    lines.into_iter().filter_map(|(key, value)| Some(format!("{key:<10}{}\n", value?))).collect()
+}
+
+fn resend(found: &Explanation, method: &http::Method) -> &'static str {
+    let harmless = classify::repeat_is_harmless(&found.route, method);
+    match found.class {
+        _ if found.resend && found.route.retry.attempts == 1 => "safe, but retries are off",
+        _ if found.resend && !found.processed => "yes: the provider did not act on it",
+        _ if found.resend && harmless => "yes: a repeat does no harm",
+        _ if found.resend => "yes: `risk_duplicates` is set",
+        Class::Success => "no need",
+        Class::Permanent | Class::Business | Class::Critical => "no: it would fail again",
+        _ if found.processed && !harmless => "no: the write may have happened",
+        _ => "no: another attempt now would not help",
+    }
+}
