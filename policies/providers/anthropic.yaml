@@ -74,3 +74,65 @@ routes:
     match: POST /v1/messages/count_tokens
     effect: none
     throttle: { per: [credential, path] }
+
+examples:
+  - name: rate_limit
+    request: &messages { method: POST, path: /v1/messages }
+    response:
+      status: 429
+      headers: { retry-after: 2 }
+      body: { type: error, error: { type: rate_limit_error, message: Slow down. } }
+    expect: { class: throttled, rule: rate_limit, resend: true, wait: 2s }
+  - name: spend_limit
+    request: *messages
+    response:
+      status: 429
+      body: { error: { type: rate_limit_error, details: { error_code: enforced_spend_limit_reached } } }
+    expect: { class: critical, rule: spend_limit, resend: false }
+  - name: no_credit
+    request: *messages
+    response:
+      status: 400
+      body: { type: error, error: { type: invalid_request_error, message: Your credit balance is too low. } }
+    expect: { class: critical, rule: no_credit }
+  - name: billing
+    request: *messages
+    response: { status: 402, body: { type: error, error: { type: billing_error, message: Payment failed. } } }
+    expect: { class: critical, rule: billing }
+  - name: bad_key
+    request: *messages
+    response: { status: 401, body: { type: error, error: { type: authentication_error, message: Unknown key. } } }
+    expect: { class: critical, rule: bad_key }
+  - name: overloaded
+    request: *messages
+    response: { status: 529, body: { type: error, error: { type: overloaded_error, message: Overloaded. } } }
+    expect: { class: transient, rule: overloaded, resend: true }
+  - name: server_error
+    request: { method: POST, path: /v1/messages/count_tokens }
+    response: { status: 500, body: { type: error, error: { type: api_error, message: Something broke. } } }
+    expect: { class: transient, resend: true }
+  - name: server_error_on_create
+    request: { method: POST, path: /v1/messages/batches }
+    response: { status: 500, body: { type: error, error: { type: api_error, message: Something broke. } } }
+    expect: { class: transient, resend: false }
+  - name: overloaded_in_stream
+    request: *messages
+    response:
+      status: 200
+      headers: { content-type: text/event-stream }
+      body: "event: error\ndata: {\"error\":{\"type\":\"overloaded_error\"}}\n\n"
+    expect: { class: transient, rule: overloaded, resend: true }
+  - name: bad_key_in_stream
+    request: *messages
+    response:
+      status: 200
+      headers: { content-type: text/event-stream }
+      body: "event: error\ndata: {\"error\":{\"type\":\"authentication_error\"}}\n\n"
+    expect: { class: critical, rule: bad_key_in_stream }
+  - name: refused_in_stream
+    request: *messages
+    response:
+      status: 200
+      headers: { content-type: text/event-stream }
+      body: "event: error\ndata: {\"error\":{\"type\":\"invalid_request_error\"}}\n\n"
+    expect: { class: permanent, rule: refused_in_stream }

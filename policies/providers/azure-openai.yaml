@@ -54,7 +54,7 @@ rules:
   - name: refused_in_stream # an error event has no status to go by
     when:
       header.content-type: { contains: event-stream }
-      code: { contains: [invalid_, context_length_exceeded, _not_found] }
+      code: { contains: [invalid_, context_length_exceeded, _not_found, image] }
     class: permanent
 
 routes:
@@ -81,3 +81,48 @@ routes:
       - POST /openai/v1/audio/{action}
       - POST /openai/v1/images/{action}
     effect: none
+
+examples:
+  - name: rate_limit
+    request: &chat { method: POST, path: /openai/deployments/main/chat/completions }
+    response: { status: 429, headers: { retry-after-ms: 6400 }, body: { error: { code: "429", message: Slow down. } } }
+    expect: { class: throttled, rule: rate_limit, resend: true, wait: 6400ms }
+  - name: quota_too_small
+    request: *chat
+    response: { status: 429, headers: { retry-after: 86400 }, body: { error: { code: "429", message: Slow down. } } }
+    expect: { class: throttled, resend: false, wait: 24h }
+  - name: request_too_large
+    request: *chat
+    response: { status: 429, body: { error: { code: "429", message: Request too large for gpt-4o. } } }
+    expect: { class: permanent, rule: request_too_large }
+  - name: no_credit
+    request: *chat
+    response: { status: 429, body: { error: { code: insufficient_quota, message: No quota is left. } } }
+    expect: { class: critical, rule: no_credit }
+  - name: bad_key
+    request: *chat
+    response: { status: 401, body: { error: { code: "401", message: Unknown key. } } }
+    expect: { class: critical, rule: bad_key }
+  - name: content_filter
+    request: *chat
+    response: { status: 400, body: { error: { code: content_filter, message: The prompt was filtered. } } }
+    expect: { class: business, rule: content_filter }
+  - name: no_such_deployment
+    request: *chat
+    response: { status: 404, body: { error: { code: DeploymentNotFound, message: No such deployment. } } }
+    expect: { class: permanent, rule: no_such_deployment }
+  - name: conflict
+    request: { method: POST, path: /openai/deployments/main/audio/speech }
+    response: { status: 409 }
+    expect: { class: transient, rule: conflict, resend: true }
+  - name: server_error
+    request: { method: POST, path: /openai/v1/embeddings }
+    response: { status: 500, body: { error: { code: InternalServerError, message: Something broke. } } }
+    expect: { class: transient, resend: true }
+  - name: refused_in_stream
+    request: { method: POST, path: /openai/v1/responses }
+    response:
+      status: 200
+      headers: { content-type: text/event-stream }
+      body: "event: error\ndata: {\"code\":\"invalid_prompt\"}\n\n"
+    expect: { class: permanent, rule: refused_in_stream }

@@ -1,5 +1,6 @@
 # Google Gemini: ai.google.dev/gemini-api/docs/troubleshooting
 url: https://generativelanguage.googleapis.com
+hosts: [generativelanguage.googleapis.com] # upload addresses are absolute
 identity: [header.x-goog-api-key, query.key, header.authorization, query.access_token, header.x-goog-user-project]
 slow_after: off
 timeout: { attempt: 10m, idle: 10m, total: 10m }
@@ -11,11 +12,11 @@ throttle:
 idempotency: { handled_by: seawall }
 code_from: [json.error.status, json.error.code, json.error.details.*.reason]
 wait_from: [json.error.details.*.retryDelay]
-stream: { error_events: [error] }
+stream: { error_fields: [json.promptFeedback.blockReason] }
 
 rules:
   - name: daily_quota # out until midnight Pacific, though it offers a short delay
-    when: { status: 429, json.error.details.*.violations.*.quotaId: { contains: PerDay } }
+    when: { status: 429, json.error.details.*.violations.*.quotaId: { contains: [PerDay, Daily] } }
     class: critical
     remember: &per_model { after: 3, for: 10s, by: [path, json.model, json.tools] }
   - name: no_quota # the plan does not include this model
@@ -68,3 +69,63 @@ routes:
       - POST /{version}/openai/chat/completions
       - POST /{version}/openai/embeddings
     effect: none
+
+examples:
+  - name: rate_limit
+    request: &generate { method: POST, path: "/v1beta/models/gemini-pro:generateContent" }
+    response:
+      status: 429
+      body: { error: { code: 429, status: RESOURCE_EXHAUSTED, details: [{ retryDelay: 1.5s }] } }
+    expect: { class: throttled, rule: rate_limit, resend: true, wait: 1500ms }
+  - name: daily_quota
+    request: *generate
+    response:
+      status: 429
+      body: { error: { code: 429, status: RESOURCE_EXHAUSTED, details: [{ violations: [{ quotaId: RequestsPerDay }] }] } }
+    expect: { class: critical, rule: daily_quota, resend: false }
+  - name: no_quota
+    request: &stream { method: POST, path: "/v1beta/models/gemini-pro:streamGenerateContent?alt=sse" }
+    response:
+      status: 429
+      body: [{ error: { code: 429, status: RESOURCE_EXHAUSTED, message: "Quota exceeded, limit: 0" } }]
+    expect: { class: critical, rule: no_quota }
+  - name: bad_key
+    request: *generate
+    response:
+      status: 400
+      body: { error: { code: 400, status: INVALID_ARGUMENT, details: [{ reason: API_KEY_INVALID }] } }
+    expect: { class: critical, rule: bad_key }
+  - name: region_or_billing
+    request: *generate
+    response: { status: 400, body: { error: { code: 400, status: FAILED_PRECONDITION, message: Not served here. } } }
+    expect: { class: critical, rule: region_or_billing }
+  - name: denied
+    request: { method: POST, path: "/v1beta/models/gemini-pro:countTokens" }
+    response: { status: 403, body: { error: { code: 403, status: PERMISSION_DENIED, message: Denied. } } }
+    expect: { class: critical, rule: denied }
+  - name: prompt_blocked
+    request: *generate
+    response: { status: 200, body: { promptFeedback: { blockReason: SAFETY } } }
+    expect: { class: business, rule: prompt_blocked }
+  - name: overloaded
+    request: { method: POST, path: "/v1beta/models/gemini-pro:embedContent" }
+    response: { status: 503, body: { error: { code: 503, status: UNAVAILABLE, message: The model is busy. } } }
+    expect: { class: transient, resend: true }
+  - name: server_error
+    request: { method: POST, path: /v1beta/openai/chat/completions }
+    response: { status: 500, body: { error: { code: 500, status: INTERNAL, message: Something broke. } } }
+    expect: { class: transient, resend: true }
+  - name: denied_in_stream
+    request: *stream
+    response:
+      status: 200
+      headers: { content-type: text/event-stream }
+      body: "data: {\"error\":{\"status\":\"PERMISSION_DENIED\"}}\n\n"
+    expect: { class: critical, rule: denied_in_stream }
+  - name: refused_in_stream
+    request: *stream
+    response:
+      status: 200
+      headers: { content-type: text/event-stream }
+      body: "data: {\"error\":{\"status\":\"INVALID_ARGUMENT\"}}\n\n"
+    expect: { class: permanent, rule: refused_in_stream }

@@ -47,3 +47,40 @@ routes:
   - name: markdown
     match: [POST /markdown, POST /markdown/raw]
     effect: none
+
+examples:
+  - name: rate_limit
+    request: { method: GET, path: /search/code }
+    response:
+      status: 403
+      headers: { date: "Tue, 01 Sep 2026 12:00:00 GMT", x-ratelimit-remaining: 0, x-ratelimit-reset: 1788264045 }
+      body: { message: The limit is spent. }
+    expect: { class: throttled, rule: rate_limit, resend: true, wait: 45s }
+  - name: secondary_rate_limit
+    request: &issue { method: POST, path: /repos/acme/app/issues }
+    response: { status: 403, body: { message: A secondary rate limit was hit. } }
+    expect: { class: throttled, rule: secondary_rate_limit, resend: true }
+  - name: asked_to_wait
+    request: *issue
+    response: { status: 403, headers: { retry-after: 30 }, body: { message: Slow down. } }
+    expect: { class: throttled, rule: asked_to_wait, resend: true, wait: 30s }
+  - name: too_many_requests
+    request: *issue
+    response: { status: 429, body: { message: Slow down. } }
+    expect: { class: throttled, rule: too_many_requests, resend: true }
+  - name: graphql_rate_limit
+    request: { method: POST, path: /graphql }
+    response: { status: 200, body: { errors: [{ type: RATE_LIMITED }] } }
+    expect: { class: throttled, rule: graphql_rate_limit, resend: true }
+  - name: forbidden
+    request: *issue
+    response: { status: 403, headers: { x-ratelimit-remaining: 4100 }, body: { message: No access. } }
+    expect: { class: permanent }
+  - name: bad_token
+    request: *issue
+    response: { status: 401, body: { message: Unknown token. } }
+    expect: { class: critical, rule: bad_token }
+  - name: server_error
+    request: { method: POST, path: /markdown }
+    response: { status: 502, body: { message: The server gave up. } }
+    expect: { class: transient, resend: true }

@@ -71,7 +71,7 @@ rules:
   - name: refused_in_stream # an error event has no status to go by
     when:
       header.content-type: { contains: event-stream }
-      code: { contains: [invalid_, context_length_exceeded, _not_found, _policy] }
+      code: { contains: [invalid_, context_length_exceeded, _not_found, _policy, image] }
     class: permanent
 
 routes:
@@ -82,11 +82,6 @@ routes:
   - name: responses # a write: it is stored, and may extend a conversation or call remote tools
     match: POST /v1/responses
     stream: { closing_events: [response.completed, response.incomplete] }
-    rules:
-      - name: overloaded
-        when: { code: server_is_overloaded }
-        class: transient
-        processed: false
   - name: embeddings
     match: POST /v1/embeddings
     effect: none
@@ -100,3 +95,63 @@ routes:
       - POST /v1/responses/input_tokens
       - POST /v1/vector_stores/{store}/search
     effect: none
+
+examples:
+  - name: rate_limit
+    request: &chat { method: POST, path: /v1/chat/completions }
+    response:
+      status: 429
+      headers: { retry-after: 2 }
+      body: { error: { code: rate_limit_exceeded, message: Slow down. } }
+    expect: { class: throttled, rule: rate_limit, resend: true, wait: 2s }
+  - name: no_flex_capacity
+    request: *chat
+    response: { status: 429, body: { error: { code: resource_unavailable, message: No capacity. } } }
+    expect: { class: throttled, rule: no_flex_capacity, resend: true }
+  - name: request_too_large
+    request: *chat
+    response: { status: 429, body: { error: { code: rate_limit_exceeded, message: Request too large for gpt-4o. } } }
+    expect: { class: permanent, rule: request_too_large }
+  - name: no_credit
+    request: *chat
+    response: { status: 429, body: { error: { code: insufficient_quota, message: No quota is left. } } }
+    expect: { class: critical, rule: no_credit, resend: false }
+  - name: bad_key
+    request: *chat
+    response: { status: 401, body: { error: { code: invalid_api_key, message: Unknown key. } } }
+    expect: { class: critical, rule: bad_key }
+  - name: region_not_served
+    request: *chat
+    response: { status: 403, body: { error: { code: unsupported_country_region_territory, message: Not served. } } }
+    expect: { class: critical, rule: region_not_served }
+  - name: region_not_served_uncoded
+    request: *chat
+    response: { status: 403, body: { error: { code: null, message: This region is not served. } } }
+    expect: { class: critical, rule: region_not_served_uncoded }
+  - name: overloaded
+    request: *chat
+    response: { status: 503, body: { error: { code: server_is_overloaded, message: The model is busy. } } }
+    expect: { class: transient, resend: true }
+  - name: conflict
+    request: { method: POST, path: /v1/moderations }
+    response: { status: 409 }
+    expect: { class: transient, rule: conflict, resend: true }
+  - name: server_error
+    request: { method: POST, path: /v1/embeddings }
+    response: { status: 500, body: { error: { code: null, message: Something broke. } } }
+    expect: { class: transient, resend: true }
+  - name: server_error_on_create
+    request: { method: POST, path: /v1/batches }
+    response: { status: 500, body: { error: { code: null, message: Something broke. } } }
+    expect: { class: transient, resend: false }
+  - name: refused_in_stream
+    request: { method: POST, path: /v1/responses }
+    response:
+      status: 200
+      headers: { content-type: text/event-stream }
+      body: "event: error\ndata: {\"code\":\"invalid_prompt\"}\n\n"
+    expect: { class: permanent, rule: refused_in_stream }
+  - name: stream_cut
+    request: *chat
+    response: { status: 200, headers: { content-type: text/event-stream }, body: "data: {\"choices\":[]}\n\n" }
+    expect: { class: transient, resend: false }

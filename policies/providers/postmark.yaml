@@ -46,3 +46,49 @@ routes:
       - name: batch_refused
         when: { status: 200, json.*.ErrorCode: { not: 0 } }
         class: permanent
+
+examples:
+  - name: inactive_recipient
+    request: &send { method: POST, path: /email }
+    response: { status: 422, body: { ErrorCode: 406, Message: The address is inactive. } }
+    expect: { class: permanent, rule: inactive_recipient }
+  - name: bad_token
+    request: *send
+    response: { status: 401, body: { ErrorCode: 10, Message: Unknown token. } }
+    expect: { class: critical, rule: bad_token }
+  - name: unauthorized
+    request: *send
+    response: { status: 401 }
+    expect: { class: critical, rule: unauthorized }
+  - name: sending_not_allowed
+    request: *send
+    response: { status: 422, body: { ErrorCode: 405, Message: Sending is blocked. } }
+    expect: { class: critical, rule: sending_not_allowed }
+  - name: approval_pending
+    request: *send
+    response: { status: 422, body: { ErrorCode: 412, Message: Approval is pending. } }
+    expect: { class: critical, rule: approval_pending }
+  - name: rate_limit
+    request: *send
+    response: { status: 429, body: { ErrorCode: 429, Message: Slow down. } }
+    expect: { class: throttled, resend: true }
+  - name: maintenance
+    request: *send
+    response: { status: 503, body: { ErrorCode: 100, Message: Down for maintenance. } }
+    expect: { class: transient, rule: maintenance, resend: true }
+  - name: server_error
+    request: *send
+    response: { status: 500, body: { ErrorCode: 101, Message: Something broke. } }
+    expect: { class: transient, resend: false }
+  - name: batch_partly_sent
+    request: &batch { method: POST, path: /email/batch }
+    response: { status: 200, body: [{ ErrorCode: 406 }, { ErrorCode: 0 }] }
+    expect: { class: success }
+  - name: batch_refused
+    request: *batch
+    response: { status: 200, body: [{ ErrorCode: 406 }, { ErrorCode: 300 }] }
+    expect: { class: permanent, rule: batch_refused }
+  - name: batch_not_allowed
+    request: *batch
+    response: { status: 200, body: [{ ErrorCode: 405 }, { ErrorCode: 405 }] }
+    expect: { class: critical, rule: batch_not_allowed }

@@ -27,3 +27,28 @@ rules:
 routes:
   - name: send
     match: POST /v3/mail/send
+
+examples:
+  - name: no_credit
+    request: &send { method: POST, path: /v3/mail/send }
+    response: { status: 401, body: { errors: [{ message: Maximum credits exceeded, field: null }] } }
+    expect: { class: critical, rule: no_credit }
+  - name: bad_key
+    request: *send
+    response: { status: 401, body: { errors: [{ message: Unknown key., field: null }] } }
+    expect: { class: critical, rule: bad_key }
+  - name: unverified_sender
+    request: *send
+    response: { status: 403, body: { errors: [{ message: The sender is not verified., field: from }] } }
+    expect: { class: permanent, rule: unverified_sender }
+  - name: rate_limit
+    request: *send
+    response:
+      status: 429
+      headers: { date: "Tue, 01 Sep 2026 12:00:00 GMT", x-ratelimit-remaining: 0, x-ratelimit-reset: 1788264020 }
+      body: { errors: [{ message: Slow down., field: null }] }
+    expect: { class: throttled, resend: true, wait: 20s }
+  - name: server_error
+    request: *send
+    response: { status: 500, body: { errors: [{ message: Something broke., field: null }] } }
+    expect: { class: transient, resend: false }

@@ -58,3 +58,33 @@ routes:
       - /api/users.identity
       - /api/users.lookupByEmail
     effect: none
+
+examples:
+  - name: rate_limit
+    request: &post { method: POST, path: /api/chat.postMessage }
+    response: { status: 429, headers: { retry-after: 2 }, body: { ok: false, error: ratelimited } }
+    expect: { class: throttled, rule: rate_limit, resend: true, wait: 2s }
+  - name: bad_token
+    request: *post
+    response: { status: 200, body: { ok: false, error: invalid_auth } }
+    expect: { class: critical, rule: bad_token }
+  - name: channel_closed
+    request: *post
+    response: { status: 200, body: { ok: false, error: not_in_channel } }
+    expect: { class: permanent, rule: channel_closed }
+  - name: refused
+    request: *post
+    response: { status: 200, body: { ok: false, error: msg_too_long } }
+    expect: { class: permanent, rule: refused }
+  - name: server_error
+    request: { method: GET, path: /api/conversations.create }
+    response: { status: 200, body: { ok: false, error: internal_error } }
+    expect: { class: transient, rule: server_error, resend: false }
+  - name: server_error_on_read
+    request: { method: POST, path: /api/conversations.history }
+    response: { status: 200, body: { ok: false, error: internal_error } }
+    expect: { class: transient, resend: true }
+  - name: warning
+    request: *post
+    response: { status: 200, body: { ok: true, warning: missing_charset } }
+    expect: { class: success }

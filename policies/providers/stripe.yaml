@@ -64,9 +64,7 @@ rules:
 routes:
   - name: payments
     match:
-      - /v1/payment_intents
       - /v1/payment_intents/{*rest}
-      - /v1/charges
       - /v1/charges/{*rest}
   - name: files
     match:
@@ -80,3 +78,69 @@ routes:
   - name: meter_events
     match: POST /v2/billing/meter_event_stream
     url: https://meter-events.stripe.com
+
+examples:
+  - name: payment_failed
+    request: &pay { method: POST, path: /v1/payment_intents }
+    response:
+      status: 402
+      body: { error: { type: card_error, code: card_declined, message: Your card was declined. } }
+    expect: { class: business, rule: payment_failed, resend: false }
+  - name: business_rule
+    request: { method: POST, path: /v1/refunds }
+    response:
+      status: 400
+      body: { error: { type: invalid_request_error, code: charge_already_refunded, message: Already refunded. } }
+    expect: { class: business, rule: business_rule }
+  - name: rate_limit
+    request: *pay
+    response: { status: 429, body: { error: { type: invalid_request_error, code: rate_limit, message: Slow down. } } }
+    expect: { class: throttled, rule: rate_limit, resend: true }
+  - name: object_rate_limit
+    request: *pay
+    response:
+      status: 429
+      headers: { stripe-rate-limited-reason: resource-specific }
+      body: { error: { type: invalid_request_error, code: rate_limit, message: Slow down. } }
+    expect: { class: throttled, rule: object_rate_limit, resend: true }
+  - name: lock_timeout
+    request: *pay
+    response:
+      status: 429
+      body: { error: { type: invalid_request_error, code: lock_timeout, message: The object is busy. } }
+    expect: { class: transient, rule: lock_timeout, resend: true }
+  - name: conflict
+    request: *pay
+    response:
+      status: 409
+      body: { error: { type: invalid_request_error, code: idempotency_key_in_use, message: The key is in use. } }
+    expect: { class: transient, rule: conflict, resend: true }
+  - name: dependency_failed
+    request: { method: POST, path: /v2/billing/meter_event_stream }
+    response: { status: 424, body: { error: { type: api_error, message: A dependency failed. } } }
+    expect: { class: transient, rule: dependency_failed, resend: true }
+  - name: bad_key
+    request: *pay
+    response: { status: 401, body: { error: { type: invalid_request_error, message: Unknown key. } } }
+    expect: { class: critical, rule: bad_key }
+  - name: account_not_usable
+    request: *pay
+    response:
+      status: 400
+      body: { error: { type: invalid_request_error, code: testmode_charges_only, message: Not yet live. } }
+    expect: { class: critical, rule: account_not_usable }
+  - name: server_error
+    request: { method: POST, path: /v1/files }
+    response: { status: 500, body: { error: { type: api_error, message: Something broke. } } }
+    expect: { class: transient, resend: true }
+  - name: server_error_on_oauth
+    request: { method: POST, path: /oauth/token }
+    response: { status: 500, body: { error: server_error } }
+    expect: { class: transient, resend: false }
+  - name: replayed_failure
+    request: *pay
+    response:
+      status: 500
+      headers: { idempotent-replayed: true }
+      body: { error: { type: api_error, message: Something broke. } }
+    expect: { class: transient, rule: replayed_failure, resend: false }

@@ -95,13 +95,96 @@ routes:
     match:
       - POST /2010-04-01/Accounts/{account}/Calls/{call}/Payments.json
       - POST /2010-04-01/Accounts/{account}/Calls/{call}/Payments
+      - POST /2010-04-01/Accounts/{account}/Calls/{call}/Payments/{payment}
     effect: idempotent
   - name: account
     match:
-      - /2010-04-01/Accounts/{account}/{*rest}
       - /2010-04-01/Accounts/{account}.json
-      - /2010-04-01/Accounts/{account}
+      - /2010-04-01/Accounts/{account}/{*rest}
   - name: verify
     match:
       - POST /v2/Services/{service}/Verifications
       - POST /v2/Services/{service}/VerificationCheck
+    rules:
+      - name: verify_rate_limit # here 20429 may be a limit on one number
+        when: { code: 20429 }
+        class: throttled
+        pause: [form.To, form.VerificationSid]
+
+examples:
+  - name: invalid_number
+    request: &text { method: POST, path: /2010-04-01/Accounts/AC1/Messages.json }
+    response: { status: 400, body: { code: 21211, message: Invalid To number. } }
+    expect: { class: permanent, rule: invalid_number, resend: false }
+  - name: not_a_mobile
+    request: *text
+    response: { status: 400, body: { code: 21614, message: Not a mobile number. } }
+    expect: { class: permanent, rule: not_a_mobile }
+  - name: opted_out
+    request: *text
+    response: { status: 400, body: { code: 21610, message: The recipient replied STOP. } }
+    expect: { class: permanent, rule: opted_out }
+  - name: no_route
+    request: *text
+    response: { status: 400, body: { code: 21612, message: No route to this number. } }
+    expect: { class: permanent, rule: no_route }
+  - name: recipient_not_enabled
+    request: *text
+    response: { status: 400, body: { code: 21408, message: This country is not enabled. } }
+    expect: { class: permanent, rule: recipient_not_enabled }
+  - name: verification_blocked
+    request: &verify { method: POST, path: /v2/Services/VA1/Verifications }
+    response: { status: 403, body: { code: 60205, message: A landline takes no texts. } }
+    expect: { class: permanent, rule: verification_blocked }
+  - name: too_many_tries
+    request: *verify
+    response: { status: 429, body: { code: 60203, message: Too many codes were sent. } }
+    expect: { class: business, rule: too_many_tries, resend: false }
+  - name: recipient_busy
+    request: *verify
+    response: { status: 429, body: { code: 60212, message: Too many calls for this number. } }
+    expect: { class: throttled, rule: recipient_busy, resend: true }
+  - name: verify_rate_limit
+    request: *verify
+    response: { status: 429, body: { code: 20429, message: Too many requests. } }
+    expect: { class: throttled, rule: verify_rate_limit, resend: true }
+  - name: sender_queue_full
+    request: *text
+    response: { status: 429, body: { code: 21611, message: The queue is full. } }
+    expect: { class: throttled, rule: sender_queue_full, resend: true }
+  - name: bad_sender
+    request: *text
+    response: { status: 400, body: { code: 21606, message: This From cannot send texts. } }
+    expect: { class: permanent, rule: bad_sender }
+  - name: account_inactive
+    request: *text
+    response: { status: 403, body: { code: 20005, message: The account is inactive. } }
+    expect: { class: critical, rule: account_inactive }
+  - name: daily_limit
+    request: *text
+    response: { status: 429, body: { code: 63038, message: The daily limit is spent. } }
+    expect: { class: critical, rule: daily_limit, resend: false }
+  - name: bad_credentials
+    request: { method: POST, path: /2010-04-01/Accounts/AC1/Calls }
+    response: { status: 401, body: <TwilioResponse><RestException><Code>20003</Code></RestException></TwilioResponse> }
+    expect: { class: critical, rule: bad_credentials }
+  - name: unauthorized
+    request: { method: GET, path: /2010-04-01/Accounts/AC1/Keys.json }
+    response: { status: 401 }
+    expect: { class: critical, rule: unauthorized }
+  - name: too_many_requests
+    request: *text
+    response: { status: 429, body: { code: 20429, message: Too many requests. } }
+    expect: { class: throttled, rule: too_many_requests, resend: true }
+  - name: unavailable
+    request: *text
+    response: { status: 503, body: { code: 20503, message: Down for a moment. } }
+    expect: { class: transient, rule: unavailable, resend: true }
+  - name: server_error
+    request: *text
+    response: { status: 500, body: { code: 20500, message: Something broke. } }
+    expect: { class: transient, resend: false }
+  - name: server_error_on_payment
+    request: { method: POST, path: /2010-04-01/Accounts/AC1/Calls/CA1/Payments.json }
+    response: { status: 500, body: { code: 20500, message: Something broke. } }
+    expect: { class: transient, resend: true }

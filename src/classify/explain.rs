@@ -6,8 +6,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-#[allow(unused_imports)]
-use super::Unrouted;
 use super::{
     Answer, EventScanner, Verdict, is_event_stream, needs_body,
     verdict::{Judgement, judge_answer},

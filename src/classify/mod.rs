@@ -6,21 +6,25 @@
 
 mod decode;
 mod digest;
-mod events;
+mod event;
 mod evidence;
 mod explain;
 mod form;
+mod framer;
 mod json;
 mod request;
+mod scanner;
+#[cfg(test)]
+mod tests;
 mod tokens;
 mod verdict;
 mod wait;
 mod xml;
 
 pub use digest::Digest;
-pub use events::{EventScanner, is_event_stream};
 pub use explain::{Explanation, explain};
 pub use request::RequestView;
+pub use scanner::EventScanner;
 pub use verdict::{Answer, Verdict, classify, needs_body, repeat_is_harmless};
 pub use wait::{Allowance, Allowances, allowances};
 
@@ -28,6 +32,10 @@ pub use wait::{Allowance, Allowances, allowances};
 pub const MAX_BODY: usize = 1 << 20;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+pub fn is_event_stream(headers: &http::HeaderMap) -> bool {
+    has_type(headers, "text/event-stream")
+}
 
 fn without_mark(text: &[u8]) -> &[u8] {
     text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text)
@@ -40,18 +48,3 @@ fn has_type(headers: &http::HeaderMap, prefix: &str) -> bool {
         .and_then(|value| value.get(..prefix.len()))
         .is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
 }
-
-/// Stands in until the policy has routing of its own, whose methods then take precedence.
-#[allow(dead_code)]
-trait Unrouted {
-    fn route_index(&self, _: &http::Method, _: &str) -> usize {
-        0
-    }
-
-    fn path_part<'p>(&self, _: &str, _: &'p str) -> Option<&'p str> {
-        None
-    }
-}
-
-impl Unrouted for crate::policy::Upstream {}
-impl Unrouted for crate::policy::Route {}

@@ -8,8 +8,6 @@ use std::{
 
 use http::{HeaderMap, Method, uri::PathAndQuery};
 
-#[allow(unused_imports)]
-use super::Unrouted;
 use super::{
     Digest,
     digest::Digester,

@@ -217,6 +217,8 @@ pub struct Dialect {
 pub struct Stream {
     /// Beside these, an event is an error when its data has a top-level `error` that is not null.
     pub error_events: Vec<String>,
+    /// The first event is an error too when its data has one of these.
+    pub error_fields: Vec<Selector>,
     /// If any is given, a stream that ends without one of them was cut.
     pub closing_events: Vec<String>,
 }

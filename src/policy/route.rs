@@ -217,6 +217,7 @@ fn dialect(layer: &Layer) -> Option<Dialect> {
         errors_in_success: value(&layer.errors_in_success)?,
         stream: if_on(&layer.stream).map(|keys| Stream {
             error_events: items(&keys.error_events).to_vec(),
+            error_fields: selectors(&keys.error_fields),
             closing_events: items(&keys.closing_events).to_vec(),
         }),
         own_errors: own_errors.unwrap_or_default(),

@@ -321,6 +321,8 @@ layered! {
     struct StreamKeys {
         /// Events that report a failure.
         error_events: At<List<String>>,
+        /// Fields of a first event, beside `error`, that report a failure by being there.
+        error_fields: At<List<OfAnswer>>,
         /// If any is given, a stream that ends without one of them was cut.
         closing_events: At<List<String>>,
     }

@@ -3,19 +3,16 @@
 //! Only whole events are let through, so that a stream that breaks can still be ended with an
 //! error event that the caller's SDK will parse. No byte is changed.
 
-mod event;
-mod framer;
-
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::HeaderMap;
 
-use self::{event::Event, framer::Framer};
 use super::{
     Verdict,
     decode::Decoder,
-    has_type,
+    event::Event,
+    framer::Framer,
     verdict::{Judgement, judge_error_event},
 };
 use crate::policy::{Class, Route};
@@ -24,10 +21,6 @@ use crate::policy::{Class, Route};
 const MAX_INFLATION: usize = 500;
 /// The most that one chunk may inflate to.
 const MAX_BURST: usize = 4 << 20;
-
-pub fn is_event_stream(headers: &HeaderMap) -> bool {
-    has_type(headers, "text/event-stream")
-}
 
 pub struct EventScanner {
     source: Source,
@@ -157,7 +150,7 @@ impl Progress {
         let is_first = !std::mem::replace(&mut self.has_event, true);
         let Some(stream) = stream else { return };
         self.closed |= event.is_named(&stream.closing_events);
-        if !event.is_error(stream) {
+        if !(event.is_error(stream) || is_first && event.has_any(&stream.error_fields)) {
             return;
         }
         let mut failure = judge_error_event(&self.route, &event.data);

@@ -7,10 +7,8 @@ use memchr::{
     memmem::{self, Finder},
 };
 
-use crate::{
-    classify::{json, without_mark},
-    policy::Stream,
-};
+use super::{json, without_mark};
+use crate::policy::{Selector, Stream};
 
 static ERROR_KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\"error\""));
 
@@ -49,6 +47,16 @@ impl<'a> Event<'a> {
         self.is_named(&stream.error_events)
             || (ERROR_KEY.find(&self.data).is_some()
                 && json::member(&self.data, "error").is_some_and(is_set))
+    }
+
+    pub fn has_any(&self, fields: &[Selector]) -> bool {
+        let mut found = false;
+        for field in fields {
+            if let Selector::Json(path) = field {
+                json::find(&self.data, path, &mut |_| found = true);
+            }
+        }
+        found
     }
 
     /// The name is the `event` field, else the `type` in the data, else the data itself.
