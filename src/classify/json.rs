@@ -180,11 +180,17 @@ impl<'a> Cursor<'a> {
 
     fn leave_string(&mut self) -> Option<()> {
         loop {
-            let rest = self.text.get(self.at..)?;
-            let before = &rest[..memchr(b'"', rest)?];
-            self.at += before.len() + 1;
+            let quote = self.at + memchr(b'"', self.text.get(self.at..)?)?;
+            let before = &self.text[..quote];
+            self.at = quote + 1;
             if before.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
                 return Some(());
+            }
+            // Prose and code are full of escaped quotes, and stopping at each is slow.
+            while let Some(block) = self.text.get(self.at - 2..).and_then(<[u8]>::first_chunk)
+                && !may_end_string(block)
+            {
+                self.at += BLOCK;
             }
         }
     }
@@ -214,6 +220,16 @@ impl<'a> Cursor<'a> {
         }
         self.text.get(self.at).copied()
     }
+}
+
+const BLOCK: usize = 64;
+
+/// Whether a block, given with the two bytes before it, has a quote that is not plainly escaped.
+/// It has no branches, so that it compiles to vector instructions.
+fn may_end_string(bytes: &[u8; BLOCK + 2]) -> bool {
+    (0..BLOCK).fold(false, |found, at| {
+        found | ((bytes[at + 2] == b'"') & ((bytes[at + 1] != b'\\') | (bytes[at] == b'\\')))
+    })
 }
 
 fn is_key(written: &[u8], name: &str) -> bool {

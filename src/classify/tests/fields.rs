@@ -86,6 +86,12 @@ proptest! {
     }
 
     #[test]
+    fn a_long_string_ends_at_its_own_quote(text in r#"("a|a{1,70}){1,9}["\\]{0,3}"#) {
+        let document = serde_json::json!({ "a": text, "b": text, "c": "x".repeat(70) }).to_string();
+        prop_assert_eq!(found(document.as_bytes(), &keys("b")).0, [text.as_bytes()]);
+    }
+
+    #[test]
     fn junk_never_panics(junk in r#"[ab01"\\{}\[\],:<>/&;=% ]{0,40}"#, path in any_path()) {
         let mut longest = 0;
         let mut note = |value: std::borrow::Cow<[u8]>| longest = longest.max(value.len());
