@@ -20,7 +20,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
-use super::{BoxError, resolve::Resolver, tls};
+use super::{BoxError, resolve::Resolver, socket::Socket, tls};
 use crate::policy::Target;
 
 /// A peer that vanished without a word is found in about twice this time, idle or not.
@@ -129,6 +129,7 @@ impl Dial for Network {
     async fn dial(&self, protocols: Protocols) -> Result<Dialed, BoxError> {
         let stream = self.connect().await?;
         self.refuse_loop(&stream)?;
+        let stream = Socket::new(stream);
         if !self.target.https {
             return Ok(Dialed { io: Box::new(stream), http2: protocols == Protocols::PreferHttp2 });
         }

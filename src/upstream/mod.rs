@@ -8,6 +8,7 @@ mod http1;
 mod http2;
 mod pool;
 mod resolve;
+mod socket;
 mod tls;
 
 pub use body::{BoxError, RequestBody, ResponseBody};

@@ -95,7 +95,8 @@ async fn a_provider_that_refuses_an_upload_early_is_heard() {
     let url =
         format!("upstreams: {{ api: {{ url: 'http://{}' }} }}", listener.local_addr().unwrap());
     let seawall = Policy::new().set(&url).set("limits: { replay: 24MiB }").start().await;
-    for (size, closes) in [(20 * MIB, false), (30 * MIB, false)] {
+    for (size, closes) in [(20 * MIB, false), (20 * MIB, true), (30 * MIB, false), (30 * MIB, true)]
+    {
         let upload = seawall.post("/api/x").body(noise(size)).spawn();
         let mut wire = Wire::new(Box::new(soon("the upload", listener.accept()).await.unwrap().0));
         wire.head().await.unwrap();
