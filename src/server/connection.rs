@@ -10,7 +10,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, StatusCode, Version, header::CONNECTION};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
 use http_body::{Frame, SizeHint};
 use http_body_util::Either;
 use hyper::{body::Incoming, service::service_fn};
@@ -96,6 +96,7 @@ async fn answer(
     over_limit: bool,
 ) -> Result<Response<Either<Tracked, DroppedIfUnread<Tracked>>>, Infallible> {
     let (proxy, port, version) = (call.caller.proxy(), &call.caller.port, request.version());
+    let wants_no_body = request.method() == Method::HEAD;
     let mut response = if over_limit {
         let refusal = Code::Overloaded
             .because("seawall has as many connections as limits.connections allows.");
@@ -108,6 +109,10 @@ async fn answer(
         && response.status() != StatusCode::SWITCHING_PROTOCOLS
     {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    // hyper leaves the body out by itself only in HTTP/1.
+    if wants_no_body && version == Version::HTTP_2 {
+        *response.body_mut() = Body::default();
     }
     let holds_provider = matches!(response.body(), Body::Flowing(_));
     let patience = (holds_provider && version == Version::HTTP_2)

@@ -100,3 +100,17 @@ async fn a_sane_correlation_id_is_kept_and_any_other_is_replaced() {
         assert!(!id.is_empty() && id != odd, "{id}");
     }
 }
+
+#[tokio::test]
+async fn an_own_error_has_no_body_in_answer_to_head() {
+    let upstream = Upstream::down();
+    let seawall = Seawall::before(&upstream, "retry: off").await;
+    let (mut wire, http2) =
+        tokio::join!(Wire::connect(seawall.address), Http2::connect(seawall.address));
+    for (target, expected) in [("/api/x", 502), ("/nobody", 404)] {
+        let call = seawall.call("HEAD", target);
+        assert_eq!(call.clone().on(&mut wire).await.unwrap().status, expected);
+        let answer = http2.clone().send(call).await.unwrap();
+        assert_eq!((answer.status, answer.text()), (expected, ""));
+    }
+}
