@@ -111,3 +111,40 @@ async fn a_token_limit_weighs_the_prompt_and_the_tokens_reserved() {
         assert_eq!(seawall.chat("m").bearer(key).await.status, 200);
     }
 }
+
+#[tokio::test]
+async fn a_call_that_also_waits_for_a_slot_is_charged_once() {
+    let upstream = Upstream::always(wait(ms(200)).then(ok("")));
+    let settings = "{ rate_limit: { requests: 3/h }, concurrency: { max: 1 } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    let answers = together(vec![seawall.get("/api/x"); 3]).await;
+    assert!(answers.iter().all(|answer| answer.status == 200), "{answers:?}");
+    seawall.get("/api/x").await.assert_error(429, "rate_limited");
+}
+
+#[tokio::test]
+async fn calls_that_a_pause_held_up_do_not_leave_in_a_bunch() {
+    let upstream = Upstream::in_turn([throttle(1000), ok("")]);
+    let settings = "{ rate_limit: { requests: 5/s, burst: 1 }, retry: off }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    seawall.get("/api/x").await;
+    together(vec![seawall.get("/api/x"); 4]).await;
+    assert!(upstream.last().at - upstream.seen()[0].at >= ms(1000 + 3 * 200));
+}
+
+#[tokio::test]
+async fn one_keys_refused_calls_do_not_use_up_a_shared_limit() {
+    let limits = [
+        ("rate_limit: [{ requests: 3/h }, { requests: 1/h, per: [credential] }]", ok("")),
+        ("rate_limit: { requests: 3/h }", throttle(25_000)),
+    ];
+    for (limits, first) in limits {
+        let upstream = Upstream::in_turn([first, ok("")]);
+        let seawall = Seawall::before(&upstream, limits).await;
+        let call = |key| seawall.get("/api/x").bearer(key).header("seawall-timeout", "10s");
+        for _ in 0..5 {
+            call("greedy").await;
+        }
+        assert_eq!((call("modest").await.status, upstream.count()), (200, 2), "{limits}");
+    }
+}

@@ -5,10 +5,7 @@ mod gate;
 mod narrow;
 mod standing;
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{cmp::Reverse, sync::Arc, time::SystemTime};
 
 use gate::{Candidate, TurnedAway};
 pub use gate::{Gate, Priority};
@@ -21,13 +18,11 @@ use super::{Call, Code, LiveRoute, Refusal, UpstreamState, attempt::Attempt};
 use crate::{
     classify::{self, Digest},
     guard::{Bulkhead, Cost, Limiter, Meter, Pacer, Sent},
-    policy::{Class, Owned, Pause, Route, Unit},
+    policy::{Class, Owned, Pause, RateLimit, Route, Unit},
 };
 
 /// In one line for a pause or a limit.
 const MOST_WAITING: usize = 100_000;
-/// Calls that were held up for longer after passing a limit could leave in a bunch that breaks it.
-const PASS_STAYS_GOOD: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Denied {
@@ -43,7 +38,8 @@ pub enum Denied {
 pub struct RouteGates {
     breaker_salt: Digest,
     pacer_salt: Digest,
-    limit_salts: Vec<Digest>,
+    /// The narrowest first, so that a call which its own limit refuses takes nothing from a shared one.
+    limits: Vec<(Arc<RateLimit>, Digest)>,
     bulkhead: Option<Arc<Gate<Bulkhead>>>,
     counts_tokens: bool,
 }
@@ -51,9 +47,16 @@ pub struct RouteGates {
 /// One call's gates, looked up once for all its attempts.
 pub struct Admission {
     pub standing: Standing,
-    limits: SmallVec<[Arc<Gate<Limiter>>; 2]>,
+    limits: SmallVec<[Limit; 2]>,
     pacer: Option<Arc<Gate<Pacer>>>,
     cost: Cost,
+}
+
+/// A configured limit, as two buckets alike. Calls wait at the first, where they hold no slot.
+/// The second keeps those that a pause or the slots held up since from leaving in a bunch.
+struct Limit {
+    entry: Arc<Gate<Limiter>>,
+    exit: Arc<Gate<Limiter>>,
 }
 
 /// An admitted attempt's place among the calls in flight.
@@ -76,12 +79,16 @@ impl RouteGates {
             gate.update(|bulkhead| bulkhead.resize(slots.block.max));
             gate
         });
+        let salted =
+            |limit: &Owned<RateLimit>| (Arc::clone(&limit.block), salt(limit, &limit.block));
+        let mut limits = Vec::from_iter(route.rate_limits.iter().map(salted));
+        limits.sort_by_key(|(limit, _)| Reverse(limit.per.len()));
         let configured = route.rate_limits.iter().map(|limit| limit.block.unit);
         let reported = route.throttle.limit_headers.iter().filter(|_| route.throttle.learn);
         Self {
             breaker_salt: route.breaker.as_ref().map(|b| salt(b, address)).unwrap_or_default(),
             pacer_salt: Digest::of([address.as_bytes()]),
-            limit_salts: route.rate_limits.iter().map(|limit| salt(limit, &limit.block)).collect(),
+            limits,
             bulkhead,
             counts_tokens: configured.chain(reported.map(|h| h.counts)).any(|u| u == Unit::Tokens),
         }
@@ -92,9 +99,11 @@ impl Admission {
     pub fn new(call: &Call) -> Self {
         let LiveRoute { policy, state, gates, .. } = &*call.route;
         let (view, now) = (call.view(), call.began);
-        let limits = policy.rate_limits.iter().zip(&gates.limit_salts).map(|(limit, salt)| {
-            let scope = salt.mix(view.digest(&limit.block.per));
-            state.limiters.get_or_make(scope, now, || Gate::new(Limiter::new(&limit.block, now)))
+        let limits = gates.limits.iter().map(|(limit, salt)| {
+            let make = || Gate::new(Limiter::new(limit, now));
+            let bucket = |scope| state.limiters.get_or_make(scope, now, make);
+            let scope = salt.mix(view.digest(&limit.per));
+            Limit { entry: bucket(scope), exit: bucket(scope.and(b"exit")) }
         });
         let pacer = policy.throttle.shared.then(|| {
             let scope = gates.pacer_salt.mix(view.digest(&policy.throttle.per));
@@ -118,33 +127,41 @@ impl Admission {
         if call.is_abandoned() {
             return Err(Denied::Abandoned);
         }
-        let mut now = Instant::now();
+        let now = Instant::now();
         self.standing.admit(now)?;
         let patience = now + call.route.policy.throttle.max_wait;
+        let mut line = Line { call, cost: self.cost, patience, now, waited: false };
+        let mut not_entered = &self.limits[..];
         loop {
-            let mut line = Line { call, cost: self.cost, patience, now, waited: false };
-            let lease = self.pass_gates(&mut line).await?;
-            if !line.waited {
-                return Ok(lease);
+            let lease = self.pass_gates(&mut line, std::mem::take(&mut not_entered)).await?;
+            // The world may change during any wait.
+            if line.waited && self.is_paused(call, line.now) {
+                continue;
             }
-            // The world may have changed during the wait.
-            now = line.now;
-            self.standing.confirm(now)?;
-            if !self.is_paused(call, now) {
-                return Ok(lease);
+            for limit in &self.limits {
+                line.pass(&limit.exit).await?;
             }
+            if line.waited {
+                self.standing.confirm(line.now)?;
+                if self.is_paused(call, line.now) {
+                    continue;
+                }
+            }
+            return Ok(lease);
         }
     }
 
-    async fn pass_gates(&self, line: &mut Line<'_>) -> Result<Lease, Denied> {
+    async fn pass_gates(&self, line: &mut Line<'_>, limits: &[Limit]) -> Result<Lease, Denied> {
         let route = &line.call.route;
         for pause in route.state.narrow_pauses.holding(line.call, line.now) {
             line.pass(&pause).await?;
         }
-        let mut passed_at: SmallVec<[Instant; 2]> = SmallVec::new();
-        for limit in &self.limits {
-            line.pass(limit).await?;
-            passed_at.push(line.now);
+        for limit in limits {
+            // A call that its pause will turn away takes nothing from a limit that others share.
+            if let Some(until) = self.paused_until(line.now).filter(|&at| at > line.deadline()) {
+                return Err(Denied::Rate { until });
+            }
+            line.pass(&limit.entry).await?;
         }
         let mut lease = Lease { route: Arc::clone(route), paced: None, has_slot: false };
         if let Some(pacer) = &self.pacer {
@@ -153,13 +170,6 @@ impl Admission {
         line.take_slot().await?;
         lease.has_slot = true;
         route.state.in_flight.raise();
-
-        let held_up_until = line.now;
-        for (limit, passed_at) in self.limits.iter().zip(passed_at) {
-            if held_up_until > passed_at + PASS_STAYS_GOOD {
-                line.pass(limit).await?;
-            }
-        }
         Ok(lease)
     }
 
@@ -210,7 +220,7 @@ impl Admission {
     }
 }
 
-/// One pass through the gates.
+/// One attempt's way through the gates.
 struct Line<'c> {
     call: &'c Call,
     cost: Cost,
@@ -221,11 +231,15 @@ struct Line<'c> {
 }
 
 impl Line<'_> {
+    fn deadline(&self) -> Instant {
+        self.patience.min(self.call.wait_until())
+    }
+
     async fn pass<M: Meter>(&mut self, gate: &Gate<M>) -> Result<M::Receipt, Denied> {
         if let Some(receipt) = gate.try_pass(self.now, self.cost) {
             return Ok(receipt);
         }
-        let deadline = self.patience.min(self.call.wait_until());
+        let deadline = self.deadline();
         let turned_away = |why| match why {
             TurnedAway::TooLate(until) => Denied::Rate { until },
             TurnedAway::LineFull => Denied::Slots,
