@@ -8,6 +8,7 @@ pub mod cli;
 pub mod guard;
 pub mod policy;
 pub mod proxy;
+pub mod queue;
 mod self_wake;
 pub mod server;
 pub mod store;

@@ -31,6 +31,7 @@ fn gather(server: &Server) -> Scrape {
     ] {
         scrape.gauge(name, help, &[], value);
     }
+    super::dlq::add_gauges(&mut scrape, server);
     server.proxy.snapshot().upstreams().for_each(|upstream| add_upstream(&mut scrape, upstream));
     scrape
 }

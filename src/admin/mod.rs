@@ -1,6 +1,7 @@
 //! The admin port: metrics, health, the status page and the API under `/api`.
 
 mod access;
+pub mod dlq;
 mod error;
 mod metrics;
 mod port;
@@ -21,6 +22,7 @@ pub async fn serve(server: Arc<Server>, listener: TcpListener) {
         .route("/healthz", get(healthz))
         .route("/readyz", get(readyz));
     let act = Router::new()
+        .merge(dlq::routes())
         .fallback(async || ApiError::not_found("The admin port has nothing at this path."));
 
     let needs = |need| middleware::from_fn_with_state((Arc::clone(&server), need), access::require);

@@ -7,6 +7,7 @@ use std::{
 };
 
 use brotli_decompressor::{BrotliDecompressStream, BrotliResult, BrotliState, StandardAlloc};
+use bytes::Bytes;
 use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use http::{HeaderMap, header::CONTENT_ENCODING};
 
@@ -22,6 +23,14 @@ pub(super) fn body<'a>(headers: &HeaderMap, received: &'a [u8]) -> Cow<'a, [u8]>
         None => received.into(),
         Some(Ok(text) | Err(Stopped::Full(text))) => text.into(),
         Some(Err(Stopped::Unreadable)) => Cow::default(),
+    }
+}
+
+/// A whole body as plain text; `None` if it cannot be read or comes to more than `limit` bytes.
+pub fn whole(headers: &HeaderMap, received: &Bytes, limit: usize) -> Option<Bytes> {
+    match Decoder::for_answer(headers) {
+        Some(mut decoder) => decoder.push(received, limit).ok().map(Bytes::from),
+        None => Some(received.clone()),
     }
 }
 

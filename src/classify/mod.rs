@@ -21,6 +21,7 @@ mod verdict;
 mod wait;
 mod xml;
 
+pub use decode::whole as decode_whole;
 pub use digest::Digest;
 pub use explain::{Explanation, explain};
 pub use request::RequestView;

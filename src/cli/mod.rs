@@ -3,6 +3,7 @@
 mod check;
 pub mod client;
 mod completions;
+mod dlq;
 mod explain;
 mod health;
 mod preset;
@@ -31,6 +32,8 @@ enum Command {
     Check(check::Args),
     /// Say what would become of a saved answer, and by which rule
     Explain(explain::Args),
+    /// List, show, replay and delete dead letters
+    Dlq(dlq::Args),
     /// Exit with 0 if a running seawall is healthy
     Health(health::Args),
     /// List the built-in presets, or print one
@@ -46,6 +49,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Explain(args) => explain::run(&args),
+        Command::Dlq(args) => dlq::run(&args),
         Command::Health(args) => health::run(&args),
         Command::Preset(args) => preset::run(&args),
         Command::Schema => schema::run(),

@@ -24,7 +24,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
         let signals = Signals::listen()?;
-        let (server, admin_port) = Server::start(policy)?;
+        let (server, admin_port) = Server::start(policy).await?;
         reloader.watch(Arc::clone(&server), Arc::clone(&log))?;
         tokio::spawn(admin::serve(Arc::clone(&server), admin_port));
         announce(&server);

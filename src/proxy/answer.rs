@@ -33,7 +33,7 @@ pub fn refusal_response(
     render(route.map(|route| &*route.policy), &id, refusal.into())
 }
 
-fn render(route: Option<&Route>, id: &HeaderValue, outcome: Outcome) -> Response<Body> {
+pub fn render(route: Option<&Route>, id: &HeaderValue, outcome: Outcome) -> Response<Body> {
     let Outcome { result, class, rule, message, source, attempts, unknown, stop, .. } = outcome;
     let failed =
         class != Class::Success && !matches!(source, Some(Source::Stale | Source::Default));

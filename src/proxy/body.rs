@@ -8,6 +8,7 @@ use std::{
 use bytes::Bytes;
 use http::Response;
 use http_body::{Frame, SizeHint};
+use tokio::sync::mpsc;
 
 use super::flow::Flow;
 use crate::{policy::Canned, upstream::SendError};
@@ -16,7 +17,11 @@ pub enum Body {
     Whole(Bytes),
     /// Still arriving from the provider, so it may yet fail.
     Flowing(Box<Flow>),
+    /// Read by a task of its own, which goes on if the caller leaves.
+    Relayed(mpsc::Receiver<Piece>),
 }
+
+pub type Piece = Result<Frame<Bytes>, SendError>;
 
 impl Default for Body {
     fn default() -> Self {
@@ -30,6 +35,7 @@ impl Body {
         match self {
             Self::Whole(bytes) => bytes,
             Self::Flowing(flow) => flow.held(),
+            Self::Relayed(_) => &[],
         }
     }
 }
@@ -55,6 +61,7 @@ impl http_body::Body for Body {
             Self::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Self::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
             Self::Flowing(flow) => flow.poll_frame(cx),
+            Self::Relayed(pieces) => pieces.poll_recv(cx),
         }
     }
 
@@ -65,7 +72,7 @@ impl http_body::Body for Body {
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Self::Flowing(_) => SizeHint::default(),
+            Self::Flowing(_) | Self::Relayed(_) => SizeHint::default(),
         }
     }
 }

@@ -11,7 +11,7 @@ use hyper::body::Incoming;
 
 use super::{
     Body, Call, Code, LiveRoute, Payload, Port, Priority, Proxy, Refusal, Snapshot, Source,
-    address, answer, browser, cors, headers, payload, pipeline, report, tunnel::Upgrade,
+    address, answer, browser, cors, headers, keyed, payload, pipeline, report, tunnel::Upgrade,
 };
 
 pub async fn handle(proxy: &Arc<Proxy>, port: &Port, request: Request<Incoming>) -> Response<Body> {
@@ -19,6 +19,9 @@ pub async fn handle(proxy: &Arc<Proxy>, port: &Port, request: Request<Incoming>)
     let origin = browser::allowed_origin(&head, &proxy.snapshot().policy.allow);
     let mut response = match origin.as_ref().and_then(|_| cors::preflight(&head)) {
         Some(response) => response,
+        None if keyed::is_own_path(head.uri.path()) => {
+            Box::pin(keyed::status(proxy, port, head)).await
+        }
         None => serve(proxy, port, head, body).await,
     };
     if let Some(origin) = origin {
@@ -53,19 +56,30 @@ async fn serve(proxy: &Arc<Proxy>, port: &Port, mut head: Parts, body: Incoming)
         Err(refusal) => return answer::finish(&call, report::refused(&call, refusal)),
     }
 
-    let hung_up = report::HungUp::unless_answered(&call);
-    let mut outcome = pipeline::run(proxy, &call).await;
+    let shared;
+    let (call, shared) = if keyed::concerns(&call) {
+        shared = keyed::share(call);
+        (&*shared, Some(&shared))
+    } else {
+        (&call, None)
+    };
+    let hung_up = report::HungUp::unless_answered(call);
+    let mut outcome = match shared {
+        Some(call) => Box::pin(keyed::run(proxy, call)).await,
+        None => pipeline::run(proxy, call).await,
+    };
     hung_up.answered();
 
     if let Ok(response) = &mut outcome.result
         && outcome.source != Some(Source::Failover)
+        && response.extensions().get::<keyed::OwnLocation>().is_none()
         && let Some(location) = response.headers_mut().get_mut(LOCATION)
         && let Some(seawall) = seawall.as_ref().and_then(|host| host.to_str().ok())
-        && let Some(rewritten) = address::relocate(location, &call, port, seawall)
+        && let Some(rewritten) = address::relocate(location, call, port, seawall)
     {
         *location = rewritten;
     }
-    let response = answer::finish(&call, outcome);
+    let response = answer::finish(call, outcome);
     if matches!(response.body(), Body::Whole(_))
         && let Some(unread) = call.payload.take_unread()
     {

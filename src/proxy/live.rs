@@ -18,11 +18,13 @@ use http::{Method, uri::Authority};
 use siphasher::sip128::{Hasher128, SipHasher13};
 use tokio::time::Instant;
 
-use super::{UpstreamState, Workload, admission::RouteGates, fallback::LastGood};
+use super::{UpstreamState, Workload, admission::RouteGates, fallback::LastGood, keyed::Flights};
 use crate::{
     classify::Digest,
     guard::{BufferLimits, Memory, Scopes},
     policy::{Policy, Route, Target, Upstream},
+    queue::Queue,
+    store,
     telemetry::RouteMetrics,
     upstream::{Dial, Pool},
 };
@@ -33,6 +35,8 @@ pub struct Proxy {
     snapshot: ArcSwap<Snapshot>,
     pub workload: Workload,
     pub memory: Memory,
+    pub queue: Arc<Queue>,
+    pub(super) flights: Flights,
     pub(super) last_good: Arc<LastGood>,
     pools: Scopes<Pool>,
     dialer: Dialer,
@@ -69,10 +73,13 @@ impl Proxy {
         dialer: impl Fn(&Target) -> Box<dyn Dial> + Send + Sync + 'static,
     ) -> Arc<Self> {
         let common_buffer = Arc::default();
+        let store = store::Handle::new(policy.store.clone());
         Arc::new(Self {
             snapshot: ArcSwap::from_pointee(Snapshot::new(policy, None, &common_buffer)),
             workload: Workload::default(),
             memory: Memory::default(),
+            queue: Arc::new(Queue::new(store)),
+            flights: Flights::default(),
             last_good: Arc::default(),
             pools: Scopes::default(),
             dialer: Box::new(dialer),

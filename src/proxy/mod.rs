@@ -12,6 +12,7 @@ mod fallback;
 mod flow;
 mod headers;
 mod intake;
+mod keyed;
 mod live;
 mod outcome;
 mod payload;

@@ -4,6 +4,7 @@
 //! remembered refusal → [ breaker → pause and rate → slot → send → classify → decide ]* → fallback
 //! ```
 //!
+//! A call that involves the store passes through `keyed`, which wraps all this in its claim.
 //! Nothing here needs the caller's connection. Dropping the future cancels the call.
 
 use std::sync::Arc;

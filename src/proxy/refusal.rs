@@ -35,6 +35,7 @@ pub enum Code {
     StreamCut,
     HeadTooLarge,
     SlowCaller,
+    NotFound,
 }
 
 #[derive(Clone, Debug)]
@@ -61,7 +62,7 @@ impl Code {
         match self {
             Self::BadRequest => StatusCode::BAD_REQUEST,
             Self::Forbidden => StatusCode::FORBIDDEN,
-            Self::UnknownUpstream => StatusCode::NOT_FOUND,
+            Self::UnknownUpstream | Self::NotFound => StatusCode::NOT_FOUND,
             Self::SlowCaller => StatusCode::REQUEST_TIMEOUT,
             Self::PayloadTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::IdempotencyConflict => StatusCode::UNPROCESSABLE_ENTITY,

@@ -22,6 +22,7 @@ pub use workers::Workers;
 use crate::{
     policy::Policy,
     proxy::{Port, Proxy},
+    store,
     upstream::Network,
 };
 
@@ -45,7 +46,8 @@ pub struct Addresses {
 
 impl Server {
     /// Starts serving the proxy's ports, and gives the admin port for the caller to serve.
-    pub fn start(policy: Policy) -> anyhow::Result<(Arc<Self>, TcpListener)> {
+    pub async fn start(policy: Policy) -> anyhow::Result<(Arc<Self>, TcpListener)> {
+        let needs_store = store::Handle::is_required_by(&policy);
         let main = accept::bind(policy.listen).context("cannot open the port in `listen`")?;
         let admin =
             accept::bind(policy.admin.listen).context("cannot open the port in `admin.listen`")?;
@@ -76,11 +78,17 @@ impl Server {
             connections: AtomicUsize::new(0),
             accepting: Default::default(),
         });
+        if needs_store {
+            server.proxy.queue.store().open().await?;
+        }
         for (listener, upstream) in listeners {
             let port = Port { upstream, loopback: listener.local_addr()?.ip().is_loopback() };
             let accept = accept::run(Arc::clone(&server), listener, port);
             tokio::spawn(server.accepting.clone().run_until_cancelled_owned(accept));
         }
+        let (queue, courier) = (&server.proxy.queue, Arc::new(Arc::clone(&server.proxy)));
+        tokio::spawn(Arc::clone(queue).keep_store());
+        server.workers.spawn(Arc::clone(queue).run(courier));
         Ok((server, admin))
     }
 

@@ -53,6 +53,7 @@ impl Server {
             self.accepting.cancel();
             self.quiet(LOOK_EVERY).await;
         };
+        let finish = async { tokio::join!(finish, self.proxy.queue.stop()) };
         tokio::select! {
             _ = timeout(shutdown.grace, finish) => {}
             _ = signals.interrupt.recv() => {}

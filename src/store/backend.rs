@@ -17,13 +17,16 @@ use serde::{Deserialize, Serialize};
 use super::{Error, Time};
 use crate::policy::Class;
 
+pub const TAKE_BYTES: usize = 8 << 20;
+
 #[async_trait]
 pub trait Backend: Send + Sync {
     /// Takes a key that is free or has expired, and returns `None`; else says what holds it. A key
     /// whose owner is still at work never expires. Needs [`Room::NewWork`] only to take the key.
     async fn claim(&self, claim: Claim, now: Time) -> Result<Option<Held>, Error>;
 
-    /// Ends a claim, even after its owner's lease. Does nothing if another ticket holds the key.
+    /// Ends a claim, even after its owner's lease, or replaces how it ended. Does nothing if
+    /// another ticket holds the key.
     async fn settle(&self, key: KeyId, ticket: Ticket, how: Settlement) -> Result<(), Error>;
 
     /// Frees the keys of this name whose outcome is unknown, in one scope or all, and counts them.
@@ -40,7 +43,8 @@ pub trait Backend: Send + Sync {
     ) -> Result<Option<Held>, Error>;
 
     /// Marks up to `limit` of an upstream's due jobs as being sent under `ticket`, earliest first.
-    /// If some already are, returns those instead.
+    /// Stops early once their requests reach [`TAKE_BYTES`]. If some jobs already have the ticket,
+    /// returns those instead.
     async fn take(
         &self,
         upstream: &str,
@@ -105,7 +109,7 @@ impl Room {
 pub type Hash = [u8; 16];
 
 /// Names one operation, and then the version of the record that it wrote.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket(pub i64);
 
 impl Ticket {

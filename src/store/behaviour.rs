@@ -25,6 +25,7 @@ macro_rules! behaviour_suite {
             forgetting_frees_only_unknown_keys
             a_keyed_job_is_added_once
             due_jobs_are_taken_once_in_order
+            large_jobs_are_taken_a_few_at_a_time
             an_update_needs_the_current_ticket
             a_dead_owners_sends_come_back_as_interrupted
             dead_letters_are_filtered_paged_and_deleted
@@ -189,6 +190,12 @@ pub async fn a_keyed_job_is_added_once(site: &impl Site) {
     assert_eq!(insert(queued("a", 0), claim(1, 1)).await, held(KeyState::Kept("id".into())));
     assert_eq!(store.job(job.head.id, true).await, Ok(Some(job.clone())));
     assert_eq!(ids(&take(&*store, "a", 0).await), [job.head.id]);
+
+    let settle = |how| store.settle(first.key, first.ticket, how);
+    settle(Settlement::Unknown { expires: at(TTL) }).await.unwrap();
+    assert_eq!(store.claim(claim(1, 1), at(0)).await, held(KeyState::Unknown));
+    settle(Settlement::Free).await.unwrap();
+    assert_eq!(store.claim(claim(1, 1), at(0)).await, Ok(None));
 }
 
 pub async fn due_jobs_are_taken_once_in_order(site: &impl Site) {
@@ -211,6 +218,15 @@ pub async fn due_jobs_are_taken_once_in_order(site: &impl Site) {
     let depths: Vec<_> = store.backlog().await.unwrap().into_iter().map(|it| it.depth).collect();
     assert_eq!(depths, [4, 1]);
     assert_eq!(store.take("b", 9, Ticket::random(), at(2)).await.unwrap().next_due, None);
+}
+
+pub async fn large_jobs_are_taken_a_few_at_a_time(site: &impl Site) {
+    let store = site.open(ROOMY, at(0)).await;
+    for (due, size) in [(0, TAKE_BYTES - 1), (1, 1), (2, 1)] {
+        add(&*store, &JobRow { request: Some(vec![0; size].into()), ..queued("a", due) }).await;
+    }
+    assert_eq!(take(&*store, "a", 2).await.len(), 2);
+    assert_eq!(take(&*store, "a", 2).await.len(), 1);
 }
 
 pub async fn an_update_needs_the_current_ticket(site: &impl Site) {

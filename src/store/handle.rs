@@ -3,12 +3,12 @@
 //! Most policies could handle a key and never see one. They must start on a read-only root and
 //! beside other seawalls, so the default folder is not touched before the first keyed write.
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::Mutex, time::Instant};
+use tokio::{
+    sync::{Mutex, SetOnce},
+    time::Instant,
+};
 
 use super::{Error, MasterKey, OpenError, Store, sqlite::Sqlite};
 use crate::policy::{self, Policy};
@@ -18,14 +18,14 @@ const REOPEN_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Handle {
     settings: policy::Store,
-    store: OnceLock<Arc<Store>>,
+    store: SetOnce<Arc<Store>>,
     /// The last failure to open. Locked while opening, so that only one call tries.
     failure: Mutex<Option<(Instant, Error)>>,
 }
 
 impl Handle {
     pub fn new(settings: policy::Store) -> Self {
-        Self { settings, store: OnceLock::new(), failure: Mutex::new(None) }
+        Self { settings, store: SetOnce::new(), failure: Mutex::new(None) }
     }
 
     /// Whether the policy relies on a store, so that seawall must not start without it.
@@ -43,6 +43,17 @@ impl Handle {
     /// The store, if it has been opened.
     pub fn opened(&self) -> Option<&Arc<Store>> {
         self.store.get()
+    }
+
+    /// Whether the store takes new work; `None` if nothing has needed it.
+    pub fn is_up(&self) -> Option<bool> {
+        let has_failed = || self.failure.try_lock().is_ok_and(|failure| failure.is_some());
+        self.opened().map(|store| store.is_up()).or_else(|| has_failed().then_some(false))
+    }
+
+    /// Waits for someone else to open the store.
+    pub async fn once_opened(&self) -> &Arc<Store> {
+        self.store.wait().await
     }
 
     /// For start-up, which reports the refusal itself.
@@ -70,8 +81,9 @@ impl Handle {
         if let Some(store) = self.opened() {
             return Ok(store);
         }
-        let store = connect(&self.settings).await?;
-        Ok(self.store.get_or_init(|| Arc::new(store)))
+        // It cannot have been set meanwhile: whoever opens holds the lock.
+        let _ = self.store.set(Arc::new(connect(&self.settings).await?));
+        Ok(self.store.wait().await)
     }
 }
 

@@ -78,6 +78,18 @@ impl Store {
         }
     }
 
+    /// Makes a dead letter of a job that [`Store::take`] could not read.
+    pub async fn bury(&self, head: JobHead, from: Ticket, to: Ticket) -> Result<bool, Error> {
+        let row = patiently(self.backend.job(head.id, false)).await?;
+        let progress = row.map(|row| row.progress).unwrap_or_default();
+        let change = Change { head, ticket: to, progress, request: None };
+        patiently(self.backend.update(from, change, Room::Outcome)).await
+    }
+
+    pub async fn head(&self, id: JobId) -> Result<Option<JobHead>, Error> {
+        Ok(patiently(self.backend.job(id, false)).await?.map(|row| row.head))
+    }
+
     pub async fn job(&self, id: JobId, with_request: bool) -> Result<Option<Job>, Error> {
         let row = patiently(self.backend.job(id, with_request)).await?;
         row.map(|row| self.open_job(row)).transpose()

@@ -80,6 +80,21 @@ impl Store {
     }
 }
 
+/// Repeats an operation until it succeeds: the outcome of accepted work is never given up.
+pub async fn insist<T, F: Future<Output = Result<T, Error>>>(
+    mut operation: impl FnMut() -> F,
+) -> T {
+    let mut pause = Duration::from_millis(50);
+    loop {
+        match operation().await {
+            Ok(done) => return done,
+            Err(error) => tracing::warn!(%error, "the store will be tried again"),
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_secs(2));
+    }
+}
+
 async fn patiently<T>(operation: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let late = |_| Error::Unsure(format!("no answer within {PATIENCE:?}"));
     tokio::time::timeout(PATIENCE, operation).await.map_err(late)?

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, de::DeserializeOwned};
 
-use super::{Error, Hash, JobId, Key, MasterKey, Time};
+use super::{Error, Hash, JobId, Key, MasterKey, Ticket, Time};
 use crate::policy::Class;
 
 /// A call as its caller made it. Headers from the policy are laid on top at each send.
@@ -56,8 +56,10 @@ pub struct Progress {
     pub rounds: u32,
     /// Some send may have had an effect, and no definite result has come since.
     pub unknown: bool,
-    /// The key of a failed ordinary call. Its caller may have repeated it, so a replay claims it.
     pub key: Option<Key>,
+    /// The enqueue's claim on that key, which a dead letter gives up. Its caller may then repeat
+    /// the call, so a replay must claim the key anew.
+    pub holds_key: Option<Ticket>,
     pub history: Vec<Round>,
     /// The latest.
     pub answer: Option<Answer>,

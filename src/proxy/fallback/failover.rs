@@ -64,7 +64,8 @@ fn translate(proxy: &Proxy, call: &Call, spare: &Failover) -> Option<Call> {
     let route =
         proxy.route(proxy.snapshot().upstream(&spare.upstream)?, &call.method, target.path());
     let moved = Call::new(proxy, route, None, call.method.clone(), target, headers, body.into());
-    Some(Call { priority: call.priority, timeout, user: call.user.clone(), ..moved })
+    let (user, abandoned) = (call.user.clone(), call.abandoned.clone());
+    Some(Call { priority: call.priority, timeout, user, abandoned, ..moved })
         .filter(|_| call.upgrade.is_none())
 }
 

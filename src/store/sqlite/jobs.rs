@@ -13,7 +13,7 @@ use super::{
 };
 use crate::store::{
     Backlog, Cursor, Death, Error, Filter, JobHead, JobId, JobState, Ticket, Time,
-    backend::{Change, Claim, Held, JobRow, Room, Taken},
+    backend::{Change, Claim, Held, JobRow, Room, TAKE_BYTES, Taken},
 };
 
 macro_rules! head_columns {
@@ -105,11 +105,16 @@ pub fn take(
     let mut jobs = sending()?;
     if jobs.is_empty() {
         db.prepare_cached(
-            "UPDATE jobs SET state = 1, ticket = ? WHERE seq IN
-             (SELECT seq FROM jobs WHERE state < 2 AND upstream = ? AND state = 0 AND at <= ?
-              ORDER BY at, queued_at, seq LIMIT ?)",
+            "UPDATE jobs SET state = 1, ticket = ? WHERE seq IN (
+                 SELECT seq FROM (
+                     SELECT seq, sum(size) OVER (ORDER BY at, queued_at, seq) - size AS before
+                     FROM (SELECT seq, at, queued_at, coalesce(length(request), 0) AS size
+                           FROM jobs LEFT JOIN requests USING (seq)
+                           WHERE state < 2 AND upstream = ? AND state = 0 AND at <= ?
+                           ORDER BY at, queued_at, seq LIMIT ?))
+                 WHERE before < ?)",
         )?
-        .execute(params![ticket.0, upstream, now.0, limit as i64])?;
+        .execute(params![ticket.0, upstream, now.0, limit as i64, TAKE_BYTES as i64])?;
         jobs = sending()?;
     }
     let next_due: Option<i64> = db

@@ -1,0 +1,103 @@
+//! Sends queued calls through the pipeline, behind live ones.
+
+use std::{pin::pin, sync::Arc, time::SystemTime};
+
+use async_trait::async_trait;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use super::{copy, once};
+use crate::{
+    classify,
+    policy::Class,
+    proxy::{Call, Code, Outcome, Priority, Proxy, Source, Stop, pipeline},
+    queue::{Courier, Delivery, Routed},
+    store::{Job, Request, Round, Time},
+};
+
+#[async_trait]
+impl Courier for Arc<Proxy> {
+    fn route(&self, upstream: &str, request: &Request) -> Option<Routed> {
+        Routed::find(&self.snapshot().policy, upstream, request)
+    }
+
+    async fn deliver(&self, job: &Job, request: Request, stop: &CancellationToken) -> Delivery {
+        let give_up = stop.child_token();
+        let Some(call) = restore(self, &job.head.upstream, request, give_up.clone()) else {
+            // A reload, or a replica with a newer policy, may yet know it.
+            return Delivery::turned_back(Code::UnknownUpstream.into(), Time::now());
+        };
+        let mut sending = pin!(async {
+            match job.progress.key.filter(|_| job.progress.holds_key.is_none()) {
+                Some(key) => once::send(self, &call, key, false).await,
+                None => pipeline::run(self, &call).await,
+            }
+        });
+        let outcome = match timeout(job.progress.expires.since(Time::now()), &mut sending).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                give_up.cancel();
+                sending.await
+            }
+        };
+
+        let mut delivery = describe(&call, &outcome);
+        if let (Ok(response), Class::Success) = (outcome.result, outcome.class) {
+            let (answer, broke_off) = copy::read(response).await;
+            delivery.answer = Some(answer);
+            // A write has happened all the same; anything else is better done again.
+            if broke_off && call.repeat_is_harmless() {
+                (delivery.round.class, delivery.may_pass) = (Class::Transient, true);
+                delivery.round.error = Some(<&str>::from(Code::UpstreamFailed).into());
+            }
+        }
+        delivery
+    }
+}
+
+/// `None` if today's policy does not serve the call's upstream or host.
+fn restore(
+    proxy: &Proxy,
+    upstream: &str,
+    request: Request,
+    give_up: CancellationToken,
+) -> Option<Arc<Call>> {
+    let snapshot = proxy.snapshot();
+    let upstream = snapshot.upstream(upstream)?;
+    let Routed { method, target, .. } = Routed::of(&upstream.policy, &request)?;
+    let host = match request.host {
+        Some(host) if !upstream.policy.allows_host(&host) => return None,
+        host => host.map(|host| host.parse()).transpose().ok()?,
+    };
+    let route = proxy.route(upstream, &method, target.path());
+    let call = Call::new(proxy, route, host, method, target, request.headers, request.body.into());
+    Some(Arc::new(Call { priority: Priority::Low, abandoned: Some(give_up), ..call }))
+}
+
+/// An outcome in the queue's terms.
+pub fn describe(call: &Call, outcome: &Outcome) -> Delivery {
+    let is_stand_in = matches!(outcome.source, Some(Source::Stale | Source::Default));
+    let answer = outcome.result.as_ref().ok().filter(|_| !is_stand_in).map(copy::in_hand);
+    let refusal = outcome.result.as_ref().err();
+    let hint = answer.as_ref().filter(|_| outcome.class != Class::Success).and_then(|kept| {
+        let answer =
+            classify::Answer { status: kept.status, headers: &kept.headers, body: &kept.body };
+        classify::classify(&call.route.policy, &answer, SystemTime::now).wait
+    });
+    let rule = outcome.rule.as_deref();
+    Delivery {
+        round: Round {
+            at: Time::now(),
+            attempts: outcome.attempts,
+            class: outcome.class,
+            rule: rule.map(|rule| rule.name.to_string()),
+            status: answer.as_ref().map(|answer| answer.status.as_u16()),
+            error: refusal.map(|refusal| <&str>::from(refusal.code).into()),
+            unknown: outcome.unknown,
+        },
+        may_pass: matches!(outcome.class, Class::Transient | Class::Throttled)
+            && outcome.stop != Some(Stop::NotRetryable),
+        wait: hint.or(rule.and_then(|it| it.wait)).or(refusal.and_then(|it| it.retry_after)),
+        answer,
+    }
+}

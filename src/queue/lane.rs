@@ -1,0 +1,132 @@
+//! Delivers one upstream's jobs, so that a slow upstream holds up no other.
+//!
+//! A lane sleeps until it is woken, a send ends or its next job is due. It never polls.
+
+use std::{future, sync::Arc, time::Duration};
+
+use tokio::{sync::Notify, task::JoinSet, time::sleep};
+
+use super::{
+    Courier, Queue,
+    schedule::{self, Terms},
+};
+use crate::store::{Job, JobHead, JobState, Outcome, Store, Ticket, Time, insist};
+
+/// Jobs under way at once. Each of them is an unknown outcome if the process dies.
+const MAX_SENDS: usize = 32;
+/// No more jobs are taken while the bodies of those under way hold this much.
+const MAX_BYTES: usize = 16 << 20;
+/// How long a job that seawall itself turned back keeps its place. Behind an open breaker, a long
+/// queue would otherwise be read and rewritten as fast as the disk allows.
+const TURNED_BACK_PAUSE: Duration = Duration::from_millis(100);
+/// Timers follow the monotonic clock, and due times a wall clock that can be set or suspended.
+const MAX_SLEEP: Duration = Duration::from_secs(60);
+
+pub struct Lane {
+    pub upstream: String,
+    pub queue: Arc<Queue>,
+    pub store: Arc<Store>,
+    pub courier: Arc<dyn Courier>,
+}
+
+impl Lane {
+    pub async fn run(self: Arc<Self>, wake: Arc<Notify>) {
+        let mut sends = JoinSet::new();
+        let mut bytes = 0;
+        while !self.queue.stop.is_cancelled() {
+            let mut next_due = None;
+            if sends.len() < MAX_SENDS && bytes < MAX_BYTES {
+                let (limit, ticket) = (MAX_SENDS - sends.len(), Ticket::random());
+                let jobs;
+                (jobs, next_due) =
+                    insist(|| self.store.take(&self.upstream, limit, ticket, Time::now())).await;
+                for job in jobs {
+                    let request = job.as_ref().ok().and_then(|job| job.request.as_ref());
+                    let size = request.map_or(0, |request| request.body.len());
+                    bytes += size;
+                    let lane = self.clone();
+                    sends.spawn(async move {
+                        match job {
+                            Ok(job) => lane.carry(job).await,
+                            Err(head) => lane.bury(head, ticket).await,
+                        }
+                        size
+                    });
+                }
+            }
+            tokio::select! {
+                Some(first) = sends.join_next() => {
+                    let others = std::iter::from_fn(|| sends.try_join_next());
+                    bytes -= [first].into_iter().chain(others).flatten().sum::<usize>();
+                }
+                () = wake.notified() => {}
+                () = until(next_due) => {}
+                () = self.queue.stop.cancelled() => {}
+            }
+        }
+        while sends.join_next().await.is_some() {}
+    }
+
+    async fn carry(&self, mut job: Job) {
+        let Some(request) = job.request.take() else {
+            return self.bury(job.head, job.ticket).await;
+        };
+        let terms = Terms::of(self.courier.route(&self.upstream, &request));
+        let mut turned_back = false;
+        if schedule::before_round(&mut job, &terms, Time::now()) {
+            let delivery = self.courier.deliver(&job, request, &self.queue.stop).await;
+            turned_back = delivery.round.attempts == 0 && delivery.may_pass;
+            schedule::after_round(&mut job, delivery, &terms, Time::now(), fastrand::f64());
+        }
+        if job.head.state == JobState::Dead {
+            self.give_up_key(&mut job).await;
+        }
+        let version = Ticket::random();
+        if insist(|| self.store.update(&job, version)).await {
+            self.report(&job.head, &job.progress.correlation_id);
+        }
+        if turned_back {
+            self.queue.stop.run_until_cancelled(sleep(TURNED_BACK_PAUSE)).await;
+        }
+    }
+
+    /// Before the death is recorded, so that no replay can meet the job's own claim.
+    async fn give_up_key(&self, job: &mut Job) {
+        let Some((key, ticket)) = job.progress.key.zip(job.progress.holds_key.take()) else {
+            return;
+        };
+        let fate = if job.progress.unknown { Outcome::Unknown } else { Outcome::DidNotHappen };
+        insist(|| self.store.settle(&key, ticket, &fate, Time::now())).await;
+    }
+
+    /// A damaged job cannot be sent, and must not stay in the way of the rest.
+    async fn bury(&self, mut head: JobHead, from: Ticket) {
+        schedule::damaged(&mut head, Time::now());
+        let version = Ticket::random();
+        insist(|| self.store.bury(head.clone(), from, version)).await;
+        self.report(&head, "");
+    }
+
+    fn report(&self, head: &JobHead, correlation_id: &str) {
+        self.queue.note_change(None);
+        if let Some(death) = &head.death {
+            tracing::warn!(
+                correlation_id,
+                upstream = head.upstream,
+                route = head.route,
+                class = %death.class,
+                rule = death.rule,
+                reason = %death.reason,
+                id = %head.id,
+                "a queued call became a dead letter"
+            );
+        }
+    }
+}
+
+async fn until(due: Option<Time>) {
+    match due {
+        Some(due) => sleep(due.since(Time::now()).min(MAX_SLEEP)).await,
+        None => future::pending().await,
+    }
+}
