@@ -1,27 +1,56 @@
-//! Keeps one throttle scope within what its provider will take.
+//! Keeps one throttle scope within what its provider will take, with nothing configured.
+//!
+//! A call goes when three things agree:
+//! - the [`Pause`] that the last refusal began is over;
+//! - every [`Gauge`] has room. There is one for each limit that the provider reports in headers,
+//!   and one more while it refuses calls for a rate that it does not report;
+//! - the [`Crowd`] in flight is below the number at which refusals keep coming.
+//!
+//! All of it is guesswork, so every belief is tested again in bounded time and is dropped once
+//! it holds nobody back.
+
+mod crowd;
+mod gauge;
+mod pause;
+mod refill;
+mod search;
+#[cfg(test)]
+mod tests;
+mod traffic;
 
 use std::time::Duration;
 
 use serde::Serialize;
 use tokio::time::Instant;
 
+pub use self::traffic::Sent;
+use self::{
+    crowd::Crowd,
+    gauge::Gauge,
+    pause::{Clues, Pause},
+    traffic::{Refusal, Traffic},
+};
 use super::{Allowance, Blocked, Cost, Meter};
-use crate::policy::Throttle;
+use crate::policy::{Throttle, Unit};
 
-/// The gap between the first two calls after a pause. Each later gap is a tenth shorter.
-const FIRST_GAP: Duration = Duration::from_millis(50);
-const UNHINTED_PAUSE: Duration = Duration::from_millis(100);
+/// How long a lesson is kept after it last held a call back.
+const MEMORY: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub struct Pacer {
-    paused_until: Option<Instant>,
-    release: Option<(Instant, Duration)>,
-    in_flight: u32,
+    traffic: Traffic,
+    gauges: Vec<Gauge>,
+    /// Boxed, since most scopes are never throttled.
+    trouble: Option<Box<Trouble>>,
 }
 
-/// The receipt for one send.
-#[derive(Clone, Copy, Debug)]
-pub struct Sent(());
+#[derive(Debug)]
+struct Trouble {
+    pause: Pause,
+    crowd: Crowd,
+    /// Judged only when the pause ends, since refusals come back in any order.
+    refusal: Option<Refusal>,
+}
 
 /// The limits that a pacer is keeping to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -32,57 +61,166 @@ pub struct Learned {
 }
 
 impl Pacer {
-    pub fn answered(&mut self, _now: Instant, _sent: Sent, _allowances: &[Allowance]) {}
+    /// Takes in the head of any answer but a throttle.
+    pub fn answered(&mut self, now: Instant, sent: Sent, allowances: &[Allowance]) {
+        for allowance in allowances {
+            let gauge = gauge_for(&mut self.gauges, now, Some(allowance.index), allowance.unit);
+            gauge.read(now, sent, &self.traffic, allowance);
+        }
+    }
 
+    /// Takes in a throttle, and pauses for as long as `hint` asks or `allowances` suggest.
     pub fn throttled(
         &mut self,
         now: Instant,
-        _sent: Sent,
+        sent: Sent,
         hint: Option<Duration>,
-        _allowances: &[Allowance],
+        allowances: &[Allowance],
         policy: &Throttle,
     ) {
-        self.pause(now, now + hint.unwrap_or(UNHINTED_PAUSE).min(policy.max_wait));
+        self.traffic.refund(sent);
+        let others = self.traffic.in_flight().saturating_sub(1);
+        let latest = self.traffic.sends();
+        let gap = self.gauges.iter().map(|gauge| gauge.gap(sent.cost)).max().unwrap_or_default();
+        let spent = allowances.iter().filter(|allowance| allowance.remaining == 0);
+        let refill = spent.filter_map(|allowance| allowance.reset).max();
+        let trouble = self.trouble(now);
+        let is_news =
+            trouble.pause.refused(now, sent, Clues { asked: hint, refill, gap }, policy.max_wait);
+        if !policy.learn || !is_news {
+            return;
+        }
+        match &mut trouble.refusal {
+            Some(refusal) => refusal.include(sent, others),
+            None => trouble.refusal = Some(Refusal::new(now, sent)),
+        }
+        for allowance in allowances.iter().filter(|allowance| gauge::explains(allowance, sent)) {
+            let gauge = gauge_for(&mut self.gauges, now, Some(allowance.index), allowance.unit);
+            gauge.blame(now, latest, allowance);
+        }
     }
 
+    /// Must be called once for every receipt, however the call ended.
     pub fn finished(&mut self, _now: Instant, _sent: Sent) {
-        self.in_flight = self.in_flight.saturating_sub(1);
+        self.traffic.finish();
     }
 
+    /// Joins a pause that another replica was asked for.
     pub fn pause(&mut self, now: Instant, until: Instant) {
-        let until = until.max(self.paused_until.unwrap_or(now));
-        self.paused_until = Some(until);
-        self.release = Some((until, FIRST_GAP));
+        if until > now {
+            self.trouble(now).pause.extend(until);
+        }
     }
 
     pub fn paused_until(&self, now: Instant) -> Option<Instant> {
-        self.paused_until.filter(|&until| until > now)
+        self.trouble.as_ref().map(|trouble| trouble.pause.until()).filter(|&until| until > now)
     }
 
-    pub fn learned(&self, _now: Instant) -> Learned {
-        Learned::default()
+    pub fn learned(&self, now: Instant) -> Learned {
+        let pace =
+            |unit| self.gauges.iter().filter_map(|gauge| gauge.pace(now, unit)).reduce(f64::min);
+        let trouble = self.trouble.as_ref().filter(|trouble| !trouble.is_over(now));
+        Learned {
+            requests_per_second: pace(Unit::Requests),
+            tokens_per_second: pace(Unit::Tokens),
+            concurrency: trouble.and_then(|trouble| trouble.crowd.limit()),
+        }
+    }
+
+    fn trouble(&mut self, now: Instant) -> &mut Trouble {
+        self.trouble.get_or_insert_with(|| {
+            Box::new(Trouble { pause: Pause::new(now), crowd: Crowd::new(now), refusal: None })
+        })
+    }
+
+    /// Decides which limit a refusal came from: one that the headers show to be spent, else the
+    /// number in flight, else a rate that nobody reports.
+    fn judge(&mut self, now: Instant, refusal: &Refusal, resumed: Instant) {
+        if self.gauges.iter().any(Gauge::is_blamed) {
+            for gauge in self.gauges.iter_mut().filter(|gauge| gauge.is_blamed()) {
+                gauge.ran_dry(refusal, resumed);
+            }
+        } else if self.trouble(now).crowd.explains(refusal, resumed) {
+            self.gauges.retain(Gauge::is_reported);
+        } else {
+            gauge_for(&mut self.gauges, now, None, Unit::Requests).ran_dry(refusal, resumed);
+        }
+    }
+
+    fn pass_trouble(&mut self, now: Instant) -> Result<(), Blocked> {
+        let Some(trouble) = &mut self.trouble else { return Ok(()) };
+        if trouble.is_over(now) {
+            self.trouble = None;
+            return Ok(());
+        }
+        trouble.pause.check(now)?;
+        let resumed = trouble.pause.until();
+        if let Some(mut refusal) = trouble.refusal.take() {
+            refusal.settle(self.traffic.total());
+            self.judge(now, &refusal, resumed);
+        }
+        let in_flight = self.traffic.in_flight();
+        self.trouble(now).crowd.check(now, in_flight)
+    }
+}
+
+impl Trouble {
+    fn is_over(&self, now: Instant) -> bool {
+        now.duration_since(self.pause.until().max(self.crowd.last_needed())) > MEMORY
     }
 }
 
 impl Meter for Pacer {
     type Receipt = Sent;
 
-    fn take(&mut self, now: Instant, _cost: Cost) -> Result<Sent, Blocked> {
-        if let Some((next, gap)) = self.release {
-            if now < next {
-                return Err(Blocked::Until(next));
-            }
-            self.release = (gap.as_millis() > 0).then(|| (now + gap, gap.mul_f64(0.9)));
+    fn take(&mut self, now: Instant, cost: Cost) -> Result<Sent, Blocked> {
+        self.pass_trouble(now)?;
+        self.gauges.retain_mut(|gauge| gauge.is_kept(now));
+        if let Some(at) = self.gauges.iter_mut().filter_map(|gauge| gauge.check(now, cost)).max() {
+            return Err(Blocked::Until(at));
         }
-        self.in_flight += 1;
-        Ok(Sent(()))
+        let sent = self.traffic.send(now, cost);
+        self.gauges.iter_mut().for_each(|gauge| gauge.charge(sent));
+        if let Some(trouble) = &mut self.trouble {
+            trouble.pause.release(sent);
+            trouble.crowd.admit(sent);
+        }
+        Ok(sent)
     }
 
-    fn earliest(&self, now: Instant, _queued: Cost) -> Instant {
-        self.paused_until(now).unwrap_or(now)
+    fn earliest(&self, now: Instant, queued: Cost) -> Instant {
+        let start = self.paused_until(now).unwrap_or(now);
+        self.gauges.iter().map(|gauge| gauge.earliest(now, queued)).fold(start, Instant::max)
     }
 
     fn is_at_rest(&self, now: Instant) -> bool {
-        self.in_flight == 0 && self.paused_until(now).is_none()
+        self.traffic.in_flight() == 0
+            && self.trouble.as_ref().is_none_or(|trouble| trouble.is_over(now))
+            && self.gauges.iter().all(|gauge| gauge.is_at_rest(now))
     }
+}
+
+fn gauge_for(
+    gauges: &mut Vec<Gauge>,
+    now: Instant,
+    header: Option<usize>,
+    unit: Unit,
+) -> &mut Gauge {
+    let position =
+        gauges.iter().position(|gauge| gauge.is_for(header, unit)).unwrap_or_else(|| {
+            gauges.reserve_exact(1);
+            gauges.push(Gauge::new(now, header, unit));
+            gauges.len() - 1
+        });
+    &mut gauges[position]
+}
+
+fn seconds_between(earlier: Instant, later: Instant) -> f64 {
+    later.duration_since(earlier).as_secs_f64()
+}
+
+/// A computed wait as a duration. An absurd one comes out as a day, which any instant can add.
+fn seconds(seconds: f64) -> Duration {
+    const DAY: Duration = Duration::from_hours(24);
+    Duration::try_from_secs_f64(seconds.max(0.0)).map_or(DAY, |wait| wait.min(DAY))
 }

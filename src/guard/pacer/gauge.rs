@@ -1,0 +1,313 @@
+//! Our copy of one of the provider's limits: a bucket that each send drains and time refills.
+//!
+//! An answer's `remaining` is old news by the time it comes, so it only bounds the level. At
+//! worst nothing has come back since the call was sent; at best it has refilled all the while.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{
+    MEMORY, Sent,
+    refill::{Finding, Reading, Refill},
+    search::{Dry, Mark, Search},
+    seconds, seconds_between,
+    traffic::{REORDERING, Refusal, Traffic},
+};
+use crate::{
+    guard::{Allowance, Cost},
+    policy::Unit,
+};
+
+/// The longest that a call is held on a guess. It then goes as a scout, to fetch fresh headers.
+const SCOUT_AFTER: Duration = Duration::from_secs(2);
+/// Headers this old say nothing any more.
+const STALE_AFTER: Duration = Duration::from_mins(10);
+/// Timers fire late by about this many seconds, which must not lower the rate.
+const TIMER_SLACK: f64 = 0.002;
+/// While room is short, this many seconds of it stay unused, to absorb errors and rivals.
+const RESERVE: f64 = 0.05;
+/// How many times our estimate a provider may count a call's tokens.
+const TOKEN_DOUBT: f64 = 2.0;
+/// Calls a second after a first refusal that came out of the blue.
+const SLOWEST_START: f64 = 5.0;
+const LOWEST_RATE: f64 = 0.01;
+const HIGHEST_RATE: f64 = 1e12;
+
+#[derive(Debug)]
+pub struct Gauge {
+    /// The position in `limit_headers`; none for a limit known only by its refusals.
+    header: Option<usize>,
+    unit: Unit,
+    limit: Option<u64>,
+    /// The room that there probably is, as of `level_at`.
+    level: f64,
+    level_at: Instant,
+    /// The room that there is for certain.
+    credit: f64,
+    /// Per second.
+    rate: f64,
+    is_known: bool,
+    /// Nothing refills until then, and then one call may go.
+    opens: Option<Instant>,
+    /// The serial of the latest call to bring news, and when it was sent.
+    newest: (u64, Instant),
+    last_send: Instant,
+    /// The `reset` that came with a refusal which is yet to be judged.
+    blamed: Option<Duration>,
+    refill: Refill,
+    /// Present while room is short.
+    search: Option<Box<Search>>,
+}
+
+/// Whether a limit was too low for a call, allowing for a poor estimate of its tokens.
+pub fn explains(allowance: &Allowance, refused: Sent) -> bool {
+    let doubt = if allowance.unit == Unit::Tokens { 1.5 * TOKEN_DOUBT } else { 1.0 };
+    (allowance.remaining as f64) < refused.cost.measured_in(allowance.unit).max(1) as f64 * doubt
+}
+
+impl Gauge {
+    pub fn new(now: Instant, header: Option<usize>, unit: Unit) -> Self {
+        Self {
+            header,
+            unit,
+            limit: None,
+            level: f64::MAX,
+            level_at: now,
+            credit: 0.0,
+            rate: LOWEST_RATE,
+            is_known: false,
+            opens: None,
+            newest: (0, now),
+            last_send: now,
+            blamed: None,
+            refill: Refill::default(),
+            search: None,
+        }
+    }
+
+    pub fn is_for(&self, header: Option<usize>, unit: Unit) -> bool {
+        (self.header, self.unit) == (header, unit)
+    }
+
+    pub fn is_reported(&self) -> bool {
+        self.header.is_some()
+    }
+
+    pub fn is_blamed(&self) -> bool {
+        self.blamed.is_some()
+    }
+
+    /// The rate in `unit`, while calls are being held to it.
+    pub fn pace(&self, now: Instant, unit: Unit) -> Option<f64> {
+        let is_searching = self.search.as_ref().is_some_and(|search| !search.is_over(now));
+        (is_searching && (unit == Unit::Tokens) == (self.unit == Unit::Tokens)).then_some(self.rate)
+    }
+
+    /// The time between two such calls, while they are being paced.
+    pub fn gap(&self, cost: Cost) -> Duration {
+        self.search.as_ref().map_or(Duration::ZERO, |_| seconds(self.amount(cost) / self.rate))
+    }
+
+    /// Forgets what is out of date, and says whether anything is left.
+    pub fn is_kept(&mut self, now: Instant) -> bool {
+        self.blamed = None;
+        self.search.take_if(|search| search.is_over(now));
+        self.search.is_some() || self.refill.depth > 0.0 && now < self.newest.1 + STALE_AFTER
+    }
+
+    pub fn is_at_rest(&self, now: Instant) -> bool {
+        let is_full = self.opens.is_none_or(|opens| opens <= now)
+            && self.level + self.rate * seconds_between(self.level_at, now) >= self.refill.depth;
+        self.pace(now, self.unit).is_none() && (is_full || now > self.last_send + MEMORY)
+    }
+
+    /// Returns when to ask again, if the call must wait.
+    pub fn check(&mut self, now: Instant, cost: Cost) -> Option<Instant> {
+        let call = self.amount(cost);
+        self.catch_up(now, call);
+        if self.level.max(self.credit) >= self.need(call) {
+            return None;
+        }
+        self.search.get_or_insert_with(|| Box::new(Search::new(now))).needed(now);
+        let patience = if self.is_known || !self.is_reported() { MEMORY } else { SCOUT_AFTER };
+        let refilled = now + seconds((self.need(call) - self.level) / self.rate + 1e-6);
+        Some(self.opens.unwrap_or(refilled.min(self.last_send + patience))).filter(|&at| at > now)
+    }
+
+    pub fn charge(&mut self, sent: Sent) {
+        let call = self.amount(sent.cost);
+        let mark = self.mark(sent);
+        self.level = (self.level - call).max(-self.refill.depth);
+        self.credit -= call * self.caution();
+        self.last_send = sent.at;
+        if let Some(search) = &mut self.search {
+            let rate = search.advance(mark, call, self.rate);
+            self.set_rate(rate);
+        }
+    }
+
+    /// Hopeful, since the limit may rise and a wrong answer here loses a call.
+    pub fn earliest(&self, now: Instant, queued: Cost) -> Instant {
+        let lacking = self.amount(queued) / self.caution() - self.level.max(self.credit);
+        match self.opens {
+            Some(opens) if lacking > 0.0 => opens.max(now),
+            None if self.is_known && queued.requests > 1 => {
+                now.max(self.level_at + seconds(lacking / (2.0 * self.rate)))
+            }
+            _ => now,
+        }
+    }
+
+    /// Takes in the headers of an accepted call.
+    pub fn read(&mut self, now: Instant, sent: Sent, traffic: &Traffic, allowance: &Allowance) {
+        let reading = self.reading(now, sent, allowance);
+        let Reading { call, remaining, age, .. } = reading;
+        let is_news = sent.serial > self.newest.0;
+        if is_news && self.limit != allowance.limit {
+            self.limit = allowance.limit;
+            self.refill = Refill::default();
+        }
+        let brim = allowance.limit.filter(|&limit| limit >= allowance.remaining);
+        let held = (remaining + call).min(brim.map_or(f64::MAX, |brim| brim as f64));
+        self.refill.depth = self.refill.depth.max(held);
+        self.catch_up(now, call);
+        if is_news {
+            self.follow(now, sent, reading, traffic);
+        } else if sent.at + REORDERING > self.newest.1 {
+            // It may have reached the provider last all the same.
+            self.level = self.level.min(remaining + self.rate * age);
+        } else {
+            return;
+        }
+        if reading.is_estimate && traffic.in_flight() <= 1 {
+            // No other answer is on its way to clear up the doubt, so another call must.
+            self.credit = self.credit.max(remaining.min(self.need(4.0 * call)));
+        }
+    }
+
+    fn follow(&mut self, now: Instant, sent: Sent, reading: Reading, traffic: &Traffic) {
+        let Reading { remaining, age, .. } = reading;
+        self.newest = (sent.serial, sent.at);
+        self.learn(reading);
+
+        let reset = self.refill.window().and(reading.reset).map(|reset| reset.min(MEMORY));
+        let stamped = now.min(sent.at + REORDERING);
+        self.opens = reset.map(|reset| stamped + reset).filter(|&opens| opens > now);
+        let since = (self.amount(traffic.total()) - reading.total).max(0.0);
+        let refilled = if self.opens.is_some() { 0.0 } else { self.rate * age };
+        self.credit = remaining - (since + reading.doubt) * self.caution();
+        let at_most = (remaining / self.caution() - since + refilled).max(-self.refill.depth);
+        self.level = self.level.max(self.credit / self.caution()).min(at_most);
+    }
+
+    /// Notes that this limit was spent when a call was refused. That outdates whatever the calls
+    /// up to `latest` may yet report.
+    pub fn blame(&mut self, now: Instant, latest: u64, allowance: &Allowance) {
+        self.blamed = Some(allowance.reset.unwrap_or_default());
+        self.newest = (latest, now);
+        if self.refill.depth == 0.0 {
+            self.limit = allowance.limit;
+        }
+    }
+
+    /// Starts again from empty after a refusal, at a rate that it has taught.
+    pub fn ran_dry(&mut self, refusal: &Refusal, resumed: Instant) {
+        let (sent, mark) = (refusal.first, self.mark(refusal.first));
+        let call = self.amount(sent.cost).max(1.0);
+        let run_up = f64::from(sent.run_up.max(1)) * call;
+        let reset = self.blamed.take().unwrap_or_default().as_secs_f64();
+        if self.search.is_none() && !self.is_known {
+            self.set_rate(if reset > 1.0 {
+                run_up / reset
+            } else {
+                run_up.max(SLOWEST_START * call)
+            });
+        }
+        self.refill.refused(mark.at, mark.total);
+        let dry = Dry {
+            mark,
+            call,
+            depth: if self.refill.depth > 0.0 { self.refill.depth } else { run_up },
+            delay: refusal.delay.as_secs_f64(),
+            pause: seconds_between(sent.at, resumed),
+        };
+        let search = self.search.get_or_insert_with(|| Box::new(Search::new(resumed)));
+        search.needed(resumed);
+        let rate = search.ran_dry(&dry, self.rate);
+        self.set_rate(rate);
+        (self.level, self.credit, self.opens) = (0.0, 0.0, Some(resumed));
+    }
+
+    fn reading(&self, now: Instant, sent: Sent, allowance: &Allowance) -> Reading {
+        let through = sent.before + sent.cost;
+        let average_call = self.amount(through) / through.requests.max(1) as f64;
+        Reading {
+            sent: sent.at,
+            age: seconds_between(sent.at, now),
+            call: self.amount(sent.cost),
+            is_estimate: self.unit != Unit::Requests,
+            total: self.amount(through),
+            remaining: allowance.remaining as f64,
+            doubt: f64::from(sent.abreast) * average_call,
+            reset: allowance.reset,
+        }
+    }
+
+    fn learn(&mut self, reading: Reading) {
+        let finding = self.refill.read(reading, self.search.is_some().then_some(self.rate));
+        self.is_known = matches!(finding, Finding::Known(_)) || self.refill.is_measured();
+        let rate = match (finding, &mut self.search) {
+            (Finding::Known(rate), Some(search)) => {
+                search.confirm();
+                rate
+            }
+            (Finding::Known(rate) | Finding::Guess(rate), None) => rate,
+            (Finding::Guess(_), Some(_)) => self.rate,
+            // Nobody has been short of room, so the doubt goes in the callers' favour.
+            (Finding::AtLeast(rate), None) if !self.is_known => self.rate.max(2.0 * rate),
+            (Finding::AtLeast(rate), _) => self.rate.max(rate),
+        };
+        self.set_rate(rate);
+    }
+
+    fn catch_up(&mut self, now: Instant, call: f64) {
+        if let Some(opened) = self.opens.take_if(|opens| *opens <= now) {
+            self.level = self.level.max(self.need(call));
+            self.level_at = opened;
+        }
+        if self.opens.is_none() {
+            let brim = self.refill.depth.max(call + self.rate * TIMER_SLACK);
+            self.level = brim.min(self.level + self.rate * seconds_between(self.level_at, now));
+        }
+        self.level_at = now;
+    }
+
+    /// The level at which a call may go.
+    fn need(&self, call: f64) -> f64 {
+        let spare = (self.refill.depth - call).max(0.0);
+        let is_trickling = self.search.is_some() && self.opens.is_none();
+        let reserve = if is_trickling { (2.0 * call).max(self.rate * RESERVE) } else { 0.0 };
+        let margin = reserve.min(spare / 8.0) + call * (self.caution() - 1.0);
+        call + margin.min(spare / 2.0)
+    }
+
+    /// What a send is taken to cost, as a multiple of our estimate, when it must not fail.
+    fn caution(&self) -> f64 {
+        if self.unit == Unit::Tokens && self.search.is_some() { TOKEN_DOUBT } else { 1.0 }
+    }
+
+    fn mark(&self, sent: Sent) -> Mark {
+        Mark { at: sent.at, total: self.amount(sent.before) }
+    }
+
+    fn amount(&self, cost: Cost) -> f64 {
+        cost.measured_in(self.unit) as f64
+    }
+
+    fn set_rate(&mut self, rate: f64) {
+        if !rate.is_nan() {
+            self.rate = rate.clamp(LOWEST_RATE, HIGHEST_RATE);
+        }
+    }
+}

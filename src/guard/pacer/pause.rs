@@ -1,0 +1,96 @@
+//! The wait that a whole scope shares after a throttle, and the gradual release that ends it.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Sent;
+use crate::guard::Blocked;
+
+/// With no hint a pause starts short, as most limits free up within moments, and doubles for as
+/// long as the first call after it is refused.
+const SHORTEST_GUESS: Duration = Duration::from_millis(50);
+const LONGEST_GUESS: Duration = Duration::from_secs(4);
+
+/// A bucket has room long before it is full, so a long refill gets an early look first.
+const LONG_REFILL: Duration = Duration::from_secs(10);
+const FIRST_LOOK: Duration = Duration::from_secs(2);
+
+/// The gap after the first call that is released. Each next one is a fifth shorter.
+const FIRST_GAP: Duration = Duration::from_millis(20);
+const LAST_GAP: Duration = Duration::from_millis(1);
+
+/// What a refusal says about how long to wait, best first.
+#[derive(Clone, Copy)]
+pub struct Clues {
+    pub asked: Option<Duration>,
+    /// The time until a spent limit is full again.
+    pub refill: Option<Duration>,
+    /// The time between calls at the present pace.
+    pub gap: Duration,
+}
+
+#[derive(Debug)]
+pub struct Pause {
+    until: Instant,
+    guess: Duration,
+    next_release: Instant,
+    gap: Duration,
+    /// The serial of the first call sent since the last refusal that was news.
+    scout: Option<u64>,
+    /// The last scout was refused.
+    is_dry: bool,
+}
+
+impl Pause {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            until: now,
+            guess: SHORTEST_GUESS,
+            next_release: now,
+            gap: FIRST_GAP,
+            scout: None,
+            is_dry: false,
+        }
+    }
+
+    pub fn until(&self) -> Instant {
+        self.until
+    }
+
+    /// Returns false for a straggler: a call that was sent before a pause which is already over.
+    pub fn refused(&mut self, now: Instant, sent: Sent, clues: Clues, max_wait: Duration) -> bool {
+        let is_straggler = self.scout.is_some_and(|scout| sent.serial < scout);
+        if is_straggler && clues.asked.is_none() {
+            return false;
+        }
+        if let Some(scout) = self.scout.take_if(|_| !is_straggler) {
+            self.is_dry = sent.serial == scout;
+            self.guess = if self.is_dry { self.guess * 2 } else { clues.gap.max(self.guess / 2) };
+            self.guess = self.guess.clamp(SHORTEST_GUESS, LONGEST_GUESS);
+        }
+        let look_early =
+            |refill| if refill > LONG_REFILL && !self.is_dry { FIRST_LOOK } else { refill };
+        let wait = clues.asked.or(clues.refill.map(look_early)).unwrap_or(self.guess).min(max_wait);
+        self.extend(now + super::seconds(wait.as_secs_f64()));
+        !is_straggler
+    }
+
+    pub fn extend(&mut self, until: Instant) {
+        self.until = self.until.max(until);
+        self.next_release = self.until;
+        self.gap = FIRST_GAP;
+    }
+
+    pub fn check(&self, now: Instant) -> Result<(), Blocked> {
+        if now < self.next_release { Err(Blocked::Until(self.next_release)) } else { Ok(()) }
+    }
+
+    pub fn release(&mut self, sent: Sent) {
+        self.scout.get_or_insert(sent.serial);
+        if self.gap >= LAST_GAP {
+            self.next_release = sent.at + self.gap;
+            self.gap = self.gap * 4 / 5;
+        }
+    }
+}

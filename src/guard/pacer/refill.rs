@@ -1,0 +1,183 @@
+//! Works out from a run of limit headers how a limit refills.
+//!
+//! Only `remaining` means the same everywhere. `limit` may be the burst, or the figure for a
+//! second or a minute. `reset` may be exact, rounded up, constant, or the time to the next call.
+//! So `reset` gives a first guess, which yields to what `remaining` is seen to do.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::seconds_between;
+
+/// How far the time of a send may be from its arrival, in seconds.
+const JITTER: f64 = 0.004;
+/// A measurement starts afresh after this many seconds and calls, to follow a limit that moves.
+const SPAN: f64 = 0.5;
+const SPAN_CALLS: f64 = 16.0;
+/// For how many windows one refusal is evidence that there are windows.
+const WINDOWS_PER_REFUSAL: u8 = 10;
+const SECOND: Duration = Duration::from_secs(1);
+
+/// What one accepted call was told, in the unit of the limit.
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    pub sent: Instant,
+    /// Seconds from the send to the answer.
+    pub age: f64,
+    pub call: f64,
+    /// Whether `call` is only our estimate of what the provider counted.
+    pub is_estimate: bool,
+    /// The scope's total, this call included.
+    pub total: f64,
+    pub remaining: f64,
+    /// How far `remaining` may be off because calls overtook each other.
+    pub doubt: f64,
+    pub reset: Option<Duration>,
+}
+
+/// What the readings say of the rate, per second.
+pub enum Finding {
+    AtLeast(f64),
+    /// Room is short, and there is only `reset` to go by.
+    Guess(f64),
+    Known(f64),
+}
+
+#[derive(Debug, Default)]
+pub struct Refill {
+    /// The most that the limit was seen to hold.
+    pub depth: f64,
+    last: Option<Reading>,
+    /// Where the current measurement began.
+    start: Option<Reading>,
+    is_measured: bool,
+    /// Room was seen to come back bit by bit, which a fixed window never does.
+    trickles: bool,
+    /// The `reset` when `remaining` last stopped falling.
+    crest: Option<Duration>,
+    /// The longest `reset` with one call's worth used. In a bucket, it grows with the use.
+    reset_of_one: Option<Duration>,
+    longest_reset: Option<Duration>,
+    was_window: bool,
+    presumed_windows: u8,
+}
+
+impl Refill {
+    pub fn is_measured(&self) -> bool {
+        self.is_measured
+    }
+
+    /// The length of the window, if nothing will come back before the last reading's `reset`.
+    ///
+    /// The sign of a window is a `reset` that does not grow as `remaining` falls. One of just a
+    /// second is no sign, since it may be rounded up.
+    pub fn window(&self) -> Option<Duration> {
+        let window =
+            self.crest.filter(|crest| !crest.is_zero() && !self.trickles && !self.reset_grows())?;
+        let last = self.last?;
+        let is_telling = window != SECOND || self.presumed_windows > 0;
+        let has_fallen = self.depth - last.remaining > last.call;
+        (is_telling && has_fallen && last.reset <= Some(window)).then_some(window)
+    }
+
+    /// Takes in a refusal. It shows a window if a bucket would have had room again by then.
+    pub fn refused(&mut self, sent: Instant, total: f64) {
+        let Some(last) = self.last.filter(|last| last.remaining < last.call) else { return };
+        let promised = self.depth * seconds_between(last.sent, sent) / last.reset_seconds();
+        if self.depth >= 3.0 * last.call && promised >= total - last.total + 0.9 * last.call {
+            self.presumed_windows = WINDOWS_PER_REFUSAL;
+        }
+    }
+
+    /// Takes in the next reading in the order sent, while calls are paced at `rate`, if at all.
+    pub fn read(&mut self, reading: Reading, rate: Option<f64>) -> Finding {
+        let Reading { call, remaining, .. } = reading;
+        let is_full = remaining + 1.5 * call >= 0.9 * self.depth;
+        let is_short = !is_full && remaining < self.depth / 3.0;
+
+        let start = *self.start.get_or_insert(reading);
+        let span = seconds_between(start.sent, reading.sent);
+        let supplied = remaining - start.remaining + reading.total - start.total;
+        let error = call + reading.doubt.max(start.doubt);
+        let at_least = (supplied - error) / (span + JITTER);
+        // A full bucket spills, and what spilled would be missing from the measurement.
+        if is_full || span > SPAN && supplied.abs() > SPAN_CALLS * call {
+            self.start = Some(reading);
+        }
+        let has_held_up = self.note_shape(reading);
+        self.trickles |= has_held_up && is_short && supplied >= error;
+
+        let is_telling = self.depth >= 4.0 * call && supplied >= 3.0 * error && span > JITTER;
+        if let Some(window) = self.window() {
+            self.was_window = true;
+            let rate = self.depth / window.max(SECOND).as_secs_f64();
+            // A shorter one may be a second's window caught late, or the time to the next call.
+            if window >= SECOND { Finding::Known(rate) } else { Finding::AtLeast(rate) }
+        } else if self.trickles && is_short && is_telling {
+            self.is_measured = true;
+            // A sliding window only gives back what was sent, so room to spare must be tried.
+            let spare = (remaining - self.depth / 8.0 - call).max(0.0);
+            let at_most =
+                (supplied + error) / (span - JITTER) + spare / (2.0 * reading.age).max(1.0);
+            Finding::Known(rate.unwrap_or(supplied / span).max(at_least).min(at_most))
+        } else if self.is_measured {
+            Finding::AtLeast(at_least)
+        } else if let Some(finding) = self.implied_by_reset(reading, at_least, rate) {
+            finding
+        } else if is_short || self.depth < 2.0 * call {
+            let reset = reading.reset_seconds();
+            let reset = if self.reset_grows() { reset } else { reset.max(1.0) };
+            Finding::Guess((self.depth - remaining) / reset)
+        } else {
+            Finding::AtLeast(at_least.max(self.depth / reading.reset_seconds().max(1.0)))
+        }
+    }
+
+    /// Follows what `reset` does as the limit is used. Returns whether `remaining` has held up.
+    fn note_shape(&mut self, reading: Reading) -> bool {
+        let before = self.last.replace(reading).map_or(0.0, |last| last.remaining);
+        let has_held_up = reading.remaining >= before;
+        if has_held_up {
+            self.crest = reading.reset;
+            if before < self.depth / 3.0 {
+                self.presumed_windows = self.presumed_windows.saturating_sub(1);
+            }
+        }
+        if self.depth - reading.remaining <= reading.call {
+            self.reset_of_one = self.reset_of_one.max(reading.reset);
+        }
+        self.longest_reset = self.longest_reset.max(reading.reset);
+        has_held_up
+    }
+
+    fn reset_grows(&self) -> bool {
+        self.reset_of_one.is_some_and(|one| self.longest_reset > Some(one.saturating_mul(3)))
+    }
+
+    /// The rate of a bucket whose `reset` is the time to refill, allowing for rounding in both.
+    fn implied_by_reset(&self, reading: Reading, least: f64, rate: Option<f64>) -> Option<Finding> {
+        let (used, reset) = (self.depth - reading.remaining, reading.reset_seconds());
+        let is_exact = reset.fract() != 0.0;
+        let is_bucket = self.reset_grows() || is_exact && used == reading.call;
+        let shortest = if is_exact { reset } else { reset - 1.0 };
+        if !is_bucket || self.was_window || reading.is_estimate || shortest <= 0.0 {
+            return None;
+        }
+        let lowest = ((used - reading.call) / reset).max(least);
+        let highest = (0.97 * used / shortest).max(lowest);
+        Some(match rate {
+            _ if lowest > 0.8 * highest => Finding::Known(highest),
+            Some(rate) if rate >= highest => Finding::Known(highest),
+            Some(_) => Finding::AtLeast(lowest),
+            None => Finding::AtLeast(highest),
+        })
+    }
+}
+
+impl Reading {
+    /// A second, where the headers do not say.
+    fn reset_seconds(&self) -> f64 {
+        self.reset.filter(|reset| !reset.is_zero()).unwrap_or(SECOND).as_secs_f64()
+    }
+}

@@ -1,0 +1,232 @@
+//! Finds a rate from the refusals alone.
+//!
+//! A refusal shows that the provider's bucket was empty, so what it accepted before then puts a
+//! floor under its rate. Sending resumes just below that floor and speeds up: quickly while the
+//! floor keeps moving, and slowly once it holds still, the more so when a refusal costs a long
+//! pause. Only sending advances the search, so an idle spell loosens nothing.
+
+use std::{f64::consts::LN_2, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{MEMORY, seconds_between};
+
+/// With no floor yet, the rate doubles this often, in seconds.
+const FASTEST_DOUBLING: f64 = 0.2;
+/// The share of the floor at which sending resumes.
+const MARGIN: f64 = 0.97;
+/// A settled search spends about this many pauses' worth of time below the floor.
+const PAUSES_PER_PLATEAU: f64 = 8.0;
+/// And at least this many calls, or at a slow rate as many seconds as pauses.
+const CALLS_PER_PLATEAU: f64 = 20.0;
+/// In seconds. It bounds how long a raised limit goes unnoticed.
+const LONGEST_PLATEAU: f64 = 20.0;
+/// A lone refusal may be a stray. It is kept just long enough for the refused calls to return.
+const SHORT_MEMORY: Duration = Duration::from_secs(3);
+const TRAIL: usize = 32;
+
+/// The scope's total at a moment, in the unit of the limit.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub at: Instant,
+    pub total: f64,
+}
+
+/// A refusal, in the unit of the limit.
+pub struct Dry {
+    pub mark: Mark,
+    pub call: f64,
+    /// The most that the bucket is thought to hold.
+    pub depth: f64,
+    /// Seconds until the refusal came back, and until the pause ended.
+    pub delay: f64,
+    pub pause: f64,
+}
+
+#[derive(Debug)]
+pub struct Search {
+    /// Seconds of sending at full pace since the rate was last set.
+    progress: f64,
+    /// The seconds for which the rate barely rises, and the doubling time that it then tends to.
+    plateau: f64,
+    doubling: f64,
+    floor: f64,
+    /// The floors in a row that agreed with the one before.
+    agreed: u32,
+    depth: f64,
+    /// Seconds, as is the length of the window if the limit seems to be one.
+    last_pause: f64,
+    window: Option<f64>,
+    last_dry: Option<Mark>,
+    /// Where the run of accepted calls that ended there began.
+    run_began: Option<Mark>,
+    /// The rate that the last refusal led to.
+    resumed_at: f64,
+    /// Sends since then: all of the latest, and ever fewer of the older ones.
+    trail: Vec<Mark>,
+    last_needed: Instant,
+}
+
+impl Search {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            progress: 0.0,
+            plateau: 0.0,
+            doubling: FASTEST_DOUBLING,
+            floor: 0.0,
+            agreed: 0,
+            depth: f64::INFINITY,
+            last_pause: 0.0,
+            window: None,
+            last_dry: None,
+            run_began: None,
+            resumed_at: 0.0,
+            trail: Vec::new(),
+            last_needed: now,
+        }
+    }
+
+    pub fn needed(&mut self, until: Instant) {
+        self.last_needed = self.last_needed.max(until);
+    }
+
+    pub fn is_over(&self, now: Instant) -> bool {
+        now.duration_since(self.last_needed) > if self.floor > 0.0 { MEMORY } else { SHORT_MEMORY }
+    }
+
+    /// The headers have just shown the rate, so there is nothing to look for.
+    pub fn confirm(&mut self) {
+        self.progress = 0.0;
+        self.plateau = self.plateau.max(2.0);
+        self.doubling = self.doubling.max(1.0);
+    }
+
+    /// Notes a send, and returns the rate for the next.
+    pub fn advance(&mut self, mark: Mark, call: f64, rate: f64) -> f64 {
+        self.record(mark);
+        let step = call / rate;
+        self.progress += step;
+        let doublings_per_second = if self.progress < self.plateau {
+            -2.0 * MARGIN.log2() / self.plateau
+        } else if self.plateau > 0.0 {
+            let past = (self.progress - self.plateau) / self.doubling;
+            (0.1 + past / 2.0).min(2.0) / self.doubling
+        } else {
+            1.0 / self.doubling
+        };
+        // A long stride would leave the next floor far below the limit.
+        let longest_stride = if self.last_dry.is_some() { 1.35 } else { 2.0 };
+        rate * (1.0 + step * doublings_per_second * LN_2).min(longest_stride)
+    }
+
+    /// Takes in a refusal that came at `rate`, and returns the rate to resume at.
+    pub fn ran_dry(&mut self, dry: &Dry, rate: f64) -> f64 {
+        self.depth = self.depth.min(dry.depth.max(dry.call));
+        match self.last_dry {
+            None => self.begin(dry, rate),
+            Some(last) if dry.mark.total <= last.total => self.stay_dry(last, dry, rate),
+            Some(last) => self.settle(last, dry, rate),
+        }
+        self.last_pause = dry.pause;
+        self.trail.clear();
+        self.progress = 0.0;
+        self.doubling = FASTEST_DOUBLING.max(2.0 * dry.delay).max(self.plateau / 4.0);
+        self.resumed_at
+    }
+
+    fn begin(&mut self, dry: &Dry, rate: f64) {
+        let floor = self.floor_from_full(dry.mark);
+        self.resumed_at = if floor > 0.0 { floor.min(rate) } else { rate };
+        self.last_dry = Some(dry.mark);
+        self.run_began = Some(Mark { total: dry.mark.total - self.depth, ..dry.mark });
+    }
+
+    /// Nothing has been accepted since `last`, which spreads the run before it over more time.
+    fn stay_dry(&mut self, last: Mark, dry: &Dry, rate: f64) {
+        let spread = self.run_began.map_or(rate, |began| began.rate_until(dry.mark, 0.0));
+        self.resumed_at = rate.min(spread);
+        let spell = seconds_between(last.at, dry.mark.at) + dry.pause;
+        self.plateau = self.plateau.max(PAUSES_PER_PLATEAU / 2.0 * spell.min(1.0));
+    }
+
+    fn settle(&mut self, last: Mark, dry: &Dry, rate: f64) {
+        let accepted = dry.mark.total - last.total;
+        let span = seconds_between(last.at, dry.mark.at) + 0.001;
+        // Some of the pause's refill may have spilled, so only half of the pause counts.
+        let from_empty = accepted / (span - dry.pause.min(span) / 2.0);
+        let from_full = self.floor_from_full(dry.mark);
+        let is_tight = from_full >= accepted / span;
+        let mut floor = from_empty.max(from_full);
+        if !is_tight && self.plateau > 0.0 && self.progress > self.plateau {
+            // The plateau held, so the limit lies between it and here.
+            floor = floor.max(self.resumed_at * (rate / self.resumed_at).powf(0.2));
+        }
+        if let Some(window_rate) = self.window_rate(accepted, span, dry, rate) {
+            (floor, self.floor, self.agreed) = (window_rate, window_rate, 2);
+        }
+        self.agreed =
+            if (floor / self.floor - 1.0).abs() < 0.2 { self.agreed.min(2) + 1 } else { 0 };
+        self.floor = floor;
+        self.resumed_at = floor.min(rate) * MARGIN;
+        self.last_dry = Some(dry.mark);
+        if accepted >= 4.0 * dry.call {
+            self.run_began = Some(last);
+        }
+
+        let says_little = accepted <= self.depth && accepted < 4.0 * dry.call;
+        let trust = match self.agreed {
+            0 | 1 if says_little => 0.0,
+            0 if is_tight => 0.75,
+            0 => 0.25,
+            1 if !is_tight => 0.5,
+            _ => 1.0,
+        };
+        let calls = CALLS_PER_PLATEAU * dry.call / self.resumed_at;
+        let pauses = PAUSES_PER_PLATEAU * dry.pause;
+        self.plateau = trust * pauses.max(calls.min(PAUSES_PER_PLATEAU)).min(LONGEST_PLATEAU);
+    }
+
+    /// A run that is exactly one or two depths long, however long it took, had no refill during
+    /// it and all of it during the pause. That is a window, and the pause asked is its length.
+    fn window_rate(&mut self, accepted: f64, span: f64, dry: &Dry, rate: f64) -> Option<f64> {
+        let running = (span - self.last_pause).max(0.001);
+        let is_whole = |depths: f64| (accepted / depths - self.depth).abs() <= 0.02 * self.depth;
+        let window = self.last_pause.max(dry.pause);
+        if (is_whole(1.0) || is_whole(2.0)) && self.depth >= 3.0 * dry.call && window >= 1.0 {
+            let longer = self.window.map_or(window, |known| known.max(window));
+            self.window = Some(longer);
+        }
+        let average = self.depth / self.window?;
+        let still_fits = rate >= average && accepted <= average * running + 2.0 * self.depth;
+        self.window = self.window.filter(|_| still_fits);
+        still_fits.then_some(average)
+    }
+
+    fn record(&mut self, mark: Mark) {
+        if self.trail.len() == TRAIL {
+            // The send that matters least is the one whose neighbours are closest, for its age.
+            let worth = |index: usize| {
+                let (before, after) = (self.trail[index - 1].total, self.trail[index + 1].total);
+                (after - before) / (mark.total - before)
+            };
+            let least = (1..TRAIL - 1).min_by(|&a, &b| worth(a).total_cmp(&worth(b)));
+            self.trail.remove(least.unwrap_or(0));
+        }
+        self.trail.push(mark);
+    }
+
+    /// The lowest rate at which a bucket could have supplied the sends since the last refusal,
+    /// even if it was full when any one of them went.
+    fn floor_from_full(&self, dry: Mark) -> f64 {
+        let accepted = &self.trail[..self.trail.partition_point(|send| send.total < dry.total)];
+        let Some(last) = accepted.last() else { return 0.0 };
+        let end = Mark { at: last.at, total: dry.total };
+        accepted.iter().map(|send| send.rate_until(end, self.depth)).fold(0.0, f64::max)
+    }
+}
+
+impl Mark {
+    fn rate_until(self, end: Self, stored: f64) -> f64 {
+        (end.total - self.total - stored) / (seconds_between(self.at, end.at) + 0.001)
+    }
+}

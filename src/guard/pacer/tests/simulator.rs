@@ -1,0 +1,245 @@
+//! Plays a load through a waiting line and a pacer against a simulated provider.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::{
+    policy,
+    provider::{CALL_TOKENS, Limiter, Provider},
+};
+use crate::guard::{Allowance, Blocked, Cost, Meter, Pacer, Sent};
+
+const ATTEMPTS: u32 = 3;
+const MAX_WAIT: f64 = 30.0;
+/// A send reaches the provider within this time, so close ones may swap.
+const WIRE: f64 = 0.0005;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    pub calls: usize,
+    /// They arrive at random within this many seconds.
+    pub over: f64,
+    /// A refused call's own first wait.
+    pub backoff: f64,
+}
+
+#[derive(Debug, Default)]
+pub struct Outcome {
+    pub failed: usize,
+    pub refusals: usize,
+    /// When the provider accepted its last call.
+    pub seconds: f64,
+    /// The longest that a call stood in line.
+    pub longest_wait: f64,
+}
+
+enum Event {
+    Join(usize),
+    Wake,
+    Reach(usize, Sent),
+    Reply(usize, Sent, Option<Allowance>),
+    Refuse(usize, Sent, Option<Duration>, Option<Allowance>),
+    Rival,
+}
+
+struct Call {
+    arrived: f64,
+    joined: f64,
+    size: f64,
+    sends: u32,
+}
+
+struct Simulator {
+    provider: Provider,
+    load: Load,
+    limiter: Limiter,
+    /// None plays a sender that knows the provider's state, and so is never refused.
+    pacer: Option<Pacer>,
+    rng: fastrand::Rng,
+    start: Instant,
+    calls: Vec<Call>,
+    line: BTreeSet<usize>,
+    events: BTreeMap<(u64, usize), Event>,
+    scheduled: usize,
+    wake_at: f64,
+    open: usize,
+    outcome: Outcome,
+}
+
+pub fn play(provider: Provider, load: Load, seed: u64) -> Outcome {
+    Simulator::new(provider, load, seed, Some(Pacer::default())).run()
+}
+
+/// The best that any pacer could do without taking from the other consumer.
+pub fn play_ideal(provider: Provider, load: Load, seed: u64) -> Outcome {
+    let rate = provider.rate * (1.0 - provider.rival);
+    Simulator::new(Provider { rate, rival: 0.0, ..provider }, load, seed, None).run()
+}
+
+impl Simulator {
+    fn new(provider: Provider, load: Load, seed: u64, pacer: Option<Pacer>) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut calls: Vec<_> = (0..load.calls)
+            .map(|_| {
+                let arrived = rng.f64() * load.over;
+                let size = if provider.tokens.is_some() { 0.25 + 1.5 * rng.f64() } else { 1.0 };
+                Call { arrived, joined: arrived, size, sends: 0 }
+            })
+            .collect();
+        calls.sort_by(|a, b| a.arrived.total_cmp(&b.arrived));
+        Self {
+            provider,
+            load,
+            limiter: Limiter::new(provider),
+            pacer,
+            rng,
+            start: Instant::now(),
+            calls,
+            line: BTreeSet::new(),
+            events: BTreeMap::new(),
+            scheduled: 0,
+            wake_at: 0.0,
+            open: load.calls,
+            outcome: Outcome::default(),
+        }
+    }
+
+    fn run(mut self) -> Outcome {
+        for call in 0..self.calls.len() {
+            self.schedule(self.calls[call].arrived, Event::Join(call));
+        }
+        if self.provider.rival > 0.0 {
+            self.schedule(0.0, Event::Rival);
+        }
+        while self.open > 0 {
+            let ((nanos, _), event) = self.events.pop_first().expect("the line is stuck");
+            let now = nanos as f64 / 1e9;
+            self.limiter.advance(now);
+            self.handle(now, event);
+            self.serve_line(now);
+        }
+        self.outcome
+    }
+
+    fn schedule(&mut self, at: f64, event: Event) {
+        self.scheduled += 1;
+        self.events.insert(((at * 1e9).ceil() as u64, self.scheduled), event);
+    }
+
+    fn instant(&self, seconds: f64) -> Instant {
+        self.start + Duration::from_secs_f64(seconds)
+    }
+
+    fn handle(&mut self, now: f64, event: Event) {
+        let instant = self.instant(now);
+        match event {
+            Event::Wake => {}
+            Event::Join(call) => {
+                self.calls[call].joined = now;
+                self.line.insert(call);
+            }
+            Event::Rival => {
+                self.limiter.admit(1.0);
+                let gap = (0.5 + self.rng.f64()) / (self.provider.rival * self.provider.rate);
+                self.schedule(now + gap, Event::Rival);
+            }
+            Event::Reach(call, sent) if self.limiter.admit(self.calls[call].size) => {
+                self.accept(now, call, sent);
+            }
+            Event::Reach(call, sent) => {
+                let allowance = self.limiter.allowance();
+                let hint = self.limiter.retry_after(self.calls[call].size);
+                self.schedule(now + WIRE, Event::Refuse(call, sent, hint, allowance));
+            }
+            Event::Reply(call, sent, on_arrival) => {
+                self.open -= 1;
+                self.limiter.complete(self.calls[call].size);
+                let on_reply = self.provider.headers.is_some_and(|it| it.stamped_on_reply);
+                let allowance = if on_reply { self.limiter.allowance() } else { on_arrival };
+                if let Some(pacer) = &mut self.pacer {
+                    pacer.answered(instant, sent, allowance.as_slice());
+                    pacer.finished(instant, sent);
+                }
+            }
+            Event::Refuse(call, sent, hint, allowance) => {
+                let pacer = self.pacer.as_mut().unwrap();
+                pacer.throttled(instant, sent, hint, allowance.as_slice(), &policy());
+                pacer.finished(instant, sent);
+                self.outcome.refusals += 1;
+                let spent = allowance.filter(|allowance| allowance.remaining == 0);
+                self.retry(now, call, hint.or(spent.and_then(|allowance| allowance.reset)));
+            }
+        }
+    }
+
+    fn accept(&mut self, now: f64, call: usize, sent: Sent) {
+        self.outcome.seconds = now;
+        let spread = self.provider.spread * (2.0 * self.rng.f64() - 1.0);
+        let reply_at = now + self.provider.latency * (1.0 + spread) + WIRE;
+        self.schedule(reply_at, Event::Reply(call, sent, self.limiter.allowance()));
+    }
+
+    fn retry(&mut self, now: f64, call: usize, hint: Option<Duration>) {
+        let sends = self.calls[call].sends;
+        let backoff = self.load.backoff * f64::from(sends) * (0.75 + self.rng.f64() / 2.0);
+        let wait = hint.map_or(backoff, |hint| hint.as_secs_f64());
+        if sends == ATTEMPTS || wait > MAX_WAIT {
+            self.fail();
+        } else {
+            self.schedule(now + wait, Event::Join(call));
+        }
+    }
+
+    fn fail(&mut self) {
+        self.open -= 1;
+        self.outcome.failed += 1;
+    }
+
+    fn serve_line(&mut self, now: f64) {
+        let instant = self.instant(now);
+        while let Some(&call) = self.line.first() {
+            let Call { joined, size, .. } = self.calls[call];
+            if now > joined + MAX_WAIT {
+                self.line.pop_first();
+                self.fail();
+                continue;
+            }
+            let cost = Cost::of_call((size * CALL_TOKENS) as u32);
+            let taken = match &mut self.pacer {
+                Some(pacer) => pacer.take(instant, cost),
+                None if self.limiter.admit(size) => Pacer::default().take(instant, cost),
+                None => Err(Blocked::Until(instant + Duration::from_millis(1))),
+            };
+            match taken {
+                Ok(sent) => self.send(now, call, sent),
+                Err(Blocked::ForChange) => return,
+                Err(Blocked::Until(at)) => {
+                    assert!(at > instant, "a wait that is already over would spin");
+                    // Timers tick in whole milliseconds.
+                    let at = ((at - self.start).as_secs_f64() * 1000.0).ceil() / 1000.0 + 1e-5;
+                    if at < self.wake_at || self.wake_at <= now {
+                        self.wake_at = at;
+                        self.schedule(at + 1e-6, Event::Wake);
+                    }
+                    return;
+                }
+            }
+        }
+    }
+
+    fn send(&mut self, now: f64, call: usize, sent: Sent) {
+        self.line.pop_first();
+        self.calls[call].sends += 1;
+        self.outcome.longest_wait = self.outcome.longest_wait.max(now - self.calls[call].joined);
+        if self.pacer.is_some() {
+            let reached = now + WIRE * self.rng.f64();
+            self.schedule(reached, Event::Reach(call, sent));
+        } else {
+            self.accept(now, call, sent);
+        }
+    }
+}
