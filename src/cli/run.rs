@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 use crate::{
     admin,
     server::{Reloader, Server, Signals},
-    telemetry::log::Log,
+    telemetry::{Exporters, log::Log, panics},
 };
 
 #[derive(clap::Args)]
@@ -17,6 +17,8 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let (reloader, policy) = Reloader::load(args.path.clone())?;
     let log = Log::install(policy.log.level)?;
+    panics::report_to(Arc::clone(&log));
+    let exporters = Exporters::start(policy.sentry_dsn.as_ref())?;
     // Each open call holds two descriptors, and the usual soft limit is 1,024.
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!(message = "cannot raise the limit on open files", cause = %error);
@@ -32,6 +34,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         Ok(())
     });
     runtime.shutdown_background();
+    drop(exporters);
     log.flush();
     result
 }

@@ -1,6 +1,6 @@
 //! Refusals that the provider would only repeat, kept in bounded memory.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use quick_cache::{Weighter, sync::Cache};
 use tokio::time::Instant;
@@ -68,14 +68,18 @@ impl Memory {
 
     /// Forgets all of one upstream's refusals, and says how many were being answered locally.
     pub fn forget(&self, upstream: &str, now: Instant) -> usize {
-        let count = self.count(upstream, now);
+        let count = self.counts(now).get(upstream).copied().unwrap_or(0);
         self.entries.retain(|_, entry| &*entry.upstream != upstream);
         count
     }
 
-    pub fn count(&self, upstream: &str, now: Instant) -> usize {
-        let answers = |entry: &Entry| entry.answer.is_some() && now < entry.until;
-        self.entries.iter().filter(|(_, e)| &*e.upstream == upstream && answers(e)).count()
+    /// The refusals that are being answered locally, by upstream.
+    pub fn counts(&self, now: Instant) -> HashMap<Arc<str>, usize> {
+        let mut counts = HashMap::new();
+        for (_, entry) in self.entries.iter().filter(|(_, e)| e.answer.is_some() && now < e.until) {
+            *counts.entry(Arc::clone(&entry.upstream)).or_default() += 1;
+        }
+        counts
     }
 
     fn live(&self, key: Digest, now: Instant) -> Option<Arc<Entry>> {

@@ -38,6 +38,13 @@ pub enum Class {
     Critical,
 }
 
+impl Class {
+    /// Whether operators count it as a failure. The other refusals are true answers.
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Transient | Self::Throttled | Self::Critical)
+    }
+}
+
 #[derive(Debug)]
 pub struct Rule {
     pub name: Arc<str>,

@@ -9,10 +9,11 @@ use http::{
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{LiveRoute, Payload, Priority, Proxy, headers, tunnel::Upgrade};
+use super::{LiveRoute, Payload, Priority, Proxy, headers, report, tunnel::Upgrade};
 use crate::{
     classify::{self, Digest, RequestView},
     policy::{Effect, Handler},
+    telemetry::trace::Trace,
     upstream::{Pool, RequestBody},
 };
 
@@ -39,6 +40,7 @@ pub struct Call {
     pub abandoned: Option<CancellationToken>,
     pub(super) upgrade: Option<Box<Upgrade>>,
     pub(super) pool: Arc<Pool>,
+    pub(super) trace: Option<Arc<Trace>>,
 }
 
 impl Call {
@@ -53,6 +55,8 @@ impl Call {
         payload: Payload,
     ) -> Self {
         let id = headers::ensure_correlation_id(&mut headers);
+        let trace =
+            Trace::begin(&mut headers).inspect(|it| report::began(it, &route, &method, &id));
         let made_key = route.policy.idempotency.as_ref().and_then(|keys| {
             let wanted = keys.handled_by == Handler::Upstream
                 && route.policy.effect_of(&method) == Effect::Write
@@ -81,6 +85,7 @@ impl Call {
             abandoned: None,
             upgrade: None,
             pool,
+            trace,
         }
     }
 
@@ -170,6 +175,9 @@ impl Call {
             headers.insert(name, value.clone());
         }
         self.payload.frame(headers);
+        if let Some(trace) = &self.trace {
+            trace.propagate(headers);
+        }
         if self.upgrade.is_some() {
             headers::set_websocket_upgrade(headers);
         }

@@ -22,12 +22,14 @@ use super::{
 use crate::{
     classify::{EventScanner, Verdict},
     policy::Class,
+    telemetry::trace::Trace,
     upstream::{ResponseBody, SendError},
 };
 
 pub struct Flow {
     route: Arc<LiveRoute>,
     id: HeaderValue,
+    trace: Option<Arc<Trace>>,
     state: State,
     /// Read ahead to classify the answer, and not yet passed on.
     held: Vec<u8>,
@@ -79,6 +81,7 @@ impl Flow {
         Box::new(Self {
             route: Arc::clone(&call.route),
             id: call.id.clone(),
+            trace: call.trace.clone(),
             state: State::Open(source),
             held: start.to_vec(),
             events,
@@ -276,7 +279,7 @@ impl Flow {
             (None, None) => Class::Success,
         };
         if let Some(OpenAttempt { number, mut standing, .. }) = self.attempt.take() {
-            report::body_ended(&self.route, &self.id, number, failure, cut);
+            report::body_ended(&self.route, &self.id, self.trace.as_deref(), number, failure, cut);
             standing.record(class, failure.and_then(|verdict| verdict.rule.as_deref()), false);
         }
         for route in self.counts_for.drain(..) {

@@ -64,6 +64,8 @@ pub struct FailedAttempt {
     pub status: Option<StatusCode>,
     /// The rule's name, or else `status_503`, `timeout` and the like.
     pub kind: Cow<'static, str>,
+    pub cause: Option<String>,
+    pub request_id: Option<String>,
 }
 
 impl Outcome {

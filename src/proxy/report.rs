@@ -1,9 +1,13 @@
-//! Tells metrics and the log what happened. Nothing here may carry a path, a query, a body,
-//! a credential or a provider's message: those hold phone numbers and keys.
+//! Tells metrics, the log, traces and the status page what happened. Nothing here may carry a path,
+//! a query, a body, a credential or a provider's message: those hold phone numbers and keys.
 
-use std::{sync::Arc, time::Duration};
+mod failures;
+mod spans;
+
+use std::time::Duration;
 
 use http::HeaderValue;
+pub use spans::began;
 use tracing::Level;
 
 use super::{Body, Call, LiveRoute, Outcome, Refusal, attempt::Attempt};
@@ -11,6 +15,7 @@ use crate::{
     classify::Verdict,
     guard::Change,
     policy::{Class, Rule},
+    telemetry::{sentry, trace::Trace},
     upstream::SendError,
 };
 
@@ -32,15 +37,34 @@ fn text(value: &HeaderValue) -> Option<&str> {
     value.to_str().ok().filter(|text| text.len() <= LONGEST_ID)
 }
 
+/// The provider's own id for an attempt.
+pub fn request_id<'a>(call: &Call, attempt: &'a Attempt) -> Option<&'a str> {
+    let headers = attempt.result.as_ref().ok()?.headers();
+    text(call.route.policy.dialect.request_id_from.iter().find_map(|name| headers.get(name))?)
+}
+
+pub fn sending(call: &Call, earlier_sends: u32) {
+    if let Some(trace) = &call.trace {
+        spans::sending(trace, call, earlier_sends);
+    }
+}
+
+/// For an attempt whose body is still arriving. [`body_ended`] follows.
+pub fn head_arrived(call: &Call, attempt: &Attempt) {
+    if let Some(trace) = &call.trace {
+        spans::head_arrived(trace, call, attempt);
+    }
+}
+
 pub fn attempted(call: &Call, number: u32, attempt: &Attempt, next_delay: Option<Duration>) {
     let (route, verdict) = (&call.route, &attempt.verdict);
     let is_plain_success = verdict.class == Class::Success && verdict.rule.is_none();
     let kind = (!is_plain_success).then(|| attempt.kind());
     route.count_attempt(verdict.class, kind.as_deref());
-    let request_id = || {
-        let headers = attempt.result.as_ref().ok()?.headers();
-        text(route.policy.dialect.request_id_from.iter().find_map(|name| headers.get(name))?)
-    };
+    if let Some(trace) = &call.trace {
+        spans::head_arrived(trace, call, attempt);
+        spans::attempt_ended(trace, verdict.class, kind.as_deref(), attempt.result.as_ref().err());
+    }
     log_as!(
         verdict.class,
         message =
@@ -53,7 +77,7 @@ pub fn attempted(call: &Call, number: u32, attempt: &Attempt, next_delay: Option
         attempt = number,
         next_delay_ms = next_delay.map(|delay| delay.as_millis() as u64),
         correlation_id = text(&call.id),
-        request_id = request_id(),
+        request_id = request_id(call, attempt),
         user_id = call.user.as_ref().and_then(text),
         cause = attempt.result.as_ref().err().map(|error| &*error.cause),
         injected = attempt.injected.then_some(true),
@@ -65,6 +89,7 @@ pub fn attempted(call: &Call, number: u32, attempt: &Attempt, next_delay: Option
 pub fn body_ended(
     route: &LiveRoute,
     id: &HeaderValue,
+    trace: Option<&Trace>,
     number: u32,
     failure: Option<&Verdict>,
     cut: Option<&SendError>,
@@ -77,6 +102,11 @@ pub fn body_ended(
         (None, None) => (Class::Success, None),
     };
     route.count_attempt(class, kind);
+    trace.inspect(|trace| spans::attempt_ended(trace, class, kind, cut));
+    if let Some(kind) = kind {
+        failures::broke_off(route, id, number, (class, kind), cut);
+        trace.inspect(|trace| spans::broke_off(trace, class, kind));
+    }
     log_as!(
         class,
         message = if kind.is_none() { "attempt succeeded" } else { "answer broke off" },
@@ -101,6 +131,7 @@ pub fn turned_away(route: Option<&LiveRoute>, id: &HeaderValue, refusal: &Refusa
     log_refusal(route, id, None, refusal);
     if let Some(route) = route {
         route.metrics.count_call(refusal.code.class());
+        failures::turned_away(route, id, refusal);
     }
 }
 
@@ -123,8 +154,19 @@ fn log_refusal(
     );
 }
 
+/// For a call or a queued delivery.
+pub fn concluded(call: &Call, outcome: &Outcome) {
+    if outcome.class != Class::Success || !outcome.failed_attempts.is_empty() {
+        failures::ended(call, outcome);
+    }
+    if let Some(trace) = &call.trace {
+        spans::ended(trace, outcome);
+    }
+}
+
 /// Counts a call, or leaves that to its body if it may yet fail.
 pub fn ended(call: &Call, outcome: &mut Outcome) {
+    concluded(call, outcome);
     call.route.metrics.time_call(call.began.elapsed());
     match outcome.result.as_mut().map(|answer| answer.body_mut()) {
         Ok(Body::Flowing(flow)) if outcome.class == Class::Success => flow.count_for(&call.route),
@@ -138,6 +180,7 @@ pub fn breaker_changed(route: &LiveRoute, change: Change) {
         Change::Opened(reason) => {
             route.state.metrics.count_breaker_opened();
             tracing::warn!(message = "breaker opened", upstream, route = name, %reason);
+            sentry::breaker_opened(upstream, name, reason);
         }
         Change::Closed => tracing::info!(message = "breaker closed", upstream, route = name),
     }
@@ -155,11 +198,11 @@ pub fn remembered(call: &Call, rule: &Rule, lasts: Duration) {
 }
 
 /// Counts a caller that leaves before its answer, which is no failure of the provider's.
-pub struct HungUp<'c>(Option<&'c Arc<LiveRoute>>);
+pub struct HungUp<'c>(Option<&'c Call>);
 
 impl<'c> HungUp<'c> {
     pub fn unless_answered(call: &'c Call) -> Self {
-        Self(Some(&call.route))
+        Self(Some(call))
     }
 
     pub fn answered(mut self) {
@@ -169,8 +212,9 @@ impl<'c> HungUp<'c> {
 
 impl Drop for HungUp<'_> {
     fn drop(&mut self) {
-        if let Some(route) = self.0 {
-            route.state.metrics.count_cancelled();
+        if let Some(call) = self.0 {
+            call.route.state.metrics.count_cancelled();
+            failures::caller_left(call);
         }
     }
 }

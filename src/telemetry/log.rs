@@ -24,7 +24,7 @@ use tracing::{
     span,
 };
 
-use super::flood::Flood;
+use super::{flood::Flood, sentry};
 
 const MOST_QUEUED: usize = 4096;
 const LONGEST_FLUSH: Duration = Duration::from_secs(1);
@@ -131,6 +131,9 @@ impl Subscriber for Log {
     }
 
     fn event(&self, event: &Event<'_>) {
+        if *event.metadata().level() == Level::ERROR {
+            sentry::error(|| Record::of(event).fields);
+        }
         let mut kind = KindHasher(std::hash::BuildHasher::build_hasher(
             &foldhash::fast::FixedState::with_seed(0),
         ));

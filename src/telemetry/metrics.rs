@@ -1,7 +1,12 @@
 //! Prometheus metrics. Label values come from the policy or a closed set, never from a request.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
+use parking_lot::Mutex;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, TextEncoder,
     core::Collector,
@@ -11,7 +16,7 @@ use strum::{EnumCount, VariantArray};
 
 use crate::policy::Class;
 
-const DURATION_BUCKETS: [f64; 15] =
+pub const DURATION_BUCKETS: [f64; 15] =
     [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 180.0, 600.0];
 const SHIELD_REASONS: [&str; 5] =
     ["circuit_open", "rate_limited", "overloaded", "memory", "replay"];
@@ -27,9 +32,12 @@ pub struct UpstreamMetrics {
     fallbacks: IntCounterVec,
     cancelled: IntCounter,
     breaker_opened: IntCounter,
+    routes: Mutex<BTreeMap<String, RouteMetrics>>,
+    other_attempts: AtomicU64,
 }
 
 /// The series that a healthy call touches, looked up once.
+#[derive(Clone)]
 pub struct RouteMetrics {
     calls: [IntCounter; Class::COUNT],
     plain_successes: IntCounter,
@@ -89,13 +97,15 @@ impl UpstreamMetrics {
                 "breaker_opened_total",
                 "Times that a breaker opened.",
             ))?,
+            routes: Mutex::default(),
+            other_attempts: 0.into(),
         })
     }
 
     pub fn route(&self, route: &str) -> RouteMetrics {
         let calls =
             |index: usize| self.requests.with_label_values(&[route, Class::VARIANTS[index].into()]);
-        RouteMetrics {
+        let make = || RouteMetrics {
             calls: std::array::from_fn(calls),
             plain_successes: self.attempts.with_label_values(&[
                 route,
@@ -103,11 +113,21 @@ impl UpstreamMetrics {
                 "none",
             ]),
             duration: self.duration.with_label_values(&[route]),
-        }
+        };
+        self.routes.lock().entry(route.into()).or_insert_with(make).clone()
+    }
+
+    /// Rises with every call and attempt, and is far cheaper to read than [`Self::collect`].
+    pub fn activity(&self) -> u64 {
+        let routes = self.routes.lock();
+        let counters = routes.values().flat_map(|it| it.calls.iter().chain([&it.plain_successes]));
+        counters.chain([&self.cancelled]).map(IntCounter::get).sum::<u64>()
+            + self.other_attempts.load(Relaxed)
     }
 
     pub fn count_attempt(&self, route: &str, class: Class, kind: &str) {
         self.attempts.with_label_values(&[route, class.into(), kind]).inc();
+        self.other_attempts.fetch_add(1, Relaxed);
     }
 
     pub fn count_shielded(&self, reason: &'static str) {

@@ -25,6 +25,7 @@ pub async fn until_settled(call: &Call) -> Outcome {
         let next = match admission.admit(call).await {
             Err(denied) => progress.denied(call, denied),
             Ok(lease) => {
+                report::sending(call, progress.sends);
                 let is_paused = || admission.is_paused(call, Instant::now());
                 let sent = exchange::run(call, progress.freshness(call), is_paused).await;
                 let Some(mut attempt) = sent else { continue };
@@ -55,6 +56,7 @@ fn succeed(call: &Call, attempt: &mut Attempt, number: u32, admission: Admission
     if let Ok(Body::Flowing(flow)) = attempt.result.as_mut().map(|response| response.body_mut()) {
         standing.close_if_probing();
         flow.watch(OpenAttempt { number, standing, _lease: lease });
+        report::head_arrived(call, attempt);
         return;
     }
     standing.record(Class::Success, None, false);

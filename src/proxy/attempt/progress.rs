@@ -85,6 +85,8 @@ impl Progress {
             class: verdict.class,
             status: attempt.status(),
             kind: attempt.kind(),
+            cause: attempt.result.as_ref().err().map(|error| error.cause.clone()),
+            request_id: report::request_id(call, &attempt).map(str::to_owned),
         });
         self.last = Some(Box::new(attempt));
         next

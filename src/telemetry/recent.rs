@@ -1,0 +1,117 @@
+//! The last calls that met a failure, for looking up by correlation id.
+//!
+//! They hold what the log holds and no more. Memory is bounded for the whole process, and room is
+//! made in the longest lane, so a flood of one kind of failure pushes out no other.
+
+use std::{
+    borrow::Cow,
+    collections::VecDeque,
+    sync::{Arc, LazyLock},
+};
+
+use foldhash::HashMap;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use crate::policy::Class;
+
+pub const MOST_KEPT: usize = 10_000;
+/// Spreads the search for the longest lane over this many calls.
+const DROPPED_AT_ONCE: usize = 16;
+
+pub static RECENT: LazyLock<Recent> = LazyLock::new(Recent::default);
+
+#[derive(Debug, Default, Serialize)]
+pub struct Failure {
+    pub at: Timestamp,
+    pub correlation_id: String,
+    pub upstream: Arc<str>,
+    pub route: Arc<str>,
+    /// `success` if a retry or a failover mended it, and none if the caller left first.
+    pub class: Option<Class>,
+    pub status: Option<u16>,
+    pub rule: Option<Arc<str>>,
+    /// seawall's own error.
+    pub code: Option<&'static str>,
+    pub source: Option<&'static str>,
+    pub stopped: Option<&'static str>,
+    pub outcome_unknown: bool,
+    pub duration_ms: Option<u64>,
+    pub attempts: u32,
+    pub failed_attempts: Vec<AttemptFailure>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct AttemptFailure {
+    pub at: Timestamp,
+    pub class: Class,
+    pub status: Option<u16>,
+    pub rule: Cow<'static, str>,
+    /// What the network or TLS said.
+    pub cause: Option<String>,
+    /// The provider's own id, which its support asks for.
+    pub request_id: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Recent(Mutex<Lanes>);
+
+#[derive(Default)]
+struct Lanes {
+    lanes: HashMap<Lane, VecDeque<Arc<Failure>>>,
+    kept: usize,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Lane {
+    upstream: Arc<str>,
+    class: Option<Class>,
+    was_sent: bool,
+}
+
+impl Recent {
+    pub fn add(&self, failure: Failure) {
+        let (upstream, class) = (Arc::clone(&failure.upstream), failure.class);
+        let lane = Lane { upstream, class, was_sent: failure.attempts > 0 };
+        let failure = Arc::new(failure);
+        let Lanes { lanes, kept } = &mut *self.0.lock();
+        if *kept >= MOST_KEPT
+            && let Some(longest) = lanes.values_mut().max_by_key(|lane| lane.len())
+        {
+            *kept -= longest.drain(..DROPPED_AT_ONCE.min(longest.len().div_ceil(2))).count();
+            longest.shrink_to(2 * longest.len());
+        }
+        lanes.entry(lane).or_default().push_back(failure);
+        *kept += 1;
+    }
+
+    pub fn newest_first(&self) -> Vec<Arc<Failure>> {
+        let mut all = Vec::from_iter(self.0.lock().lanes.values().flatten().cloned());
+        all.sort_by_key(|failure| failure.at);
+        all.reverse();
+        all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_stays_bounded_and_pushes_out_only_its_own_oldest() {
+        let recent = Recent::default();
+        let add = |upstream: &str, attempts, id: String| {
+            let upstream = upstream.into();
+            recent.add(Failure { upstream, attempts, correlation_id: id, ..Failure::default() });
+        };
+        add("quiet", 0, "elsewhere".into());
+        add("noisy", 3, "sent".into());
+        (0..3 * MOST_KEPT).for_each(|number| add("noisy", 0, number.to_string()));
+
+        let kept = recent.newest_first();
+        let has = |id: &str| kept.iter().any(|failure| failure.correlation_id == id);
+        assert!((MOST_KEPT - DROPPED_AT_ONCE..=MOST_KEPT).contains(&kept.len()));
+        assert!(has("elsewhere") && has("sent") && has("29999") && !has("0"));
+    }
+}

@@ -1,0 +1,207 @@
+//! A span for each call and each attempt, sent over OTLP when the `OTEL_*` variables ask.
+//!
+//! A call that is not traced has no [`Trace`], and its `traceparent` passes untouched.
+
+mod context;
+mod export;
+mod otlp;
+mod settings;
+
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock},
+    time::SystemTime,
+};
+
+use context::{Context, Sampler, TRACEPARENT, TRACESTATE};
+use export::Outbox;
+use http::HeaderMap;
+use parking_lot::Mutex;
+use settings::Settings;
+use tokio_util::sync::CancellationToken;
+
+static TRACER: OnceLock<Tracer> = OnceLock::new();
+
+struct Tracer {
+    sampler: Sampler,
+    outbox: Arc<Outbox>,
+}
+
+/// One call's spans. They end when the last holder, the call or its answer's body, lets go.
+pub struct Trace {
+    outbox: &'static Outbox,
+    spans: Mutex<Spans>,
+}
+
+struct Spans {
+    call: Span,
+    attempt: Option<Span>,
+}
+
+#[derive(Clone)]
+pub struct Span {
+    context: Context,
+    parent: Option<u64>,
+    state: Option<String>,
+    kind: Kind,
+    name: String,
+    start: SystemTime,
+    end: Option<SystemTime>,
+    attributes: Vec<(&'static str, Attribute)>,
+    failed: bool,
+    /// False for one that its caller left.
+    has_result: bool,
+}
+
+/// With OTLP's numbers.
+#[derive(Clone, Copy)]
+enum Kind {
+    Server = 2,
+    Client = 3,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Attribute {
+    Text(Cow<'static, str>),
+    Number(u32),
+    Flag(bool),
+}
+
+/// Gives the task that sends spans, if the environment asks for them.
+pub(super) fn install(
+    stopping: CancellationToken,
+) -> anyhow::Result<Option<impl Future<Output = ()>>> {
+    let Some(settings) = Settings::read(super::exporters::variable)? else { return Ok(None) };
+    let outbox = Arc::<Outbox>::default();
+    let _ = TRACER.set(Tracer { sampler: settings.sampler, outbox: Arc::clone(&outbox) });
+    tracing::info!(message = "sending traces", host = settings.client.host());
+    Ok(Some(export::run(settings, outbox, stopping)))
+}
+
+impl Trace {
+    /// Makes the call's span the parent that `headers` name, so that a failover or a queued
+    /// delivery of the same request comes under it.
+    #[inline]
+    pub fn begin(headers: &mut HeaderMap) -> Option<Arc<Self>> {
+        TRACER.get()?.begin(headers)
+    }
+
+    pub fn describe_call(&self, describe: impl FnOnce(&mut Span)) {
+        describe(&mut self.spans.lock().call);
+    }
+
+    pub fn begin_attempt(&self) {
+        self.end_attempt();
+        let Spans { call, attempt } = &mut *self.spans.lock();
+        *attempt = Some(call.child());
+    }
+
+    pub fn describe_attempt(&self, describe: impl FnOnce(&mut Span)) {
+        if let Some(attempt) = &mut self.spans.lock().attempt {
+            describe(attempt);
+        }
+    }
+
+    /// Names the attempt's span as the parent, in the `headers` that go to the provider.
+    pub fn propagate(&self, headers: &mut HeaderMap) {
+        self.describe_attempt(|span| _ = headers.insert(&TRACEPARENT, span.context.header()));
+    }
+
+    pub fn end_attempt(&self) {
+        let attempt = self.spans.lock().attempt.take();
+        attempt.into_iter().for_each(|attempt| self.outbox.add(attempt.ended()));
+    }
+}
+
+impl Drop for Trace {
+    fn drop(&mut self) {
+        self.end_attempt();
+        self.outbox.add(self.spans.get_mut().call.clone().ended());
+    }
+}
+
+impl Tracer {
+    fn begin(&'static self, headers: &mut HeaderMap) -> Option<Arc<Trace>> {
+        let parent = Context::read(headers);
+        let context = parent.map_or_else(Context::root, Context::child);
+        if !self.sampler.samples(parent, context.trace) {
+            return None;
+        }
+        if parent.is_none() {
+            headers.remove(&TRACESTATE);
+        }
+        headers.insert(&TRACEPARENT, context.header());
+        let call = Span {
+            context,
+            parent: parent.map(|parent| parent.span),
+            state: context::state(headers),
+            kind: Kind::Server,
+            name: String::new(),
+            start: SystemTime::now(),
+            end: None,
+            attributes: Vec::new(),
+            failed: false,
+            has_result: false,
+        };
+        Some(Arc::new(Trace { outbox: &self.outbox, spans: Spans { call, attempt: None }.into() }))
+    }
+}
+
+impl Span {
+    pub fn name(&mut self, name: String) {
+        self.name = name;
+    }
+
+    /// Replaces any earlier value. `None` changes nothing.
+    pub fn set(&mut self, key: &'static str, value: Option<impl Into<Attribute>>) {
+        let Some(value) = value else { return };
+        self.attributes.retain(|(other, _)| *other != key);
+        self.attributes.push((key, value.into()));
+    }
+
+    /// `error` is the kind of failure, if the result counts as one.
+    pub fn conclude(&mut self, error: Option<String>) {
+        (self.has_result, self.failed) = (true, error.is_some());
+        self.set("error.type", error);
+    }
+
+    /// It starts with the attributes that its parent has so far.
+    fn child(&self) -> Self {
+        Self {
+            context: self.context.child(),
+            parent: Some(self.context.span),
+            kind: Kind::Client,
+            start: SystemTime::now(),
+            ..self.clone()
+        }
+    }
+
+    fn ended(mut self) -> Self {
+        self.set("seawall.cancelled", (!self.has_result).then_some(true));
+        Self { end: Some(SystemTime::now().max(self.start)), ..self }
+    }
+}
+
+impl From<&'static str> for Attribute {
+    fn from(text: &'static str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<String> for Attribute {
+    fn from(text: String) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<u32> for Attribute {
+    fn from(number: u32) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl From<bool> for Attribute {
+    fn from(flag: bool) -> Self {
+        Self::Flag(flag)
+    }
+}

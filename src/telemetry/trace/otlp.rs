@@ -1,0 +1,156 @@
+//! OTLP's `ExportTraceServiceRequest`, described once and written in either of its encodings.
+//!
+//! Names and numbers are those of `opentelemetry/proto/trace/v1/trace.proto`.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use indexmap::IndexMap;
+use serde::{Serialize, Serializer};
+
+use super::{Attribute, Span};
+
+const STATUS_ERROR: u32 = 2;
+
+#[derive(Clone, Copy)]
+pub enum Encoding {
+    Protobuf,
+    Json,
+}
+
+/// Each field has its number for protobuf and its name for JSON.
+struct Message<'a>(Vec<(u64, &'static str, Field<'a>)>);
+
+enum Field<'a> {
+    Text(&'a str),
+    Id(Vec<u8>),
+    Enum(u32),
+    Int64(u32),
+    Flag(bool),
+    Nanos(u64),
+    One(Message<'a>),
+    Many(Vec<Message<'a>>),
+}
+
+impl Encoding {
+    pub fn content_type(self) -> &'static str {
+        match self {
+            Self::Protobuf => "application/x-protobuf",
+            Self::Json => "application/json",
+        }
+    }
+
+    pub fn request(self, resource: &IndexMap<String, String>, spans: &[Span]) -> Vec<u8> {
+        let request = request(resource, spans);
+        match self {
+            Self::Protobuf => request.protobuf(),
+            Self::Json => serde_json::to_vec(&request).unwrap_or_default(),
+        }
+    }
+}
+
+fn request<'a>(resource: &'a IndexMap<String, String>, spans: &'a [Span]) -> Message<'a> {
+    let attributes =
+        resource.iter().map(|(key, text)| pair(key, (1, "stringValue", Field::Text(text))));
+    let scope = Message(vec![
+        (1, "name", Field::Text("seawall")),
+        (2, "version", Field::Text(env!("CARGO_PKG_VERSION"))),
+    ]);
+    let scope_spans = Message(vec![
+        (1, "scope", Field::One(scope)),
+        (2, "spans", Field::Many(spans.iter().map(span).collect())),
+    ]);
+    let resource = Message(vec![(1, "attributes", Field::Many(attributes.collect()))]);
+    let resource_spans = Message(vec![
+        (1, "resource", Field::One(resource)),
+        (2, "scopeSpans", Field::Many(vec![scope_spans])),
+    ]);
+    Message(vec![(1, "resourceSpans", Field::Many(vec![resource_spans]))])
+}
+
+fn span(span: &Span) -> Message<'_> {
+    let nanos = |time: SystemTime| {
+        Field::Nanos(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64)
+    };
+    let attributes = span.attributes.iter().map(|(key, value)| match value {
+        Attribute::Text(text) => pair(key, (1, "stringValue", Field::Text(text))),
+        Attribute::Flag(flag) => pair(key, (2, "boolValue", Field::Flag(*flag))),
+        Attribute::Number(number) => pair(key, (3, "intValue", Field::Int64(*number))),
+    });
+    let failure = || Field::One(Message(vec![(3, "code", Field::Enum(STATUS_ERROR))]));
+    let fields = [
+        Some((1, "traceId", Field::Id(span.context.trace.to_be_bytes().into()))),
+        Some((2, "spanId", Field::Id(span.context.span.to_be_bytes().into()))),
+        span.state.as_deref().map(|state| (3, "traceState", Field::Text(state))),
+        span.parent.map(|id| (4, "parentSpanId", Field::Id(id.to_be_bytes().into()))),
+        Some((5, "name", Field::Text(&span.name))),
+        Some((6, "kind", Field::Enum(span.kind as u32))),
+        Some((7, "startTimeUnixNano", nanos(span.start))),
+        span.end.map(|end| (8, "endTimeUnixNano", nanos(end))),
+        Some((9, "attributes", Field::Many(attributes.collect()))),
+        span.failed.then(|| (15, "status", failure())),
+    ];
+    Message(fields.into_iter().flatten().collect())
+}
+
+fn pair<'a>(key: &'a str, value: (u64, &'static str, Field<'a>)) -> Message<'a> {
+    Message(vec![(1, "key", Field::Text(key)), (2, "value", Field::One(Message(vec![value])))])
+}
+
+impl Message<'_> {
+    fn protobuf(&self) -> Vec<u8> {
+        const VARINT: u64 = 0;
+        const FIXED_64: u64 = 1;
+        const SIZED: u64 = 2;
+        let mut out = Vec::new();
+        for (number, _, field) in &self.0 {
+            let mut put = |wire_type: u64, varint: Option<u64>, bytes: &[u8]| {
+                [number << 3 | wire_type]
+                    .into_iter()
+                    .chain(varint)
+                    .for_each(|it| push(&mut out, it));
+                out.extend_from_slice(bytes);
+            };
+            let mut sized = |bytes: &[u8]| put(SIZED, Some(bytes.len() as u64), bytes);
+            match field {
+                Field::Text(text) => sized(text.as_bytes()),
+                Field::Id(id) => sized(id),
+                Field::One(message) => sized(&message.protobuf()),
+                Field::Many(messages) => messages.iter().for_each(|it| sized(&it.protobuf())),
+                Field::Enum(value) | Field::Int64(value) => put(VARINT, Some((*value).into()), &[]),
+                Field::Flag(flag) => put(VARINT, Some((*flag).into()), &[]),
+                Field::Nanos(nanos) => put(FIXED_64, None, &nanos.to_le_bytes()),
+            }
+        }
+        out
+    }
+}
+
+fn push(out: &mut Vec<u8>, mut varint: u64) {
+    while varint >= 0x80 {
+        out.push(varint as u8 | 0x80);
+        varint >>= 7;
+    }
+    out.push(varint as u8);
+}
+
+impl Serialize for Message<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_map(self.0.iter().map(|(_, name, field)| (name, field)))
+    }
+}
+
+/// Unlike protobuf's usual JSON, OTLP has ids in hexadecimal and enums as numbers.
+impl Serialize for Field<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Text(text) => out.serialize_str(text),
+            Self::Id(id) => out.serialize_str(&hex::encode(id)),
+            Self::Enum(value) => out.serialize_u32(*value),
+            Self::Int64(value) => out.collect_str(value),
+            Self::Flag(flag) => out.serialize_bool(*flag),
+            Self::Nanos(nanos) => out.collect_str(nanos),
+            Self::One(message) => message.serialize(out),
+            Self::Many(messages) => messages.serialize(out),
+        }
+    }
+}
