@@ -119,7 +119,7 @@ def slowness():
     yield never(alert, "slow_after is off", latency(1000, spell, slow_after=GONE))
     yield never(alert, "slow_after is higher", latency(1000, spell, slow_after=30))
     yield never(alert, "a blip", latency(1000, [(10, 0), (2, 500), (28, 0)]))
-    yield never(alert, "one slow call when quiet", latency(0, [(10, 0), (1, 1), (29, 0)]))
+    yield never(alert, "a few when quiet", latency(0, [(10, 0), (9, 0.35), (21, 0)]))
 
 
 def single_count(alert, name, **labels):
