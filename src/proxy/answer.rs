@@ -1,12 +1,28 @@
 //! What the caller sees of an outcome.
 
+use std::sync::LazyLock;
+
 use http::{HeaderMap, HeaderValue, Response, StatusCode, Version, header::RETRY_AFTER};
 
 use super::{Body, Call, LiveRoute, Outcome, Refusal, Source, headers, refusal::ErrorBody, report};
-use crate::policy::{Class, ErrorStyle, Route};
+use crate::policy::{self, Class, ErrorStyle, OwnErrors, Route, preset};
 
 /// Envelopes take the numbers from here up, by class; seawall's own errors those below.
 const FIRST_ENVELOPE_NUMBER: u32 = 50;
+
+/// Until the upstream is known, any SDK may be calling, so an error has every preset's fields.
+static SHAPE_FOR_ANY_SDK: LazyLock<Option<OwnErrors>> = LazyLock::new(|| {
+    let upstreams = preset::names()
+        .map(|name| format!("{name}: {{ provider: {name}, url: 'http://unused.invalid' }}"));
+    let yaml = format!("upstreams: {{ {} }}", Vec::from_iter(upstreams).join(", "));
+    let mut shape = OwnErrors::default();
+    for upstream in &policy::parse(&yaml).ok()?.upstreams {
+        let own = &upstream.routes.first()?.dialect.own_errors;
+        shape.first_number = shape.first_number.max(own.first_number);
+        shape.fields.extend(own.fields.clone());
+    }
+    Some(shape)
+});
 
 pub fn finish(call: &Call, mut outcome: Outcome) -> Response<Body> {
     report::ended(call, &mut outcome);
@@ -37,7 +53,7 @@ pub fn render(route: Option<&Route>, id: &HeaderValue, outcome: Outcome) -> Resp
     let Outcome { result, class, rule, message, source, attempts, unknown, stop, .. } = outcome;
     let failed =
         class != Class::Success && !matches!(source, Some(Source::Stale | Source::Default));
-    let shape = route.map(|route| &route.dialect.own_errors);
+    let shape = route.map(|route| &route.dialect.own_errors).or_else(|| SHAPE_FOR_ANY_SDK.as_ref());
     let mut response = match result {
         Err(refusal) => refusal.response(shape, id),
         Ok(answer) if failed && route.is_some_and(|route| route.errors == ErrorStyle::Envelope) => {

@@ -57,6 +57,18 @@ async fn own_errors_take_the_shape_that_each_sdk_reads() {
 }
 
 #[tokio::test]
+async fn an_error_with_no_upstream_has_the_fields_of_every_sdk() {
+    let upstream = Upstream::down();
+    let answer = Seawall::before(&upstream, PLAIN).await.get("/nobody/x").await;
+    answer.assert_error(404, "unknown_upstream");
+
+    let body = answer.json();
+    assert_eq!(body["message"], body["error"]["message"]);
+    assert!(body["code"].is_u64() && body["ErrorCode"] == body["code"], "{body}");
+    assert!(body["Message"].is_string() && body["ok"] == false, "{body}");
+}
+
+#[tokio::test]
 async fn the_envelope_shows_a_customer_only_what_is_meant_for_them() {
     let upstream = Upstream::always(ok(""));
     let settings = "

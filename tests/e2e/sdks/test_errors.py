@@ -13,7 +13,7 @@ QUICK_TO_OPEN = {"retry": {"attempts": 1}, "breaker": {"failures": 1, "open_for"
 #: seawall's own errors: the status, and words from the message.
 OWN_ERRORS = {
     "circuit_open": (503, "is failing"),
-    "outcome_unknown": (502, "may"),
+    "outcome_unknown": (502, "may or may not"),
     "rate_limited": (429, "rate limit"),
     "unknown_upstream": (404, "No upstream"),
     "upstream_unreachable": (502, "could not be reached"),
