@@ -3,13 +3,24 @@
 mod access;
 pub mod dlq;
 mod error;
+mod failures;
+mod history;
 mod metrics;
+mod page;
 mod port;
+pub mod status;
+pub mod upstreams;
 
 use std::sync::Arc;
 
 use access::Need;
-use axum::{Router, extract::State, middleware, response::IntoResponse, routing::get};
+use axum::{
+    Extension, Json, Router,
+    extract::State,
+    middleware,
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
 pub use error::ApiError;
 use http::StatusCode;
 use tokio::{net::TcpListener, sync::Semaphore};
@@ -17,18 +28,35 @@ use tokio::{net::TcpListener, sync::Semaphore};
 use crate::server::Server;
 
 pub async fn serve(server: Arc<Server>, listener: TcpListener) {
+    let history = Arc::default();
+    tokio::spawn(history::keep(Arc::clone(&history), Arc::clone(&server.proxy)));
+
     let scrape = Router::new()
         .route("/metrics", get(metrics::scrape))
         .route("/healthz", get(healthz))
         .route("/readyz", get(readyz));
+    let look = Router::new()
+        .route("/api/status", get(status::show))
+        .route("/api/failures", get(failures::list))
+        .route("/api/upstreams/{name}/history", get(upstreams::history));
     let act = Router::new()
+        .route("/api/upstreams/{name}/breaker", post(upstreams::set_switch))
+        .route("/api/upstreams/{name}/forget", post(upstreams::forget))
         .merge(dlq::routes())
         .fallback(async || ApiError::not_found("The admin port has nothing at this path."));
 
     let needs = |need| middleware::from_fn_with_state((Arc::clone(&server), need), access::require);
     let router = Router::new()
         .merge(scrape.route_layer(needs(Need::Scrape)))
+        .merge(page::routes().route_layer(needs(Need::Files)))
+        .merge(look.route_layer(needs(Need::Look)))
         .merge(act.layer(needs(Need::Act)))
+        .method_not_allowed_fallback(async || {
+            let message = "This path takes another method.";
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "bad_request", message)
+        })
+        .layer(Extension(history))
+        .layer(middleware::map_response(page::harden))
         .with_state(Arc::clone(&server));
     port::serve(server, listener, router).await;
 }
@@ -44,6 +72,12 @@ async fn off_thread<T: Send + 'static>(
         work()
     };
     tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::internal())
+}
+
+async fn json_off_thread<T: serde::Serialize>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<Response, ApiError> {
+    off_thread(|| Json(work()).into_response()).await
 }
 
 async fn healthz(State(server): State<Arc<Server>>) -> impl IntoResponse {

@@ -6,6 +6,7 @@ use anyhow::{Context, bail};
 use bytes::Bytes;
 use comfy_table::{Table, presets};
 use http::{Method, Response, StatusCode};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::runtime::Runtime;
@@ -135,9 +136,8 @@ pub fn table<const N: usize>(
     table.trim_fmt() + "\n"
 }
 
-/// "1 call", "2 calls"
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+pub fn upstream_path(upstream: &str, action: &str) -> String {
+    format!("/api/upstreams/{}/{action}", utf8_percent_encode(upstream, NON_ALPHANUMERIC))
 }
 
 #[cfg(test)]

@@ -10,12 +10,13 @@ use std::{
 use anyhow::{Context, ensure};
 use indexmap::IndexMap;
 
-use super::client::{Admin, AdminArgs, counted, plain, table};
+use super::client::{Admin, AdminArgs, plain, table};
 use crate::{
     admin::dlq::{Order, Page, Paging},
     policy::Class,
     queue::{Batch, Letter, Summary},
     store::{Cursor, Filter, JobId, Reason, Time},
+    words::counted,
 };
 
 #[derive(clap::Args)]

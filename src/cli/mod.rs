@@ -1,14 +1,18 @@
 //! The commands, one to a file.
 
+mod breaker;
 mod check;
-pub mod client;
+mod client;
 mod completions;
+mod digest;
 mod dlq;
 mod explain;
+mod forget;
 mod health;
 mod preset;
 mod run;
 mod schema;
+mod status;
 
 use std::{
     io::{self, Write},
@@ -32,8 +36,16 @@ enum Command {
     Check(check::Args),
     /// Say what would become of a saved answer, and by which rule
     Explain(explain::Args),
+    /// Show how each upstream is, why, and what seawall is doing about it
+    Status(status::Args),
+    /// Override an upstream's breakers: the kill switch
+    Breaker(breaker::Args),
+    /// Drop remembered refusals, or free a stuck idempotency key
+    Forget(forget::Args),
     /// List, show, replay and delete dead letters
     Dlq(dlq::Args),
+    /// Sum up the week's errors from Prometheus
+    Digest(digest::Args),
     /// Exit with 0 if a running seawall is healthy
     Health(health::Args),
     /// List the built-in presets, or print one
@@ -49,6 +61,10 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Explain(args) => explain::run(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Breaker(args) => breaker::run(&args),
+        Command::Forget(args) => forget::run(&args),
+        Command::Digest(args) => digest::run(&args),
         Command::Dlq(args) => dlq::run(&args),
         Command::Health(args) => health::run(&args),
         Command::Preset(args) => preset::run(&args),

@@ -16,7 +16,7 @@ use std::{fmt, time::Duration};
 
 pub use ledger::Outcome;
 use ledger::{Ledger, Run};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use window::Window;
 
@@ -40,6 +40,7 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(5);
     PartialOrd,
     Ord,
     Serialize,
+    Deserialize,
     strum::IntoStaticStr,
     strum::VariantArray,
 )]

@@ -20,8 +20,11 @@ use crate::{
 const LONGEST_LABEL: usize = 80;
 
 /// An operator's override of an upstream's breakers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::FromRepr)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::FromRepr, strum::IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 #[repr(u8)]
 pub enum Switch {
     Auto,

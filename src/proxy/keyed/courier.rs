@@ -10,7 +10,7 @@ use super::{copy, once};
 use crate::{
     classify,
     policy::Class,
-    proxy::{Call, Code, Outcome, Priority, Proxy, Source, Stop, pipeline},
+    proxy::{Call, Code, Outcome, Priority, Proxy, Source, Stop, pipeline, report},
     queue::{Courier, Delivery, Routed},
     store::{Job, Request, Round, Time},
 };
@@ -41,6 +41,7 @@ impl Courier for Arc<Proxy> {
             }
         };
 
+        report::concluded(&call, &outcome);
         let mut delivery = describe(&call, &outcome);
         if let (Ok(response), Class::Success) = (outcome.result, outcome.class) {
             let (answer, broke_off) = copy::read(response).await;

@@ -1,0 +1,169 @@
+//! An upstream's counters, and sums of them over a stretch of time.
+
+use std::collections::{BTreeMap, HashMap};
+
+use strum::{EnumCount, VariantArray};
+
+use crate::{
+    policy::Class,
+    telemetry::{DURATION_BUCKETS, UpstreamMetrics},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Counter {
+    Calls(Class),
+    GoodAttempts,
+    Errors(ErrorKind),
+    Shielded(String),
+    Fallbacks(String),
+    Cancelled,
+    /// Calls whose time fell in this bucket and no lower one.
+    Took(usize),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ErrorKind {
+    pub route: String,
+    pub class: Class,
+    pub rule: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    calls: [u64; Class::COUNT],
+    took: [u64; DURATION_BUCKETS.len()],
+    pub attempts: u64,
+    pub errors: HashMap<ErrorKind, u64>,
+    pub shielded: BTreeMap<String, u64>,
+    pub fallbacks: BTreeMap<String, u64>,
+    pub cancelled: u64,
+}
+
+/// The counters that are above zero, summed over routes where the route does not matter.
+pub fn read(metrics: &UpstreamMetrics) -> HashMap<Counter, u64> {
+    let mut totals = HashMap::new();
+    let mut add = |counter, count: u64| {
+        if count > 0 {
+            *totals.entry(counter).or_default() += count;
+        }
+    };
+    for family in metrics.collect() {
+        for metric in family.get_metric() {
+            let label = |name: &str| {
+                let pair = metric.get_label().iter().find(|pair| pair.name() == name);
+                pair.map_or("", |pair| pair.value())
+            };
+            let counter = match (family.name(), label("class").parse()) {
+                ("seawall_requests_total", Ok(class)) => Counter::Calls(class),
+                ("seawall_attempts_total", Ok(Class::Success)) => Counter::GoodAttempts,
+                ("seawall_attempts_total", Ok(class)) => {
+                    let (route, rule) = (label("route").into(), label("rule").into());
+                    Counter::Errors(ErrorKind { route, class, rule })
+                }
+                ("seawall_shielded_total", _) => Counter::Shielded(label("reason").into()),
+                ("seawall_fallbacks_total", _) => Counter::Fallbacks(label("source").into()),
+                ("seawall_cancelled_total", _) => Counter::Cancelled,
+                ("seawall_request_duration_seconds", _) => {
+                    let histogram = metric.get_histogram();
+                    // The last bucket also takes what is slower still.
+                    let lower = histogram.get_bucket().iter().take(DURATION_BUCKETS.len() - 1);
+                    let up_to = lower.map(|bucket| bucket.cumulative_count());
+                    let mut below = 0;
+                    for (bucket, count) in up_to.chain([histogram.get_sample_count()]).enumerate() {
+                        add(Counter::Took(bucket), count.saturating_sub(below));
+                        below = count;
+                    }
+                    continue;
+                }
+                _ => continue,
+            };
+            add(counter, metric.get_counter().get_value() as u64);
+        }
+    }
+    totals
+}
+
+impl Tally {
+    pub(super) fn add(&mut self, counter: &Counter, count: u64) {
+        *match counter {
+            Counter::Calls(class) => &mut self.calls[*class as usize],
+            Counter::GoodAttempts => &mut self.attempts,
+            Counter::Errors(kind) => {
+                self.attempts += count;
+                self.errors.entry(kind.clone()).or_default()
+            }
+            Counter::Shielded(reason) => self.shielded.entry(reason.clone()).or_default(),
+            Counter::Fallbacks(source) => self.fallbacks.entry(source.clone()).or_default(),
+            Counter::Cancelled => &mut self.cancelled,
+            Counter::Took(bucket) => &mut self.took[*bucket],
+        } += count;
+    }
+
+    pub fn calls(&self, class: Class) -> u64 {
+        self.calls[class as usize]
+    }
+
+    pub fn all_calls(&self) -> u64 {
+        self.calls.iter().sum()
+    }
+
+    pub fn failed_calls(&self) -> u64 {
+        Class::VARIANTS.iter().filter(|class| class.is_failure()).map(|&it| self.calls(it)).sum()
+    }
+
+    pub fn failed_attempts(&self) -> u64 {
+        self.errors.iter().filter(|(kind, _)| kind.class.is_failure()).map(|(_, count)| count).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all_calls() + self.attempts + self.cancelled == 0
+    }
+
+    /// Interpolated within its bucket, as Prometheus does it.
+    pub fn latency_ms(&self, quantile: f64) -> Option<f64> {
+        let mut rank = quantile * self.took.iter().sum::<u64>() as f64;
+        let mut lower = 0.0;
+        for (count, upper) in self.took.map(|count| count as f64).into_iter().zip(DURATION_BUCKETS)
+        {
+            if count > 0.0 && rank <= count {
+                return Some(((lower + (upper - lower) * rank / count) * 1e4).round() / 10.0);
+            }
+            (rank, lower) = (rank - count, upper);
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn reads_the_metrics_over_all_routes() {
+        let metrics = UpstreamMetrics::new("mail");
+        for (route, class, millis, calls) in
+            [("send", Class::Success, 30, 98), ("list", Class::Transient, 700_000, 2)]
+        {
+            for _ in 0..calls {
+                metrics.route(route).count_call(class);
+                metrics.route(route).time_call(Duration::from_millis(millis));
+            }
+        }
+        metrics.route("send").count_plain_success();
+        metrics.count_attempt("list", Class::Transient, "timeout");
+        metrics.count_attempt("list", Class::Permanent, "status_404");
+        metrics.count_shielded("memory");
+        metrics.count_fallback("stale");
+        metrics.count_cancelled();
+
+        let mut tally = Tally::default();
+        assert_eq!(tally.latency_ms(0.5), None);
+        read(&metrics).iter().for_each(|(counter, &count)| tally.add(counter, count));
+        assert_eq!([tally.all_calls(), tally.failed_calls()], [100, 2]);
+        assert_eq!([tally.attempts, tally.failed_attempts()], [3, 1]);
+        assert_eq!([tally.shielded["memory"], tally.fallbacks["stale"], tally.cancelled], [1; 3]);
+        assert_eq!([0.49, 0.99].map(|it| tally.latency_ms(it)), [Some(37.5), Some(390_000.0)]);
+    }
+}

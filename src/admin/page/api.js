@@ -1,0 +1,169 @@
+// The admin API, as docs/admin-api.md describes it.
+
+/**
+ * @typedef {"success" | "transient" | "throttled" | "permanent" | "business" | "critical"} Class
+ * @typedef {"failing" | "off" | "degraded" | "healthy" | "idle"} Health
+ * @typedef {"auto" | "open" | "closed"} Switch
+ *
+ * @typedef {object} Status
+ * @property {string} version
+ * @property {string} started_at
+ * @property {boolean} draining
+ * @property {{ reloaded_at: ?string, problems: ?string, needs_restart: string[] }} policy
+ * @property {?boolean} store_up
+ * @property {Upstream[]} upstreams
+ *
+ * @typedef {object} Upstream
+ * @property {string} name
+ * @property {?string} provider
+ * @property {Health} health
+ * @property {string[]} why
+ * @property {string[]} doing
+ * @property {Switch} switch
+ * @property {string} breaker
+ * @property {{ total: number, first: Tripped[] }} tripped
+ * @property {number} paused_scopes
+ * @property {{ total: number, first: Throttle[] }} throttles
+ * @property {Traffic} traffic
+ * @property {{ total: number, first: TopError[] }} errors
+ * @property {number} in_flight
+ * @property {number} waiting
+ * @property {number} remembered
+ * @property {number} queued
+ * @property {number} dead_letters
+ *
+ * @typedef {{ label: string, state: string, reason: string, probe_in_ms: number }} Tripped
+ * @typedef {{ route: string, class: Class, rule: string, count: number, cause: ?string }} TopError
+ *
+ * @typedef {object} Throttle
+ * @property {?number} paused_for_ms
+ * @property {?number} requests_per_second
+ * @property {?number} tokens_per_second
+ * @property {?number} concurrency
+ *
+ * @typedef {object} Traffic
+ * @property {number} minutes
+ * @property {number} calls
+ * @property {number} failed
+ * @property {number} attempts
+ * @property {Record<string, number>} shielded
+ * @property {?number} p50_ms
+ * @property {?number} p99_ms
+ *
+ * @typedef {object} History
+ * @property {number} step_seconds
+ * @property {Record<Class, number[]>} calls
+ * @property {(number | null)[]} p50_ms
+ * @property {(number | null)[]} p99_ms
+ *
+ * @typedef {object} Failure
+ * @property {string} at
+ * @property {string} correlation_id
+ * @property {string} upstream
+ * @property {string} route
+ * @property {?Class} class
+ * @property {?number} status
+ * @property {?string} rule
+ * @property {?string} code
+ * @property {?string} source
+ * @property {?string} stopped
+ * @property {boolean} outcome_unknown
+ * @property {?number} duration_ms
+ * @property {number} attempts
+ * @property {Attempt[]} failed_attempts
+ *
+ * @typedef {object} Attempt
+ * @property {string} at
+ * @property {Class} class
+ * @property {?number} status
+ * @property {?string} rule
+ * @property {?string} [cause]
+ * @property {?string} [request_id]
+ *
+ * @typedef {object} Summary
+ * @property {string} id
+ * @property {string} upstream
+ * @property {string} route
+ * @property {string} died_at
+ * @property {string} reason
+ * @property {Class} class
+ * @property {?string} rule
+ *
+ * @typedef {{ headers: Record<string, string>, body: ?string }} Message
+ *
+ * @typedef {object} Letter
+ * @property {string} correlation_id
+ * @property {(Attempt & { attempts: number, error: ?string })[]} history
+ * @property {Message & { method: string, target: string }} request
+ * @property {?(Message & { status: number })} response
+ *
+ * @typedef {{ total: ?number, changed: number, unknown: number, next: ?object }} Batch
+ */
+
+/** @type {Class[]} */
+export const CLASSES = ["success", "business", "permanent", "throttled", "transient", "critical"];
+
+const TOKEN = "seawall-admin-token";
+const PATIENCE_MS = { GET: 15_000, POST: 120_000 };
+
+export class Refused extends Error {
+  /**
+   * @param {number} status
+   * @param {string} message
+   */
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** @param {string} token */
+export function keepToken(token) {
+  // A header holds bytes, each written as one character.
+  sessionStorage.setItem(TOKEN, String.fromCharCode(...new TextEncoder().encode(token.trim())));
+}
+
+export function dropToken() {
+  const had = sessionStorage.getItem(TOKEN) !== null;
+  sessionStorage.removeItem(TOKEN);
+  return had;
+}
+
+/**
+ * @template T
+ * @param {string} path
+ * @param {Record<string, string>} query
+ * @returns {Promise<T>}
+ */
+export function get(path, query = {}) {
+  return send("GET", `${path}?${new URLSearchParams(query)}`, null);
+}
+
+/**
+ * @template T
+ * @param {string} path
+ * @param {object} body
+ * @returns {Promise<T>}
+ */
+export function post(path, body) {
+  return send("POST", path, JSON.stringify(body));
+}
+
+/**
+ * @template T
+ * @param {"GET" | "POST"} method
+ * @param {string} path
+ * @param {?string} body
+ * @returns {Promise<T>}
+ */
+async function send(method, path, body) {
+  const headers = new Headers({ "content-type": "application/json" });
+  const token = sessionStorage.getItem(TOKEN);
+  if (token !== null) headers.set("authorization", `Bearer ${token}`);
+  const signal = AbortSignal.timeout(PATIENCE_MS[method]);
+  // Relative, so that the page also works under a path of someone's proxy.
+  const response = await fetch(`api/${path}`, { method, headers, body, signal });
+  if (response.ok) return response.json();
+  const answer = await response.json().catch(() => null);
+  throw new Refused(response.status, answer?.error?.message ?? `Status ${response.status}.`);
+}

@@ -1,0 +1,155 @@
+//! Puts an upstream's figures into words: how it is, why, and what seawall is doing about it.
+
+use super::model::{Facts, Health, TopError};
+use crate::{
+    guard::Position,
+    policy::Class,
+    proxy::Switch,
+    words::{counted, percent, span},
+};
+
+/// The thresholds of the shipped alerts, so that the page agrees with the pager.
+const FAILING_ABOVE: f64 = 0.02;
+const DEGRADED_ABOVE: f64 = 0.005;
+
+pub fn health(facts: &Facts) -> Health {
+    let traffic = &facts.traffic;
+    let has_critical =
+        facts.errors.first.iter().any(|it| it.class == Class::Critical && it.fresh > 0);
+    if facts.switch == Switch::Open {
+        Health::Off
+    } else if facts.breaker != Position::Closed
+        || has_critical
+        || traffic.failed_share() > FAILING_ABOVE
+    {
+        Health::Failing
+    } else if traffic.failed_share() > DEGRADED_ABOVE
+        || is_many(traffic.failed_attempts, traffic.attempts)
+        || is_many(traffic.cancelled, traffic.calls)
+        || is_slow(facts)
+        || facts.paused_scopes > 0
+        || facts.switch == Switch::Closed
+    {
+        Health::Degraded
+    } else if traffic.calls + traffic.attempts + facts.in_flight + facts.waiting > 0 {
+        Health::Healthy
+    } else {
+        Health::Idle
+    }
+}
+
+pub fn why(facts: &Facts, health: Health) -> Vec<String> {
+    match health {
+        Health::Off => return vec!["An operator has switched it off.".into()],
+        Health::Healthy | Health::Idle => return Vec::new(),
+        Health::Failing | Health::Degraded => {}
+    }
+    let traffic = &facts.traffic;
+    let period = match traffic.minutes {
+        1 => "minute".into(),
+        minutes => format!("{minutes} minutes"),
+    };
+    let failed = (traffic.failed > 0).then(|| {
+        let (share, calls) = (percent(traffic.failed_share()), counted(traffic.calls, "call"));
+        format!("{share} of {calls} failed in the last {period}.")
+    });
+    let mended = (traffic.failed == 0 && traffic.failed_attempts > 0).then(|| {
+        let attempts = counted(traffic.attempts, "attempt");
+        format!("{} of {attempts} failed in the last {period}.", traffic.failed_attempts)
+    });
+    let error = chief_error(facts).map(describe);
+    let limited = traffic.shielded.contains_key("rate_limited") && error.is_none();
+    let slow = traffic.p99_ms.filter(|_| is_slow(facts));
+    let left = is_many(traffic.cancelled, traffic.calls).then_some(traffic.cancelled);
+    let sentences = [
+        error,
+        limited.then(|| "More calls come than the rate limit allows.".into()),
+        traffic.shielded.get("overloaded").map(|_| "Too many calls are waiting on it.".into()),
+        failed.or(mended),
+        slow.map(|p99| format!("It is slow: p99 is {}.", span(p99))),
+        left.map(|left| format!("{} left before the answer.", counted(left, "caller"))),
+        (facts.switch == Switch::Closed).then(|| "An operator holds its breakers closed.".into()),
+    ];
+    sentences.into_iter().flatten().collect()
+}
+
+pub fn doing(facts: &Facts) -> Vec<String> {
+    let traffic = &facts.traffic;
+    let breaker = match facts.switch {
+        Switch::Open => Some("Refusing every call until the breaker is set back to auto.".into()),
+        Switch::Closed => Some("Sending every call, whatever fails.".into()),
+        Switch::Auto => tripped(facts),
+    };
+    let longest_pause = facts.throttles.first.iter().filter_map(|it| it.paused_for_ms).max();
+    let pause = (facts.paused_scopes > 0).then(|| {
+        let time = longest_pause.map(|ms| format!(" for {} more", span(ms as f64)));
+        format!("Pausing {}{}.", counted(facts.paused_scopes, "scope"), time.unwrap_or_default())
+    });
+    let paced = (pause.is_none() && facts.throttles.total > 0)
+        .then(|| "Pacing calls to a limit learned from the provider.".into());
+    let is_retried = |error: &TopError| {
+        matches!(error.class, Class::Transient | Class::Throttled) && error.fresh > 0
+    };
+    let retrying = (breaker.is_none() && facts.errors.first.iter().any(is_retried))
+        .then(|| "Retrying what is safe to send again.".into());
+    let critical = chief_error(facts).filter(|error| error.class == Class::Critical);
+    let tell = |count: u64, words: &str| {
+        (count > 0).then(|| format!("{} {words}.", counted(count, "call")))
+    };
+    let sentences = [
+        breaker,
+        critical.map(|_| "Not retrying the critical error: a person must act.".into()),
+        pause,
+        paced,
+        retrying,
+        tell(traffic.fallbacks.values().sum(), "answered by a fallback"),
+        tell(traffic.shielded.values().sum(), "kept from the provider"),
+        tell(facts.waiting, "waiting for a turn"),
+        tell(facts.queued, "queued for delivery"),
+    ];
+    sentences.into_iter().flatten().collect()
+}
+
+fn tripped(facts: &Facts) -> Option<String> {
+    let worst = facts.tripped.first.first()?;
+    let whose = match (worst.label.as_str(), facts.tripped.total - 1) {
+        ("", 0) => String::new(),
+        ("", others) => format!(" in {} scopes", others + 1),
+        (label, 0) => format!(" for {label}"),
+        (label, others) => format!(" for {label} and {}", counted(others, "other")),
+    };
+    let probe = match worst.probe_in_ms {
+        0 => "The next call is a probe".into(),
+        ms => format!("Next probe in {}", span(ms as f64)),
+    };
+    Some(format!("Breaker open{whose}, because {}. {probe}.", worst.reason))
+}
+
+/// Behind an open breaker, the error that opened it may be older than the last minute.
+fn chief_error(facts: &Facts) -> Option<&TopError> {
+    let counts = |error: &&TopError| {
+        error.class.is_failure() && (error.fresh > 0 || facts.breaker != Position::Closed)
+    };
+    let errors = facts.errors.first.iter().filter(counts).rev();
+    errors.max_by_key(|error| (error.class == Class::Critical && error.fresh > 0, error.fresh))
+}
+
+fn describe(TopError { route, class, rule, status, cause, .. }: &TopError) -> String {
+    let what = match (rule.strip_prefix("status_"), status, cause) {
+        (Some(status), ..) => format!("It answers {status}"),
+        (None, Some(status), _) => format!("It answers {status} {rule}"),
+        (None, None, Some(cause)) => format!("It fails with {rule} ({cause})"),
+        (None, None, None) => format!("It fails with {rule}"),
+    };
+    let place = if route == "default" { String::new() } else { format!(" on {route}") };
+    let weight = if *class == Class::Critical { ", which is critical" } else { "" };
+    format!("{what}{place}{weight}.")
+}
+
+fn is_many(some: u64, of: u64) -> bool {
+    some as f64 > FAILING_ABOVE * of as f64
+}
+
+fn is_slow(facts: &Facts) -> bool {
+    facts.traffic.p99_ms.zip(facts.slow_after_ms).is_some_and(|(p99, limit)| p99 > limit as f64)
+}

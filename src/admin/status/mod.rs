@@ -1,0 +1,193 @@
+//! `/api/status`: how each upstream is, read from the live state.
+
+mod diagnosis;
+mod model;
+
+use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+
+use axum::{Extension, extract::State, response::Response};
+pub use model::*;
+use parking_lot::Mutex;
+use strum::VariantArray;
+use tokio::time::Instant;
+
+use super::{
+    ApiError,
+    history::{self, History, Tally},
+    json_off_thread,
+};
+use crate::{
+    guard::Learned,
+    policy::Class,
+    proxy::{LiveUpstream, UpstreamState},
+    server::Server,
+    store::Backlog,
+    telemetry::recent::{AttemptFailure, Failure, RECENT},
+};
+
+const STEPS_IN_A_MINUTE: u64 = 60 / history::STEP.as_secs();
+
+/// By upstream, route and rule.
+type LastSeen<'f> = HashMap<[&'f str; 3], &'f AttemptFailure>;
+
+/// What is read once for all upstreams.
+struct Sources<'a> {
+    now: Instant,
+    history: &'a History,
+    last_seen: LastSeen<'a>,
+    remembered: HashMap<Arc<str>, usize>,
+    backlogs: HashMap<String, Backlog>,
+}
+
+pub async fn show(
+    State(server): State<Arc<Server>>,
+    Extension(history): Extension<Arc<Mutex<History>>>,
+) -> Result<Response, ApiError> {
+    json_off_thread(move || gather(&server, &mut history.lock())).await
+}
+
+fn gather(server: &Server, history: &mut History) -> Status {
+    let (proxy, now, failures) = (&server.proxy, Instant::now(), RECENT.newest_first());
+    let snapshot = proxy.snapshot();
+    history.catch_up(&snapshot);
+    let backlogs = proxy.queue.census().backlog.into_iter();
+    let sources = Sources {
+        now,
+        history,
+        last_seen: last_seen(&failures),
+        remembered: proxy.memory.counts(now),
+        backlogs: backlogs.map(|backlog| (backlog.upstream.clone(), backlog)).collect(),
+    };
+    let mut upstreams = Vec::from_iter(snapshot.upstreams().map(|it| sources.upstream(it)));
+    // In whole tenths, so that upstreams in like trouble do not keep changing places.
+    let tenths_failed = |it: &UpstreamStatus| (it.facts.traffic.failed_share() * 10.0) as u8;
+    upstreams.sort_by_key(|it| (it.health, Reverse(tenths_failed(it))));
+
+    let reload = server.reload.lock().clone();
+    Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        started_at: server.started.try_into().unwrap_or_default(),
+        draining: proxy.workload.is_draining(),
+        policy: PolicyStatus {
+            reloaded_at: reload.applied_at.and_then(|at| at.try_into().ok()),
+            problems: reload.problems,
+            needs_restart: reload.needs_restart.into_iter().map(Into::into).collect(),
+        },
+        store_up: proxy.queue.store().is_up(),
+        upstreams,
+    }
+}
+
+fn last_seen(newest_first: &[Arc<Failure>]) -> LastSeen<'_> {
+    let mut seen = LastSeen::new();
+    for failure in newest_first {
+        for attempt in failure.failed_attempts.iter().rev() {
+            seen.entry([&failure.upstream, &failure.route, &attempt.rule]).or_insert(attempt);
+        }
+    }
+    seen
+}
+
+impl Sources<'_> {
+    fn upstream(&self, LiveUpstream { policy, state, .. }: &LiveUpstream) -> UpstreamStatus {
+        let name = &*policy.name;
+        let whole = self.history.tally(name, history::STEPS);
+        let last_minute = self.history.tally(name, STEPS_IN_A_MINUTE);
+        let (steps, fresh) = match last_minute.is_empty() {
+            true => (history::STEPS, &whole),
+            false => (STEPS_IN_A_MINUTE, &last_minute),
+        };
+        let backlog = self.backlogs.get(name);
+        let facts = Facts {
+            switch: state.switch.get(),
+            breaker: state.breaker_position(self.now),
+            tripped: tripped(state, self.now).into(),
+            paused_scopes: state.paused_scopes(self.now) as u64,
+            throttles: throttles(state, self.now).into(),
+            traffic: traffic(fresh, steps / STEPS_IN_A_MINUTE),
+            errors: self.errors(name, &whole, fresh).into(),
+            in_flight: state.in_flight.get() as u64,
+            waiting: state.waiting.get() as u64,
+            remembered: self.remembered.get(name).map_or(0, |&count| count as u64),
+            queued: backlog.map_or(0, |backlog| backlog.depth),
+            dead_letters: backlog.map_or(0, |backlog| backlog.dead),
+            slow_after_ms: policy.slow_after.map(|limit| limit.as_millis() as u64),
+        };
+        let health = diagnosis::health(&facts);
+        UpstreamStatus {
+            name: name.into(),
+            provider: policy.provider.clone(),
+            health,
+            why: diagnosis::why(&facts, health),
+            doing: diagnosis::doing(&facts),
+            facts,
+        }
+    }
+
+    /// Critical errors and fresh failures come first, so that common refusals crowd none out.
+    fn errors(&self, upstream: &str, whole: &Tally, fresh: &Tally) -> Vec<TopError> {
+        let mut errors = Vec::from_iter(whole.errors.iter().map(|(kind, &count)| {
+            let last = self.last_seen.get(&[upstream, &kind.route, &kind.rule]);
+            TopError {
+                route: kind.route.clone(),
+                class: kind.class,
+                rule: kind.rule.clone(),
+                count,
+                fresh: fresh.errors.get(kind).copied().unwrap_or(0),
+                status: last.and_then(|attempt| attempt.status),
+                cause: last.and_then(|attempt| attempt.cause.clone()),
+            }
+        }));
+        errors.sort_by_cached_key(|error| {
+            let weight = [error.class == Class::Critical, error.class.is_failure()];
+            let weight = weight.map(|counts| counts && error.fresh > 0);
+            (Reverse((weight, error.count)), error.route.clone(), error.rule.clone())
+        });
+        errors
+    }
+}
+
+fn tripped(state: &UpstreamState, now: Instant) -> Vec<Tripped> {
+    let mut tripped = Vec::from_iter(state.breakers.iter().filter_map(|scope| {
+        let breaker = scope.breaker.lock();
+        let (reason, next_probe) = breaker.trouble(now)?;
+        Some(Tripped {
+            label: scope.label.clone(),
+            state: breaker.position(now),
+            reason: reason.to_string(),
+            probe_in_ms: (next_probe - now).as_millis() as u64,
+        })
+    }));
+    tripped.sort_by(|a, b| (b.state, &a.label).cmp(&(a.state, &b.label)));
+    tripped
+}
+
+fn throttles(state: &UpstreamState, now: Instant) -> Vec<Throttle> {
+    let mut throttles = Vec::from_iter(state.pacers.iter().filter_map(|gate| {
+        let (until, learned) = gate.read(|pacer| (pacer.paused_until(now), pacer.learned(now)));
+        (until.is_some() || learned != Learned::default()).then(|| Throttle {
+            paused_for_ms: until.map(|until| (until - now).as_millis() as u64),
+            requests_per_second: learned.requests_per_second,
+            tokens_per_second: learned.tokens_per_second,
+            concurrency: learned.concurrency,
+        })
+    }));
+    throttles.sort_by_key(|throttle| Reverse(throttle.paused_for_ms));
+    throttles
+}
+
+fn traffic(tally: &Tally, minutes: u64) -> Traffic {
+    Traffic {
+        minutes,
+        calls: tally.all_calls(),
+        failed: tally.failed_calls(),
+        by_class: Class::VARIANTS.iter().map(|&class| (class, tally.calls(class))).collect(),
+        attempts: tally.attempts,
+        failed_attempts: tally.failed_attempts(),
+        cancelled: tally.cancelled,
+        shielded: tally.shielded.clone(),
+        fallbacks: tally.fallbacks.clone(),
+        p50_ms: tally.latency_ms(0.5),
+        p99_ms: tally.latency_ms(0.99),
+    }
+}

@@ -1,0 +1,132 @@
+//! `/api/upstreams/{name}`: one upstream's history, and what an operator can do to it.
+
+use std::sync::Arc;
+
+use axum::{
+    Extension, Json,
+    extract::{FromRequestParts, Path, State, rejection::JsonRejection},
+    response::Response,
+};
+use http::{StatusCode, request::Parts};
+use indexmap::IndexMap;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use strum::VariantArray;
+use tokio::time::Instant;
+
+use super::{
+    ApiError,
+    history::{self, History, Tally},
+    json_off_thread, off_thread,
+    port::Ends,
+};
+use crate::{
+    policy::{self, Class},
+    proxy::{Code, Switch, UpstreamState},
+    server::Server,
+};
+
+/// The upstream that the path names.
+pub struct Named(Arc<UpstreamState>);
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SetSwitch {
+    pub switch: Switch,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Switched {
+    pub upstream: String,
+    pub switch: Switch,
+    pub was: Switch,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Forget {
+    /// An idempotency key whose outcome is unknown. With none, remembered refusals are forgotten.
+    pub key: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Forgotten {
+    pub refusals: u64,
+    pub keys: u64,
+}
+
+impl FromRequestParts<Arc<Server>> for Named {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, ApiError> {
+        let Path(name) = Path::<String>::from_request_parts(parts, server).await?;
+        let snapshot = server.proxy.snapshot();
+        if let Some(upstream) = snapshot.upstream(&name) {
+            return Ok(Self(Arc::clone(&upstream.state)));
+        }
+        let names = snapshot.policy.upstreams.iter().map(|upstream| &*upstream.name);
+        let name: String = name.chars().take(100).collect();
+        let message = format!("No upstream is named `{name}`; {}", policy::suggest(&name, names));
+        Err(ApiError::new(StatusCode::NOT_FOUND, Code::UnknownUpstream.into(), message))
+    }
+}
+
+pub async fn history(
+    State(server): State<Arc<Server>>,
+    Named(upstream): Named,
+    Extension(history): Extension<Arc<Mutex<History>>>,
+) -> Result<Response, ApiError> {
+    json_off_thread(move || {
+        let mut history = history.lock();
+        history.catch_up(&server.proxy.snapshot());
+        let steps = history.tallies(&upstream.name);
+        let calls = |&class| (class, Vec::from_iter(steps.iter().map(|step| step.calls(class))));
+        let latency =
+            |quantile| Vec::from_iter(steps.iter().map(|it: &Tally| it.latency_ms(quantile)));
+        json!({
+            "step_seconds": history::STEP.as_secs(),
+            "calls": IndexMap::<_, _>::from_iter(Class::VARIANTS.iter().map(calls)),
+            "p50_ms": latency(0.5),
+            "p99_ms": latency(0.99),
+        })
+    })
+    .await
+}
+
+pub async fn set_switch(
+    Named(upstream): Named,
+    Extension(ends): Extension<Ends>,
+    order: Result<Json<SetSwitch>, JsonRejection>,
+) -> Result<Json<Switched>, ApiError> {
+    let (switch, was) = (order?.switch, upstream.switch.get());
+    upstream.switch.set(switch);
+    tracing::warn!(
+        message = "breaker switched",
+        upstream = &*upstream.name,
+        switch = <&str>::from(switch),
+        was = <&str>::from(was),
+        peer = %ends.peer,
+    );
+    Ok(Json(Switched { upstream: upstream.name.to_string(), switch, was }))
+}
+
+pub async fn forget(
+    State(server): State<Arc<Server>>,
+    Named(upstream): Named,
+    Extension(ends): Extension<Ends>,
+    order: Result<Json<Forget>, JsonRejection>,
+) -> Result<Json<Forgotten>, ApiError> {
+    let mut forgotten = Forgotten { refusals: 0, keys: 0 };
+    if let Some(key) = &order?.key {
+        let store = server.proxy.queue.store().get().await?;
+        forgotten.keys = store.forget(&upstream.name, key).await?;
+    } else {
+        let name = Arc::clone(&upstream.name);
+        let forget = move || server.proxy.memory.forget(&name, Instant::now()) as u64;
+        forgotten.refusals = off_thread(forget).await?;
+    }
+    let Forgotten { refusals, keys } = forgotten;
+    tracing::warn!(message = "told to forget", upstream = &*upstream.name, refusals, keys, peer = %ends.peer);
+    Ok(Json(forgotten))
+}

@@ -1,0 +1,43 @@
+//! `seawall breaker`
+
+use super::client::{AdminArgs, upstream_path};
+use crate::{
+    admin::upstreams::{SetSwitch, Switched},
+    proxy::Switch,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    action: Action,
+    upstream: String,
+    #[command(flatten)]
+    admin: AdminArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Action {
+    /// Send nothing: calls fail at once, or fall back
+    Open,
+    /// Send everything, whatever fails
+    Close,
+    /// Let the breakers decide again
+    Auto,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let switch = match args.action {
+        Action::Open => Switch::Open,
+        Action::Close => Switch::Closed,
+        Action::Auto => Switch::Auto,
+    };
+    let path = upstream_path(&args.upstream, "breaker");
+    let answer = args.admin.connect()?.post(&path, &SetSwitch { switch })?;
+    args.admin.print(answer, |Switched { upstream, switch, .. }| {
+        let until = format!("until `seawall breaker auto {upstream}` or a restart");
+        match switch {
+            Switch::Open => format!("This seawall sends nothing to {upstream} {until}.\n"),
+            Switch::Closed => format!("This seawall sends every call to {upstream} {until}.\n"),
+            Switch::Auto => format!("The breakers of {upstream} decide for themselves.\n"),
+        }
+    })
+}

@@ -1,0 +1,49 @@
+//! `seawall forget`
+
+use anyhow::ensure;
+use serde_json::json;
+
+use super::client::{AdminArgs, upstream_path};
+use crate::{
+    admin::{
+        status::Status,
+        upstreams::{Forget, Forgotten},
+    },
+    words::counted,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Without one, every upstream's remembered refusals are forgotten
+    upstream: Option<String>,
+    /// Instead, free this idempotency key, whose outcome is unknown. Its next repeat is sent, so
+    /// first make sure that the provider did not act
+    #[arg(long, requires = "upstream", allow_hyphen_values = true)]
+    key: Option<String>,
+    #[command(flatten)]
+    admin: AdminArgs,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let admin = args.admin.connect()?;
+    let upstreams = match &args.upstream {
+        Some(name) => vec![name.clone()],
+        None => {
+            let all = admin.get::<Status>("/api/status")?.upstreams.into_iter();
+            all.filter(|it| it.facts.remembered > 0).map(|it| it.name).collect()
+        }
+    };
+    let (order, mut all) = (Forget { key: args.key.clone() }, Forgotten { refusals: 0, keys: 0 });
+    for upstream in upstreams {
+        let one: Forgotten = admin.post(&upstream_path(&upstream, "forget"), &order)?;
+        all = Forgotten { refusals: all.refusals + one.refusals, keys: all.keys + one.keys };
+    }
+    ensure!(
+        args.key.is_none() || all.keys > 0,
+        "no call with this key has an unknown outcome; a key with an answer is kept until it expires"
+    );
+    args.admin.print(json!(all), |Forgotten { refusals, keys }| match keys {
+        0 => format!("Forgot {}.\n", counted(refusals, "remembered refusal")),
+        _ => format!("Freed {}. The next repeat will be sent.\n", counted(keys, "key")),
+    })
+}

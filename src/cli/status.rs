@@ -1,0 +1,119 @@
+//! `seawall status`
+
+use std::fmt::Write;
+
+use anyhow::ensure;
+use serde_json::Value;
+
+use super::client::{AdminArgs, plain, table};
+use crate::{
+    admin::status::{Facts, Health, Status, Throttle, UpstreamStatus},
+    proxy::Switch,
+    words::{counted, grouped, percent, span},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Show this one in full, even if it is well
+    upstream: Option<String>,
+    #[command(flatten)]
+    admin: AdminArgs,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let mut status: Value = args.admin.connect()?.get("/api/status")?;
+    if let Some(name) = &args.upstream
+        && let Some(upstreams) = status.get_mut("upstreams").and_then(Value::as_array_mut)
+    {
+        upstreams.retain(|upstream| upstream["name"] == *name);
+        ensure!(!upstreams.is_empty(), "no upstream is named {name}");
+    }
+    args.admin.print(status, |status| describe(&status, args.upstream.is_some()))
+}
+
+fn describe(status: &Status, in_full: bool) -> String {
+    let mut lines = warnings(status);
+    let header = ["UPSTREAM", "HEALTH", "BREAKER", "CALLS/MIN", "FAILED", "P99", "WAITING", "DEAD"];
+    lines.extend(table(header, status.upstreams.iter().map(row)).lines().map(String::from));
+    for upstream in &status.upstreams {
+        if in_full || upstream.health < Health::Healthy {
+            lines.extend(details(upstream));
+        }
+    }
+    lines.iter().fold(String::new(), |mut text, line| {
+        let _ = writeln!(text, "{}", plain(line));
+        text
+    })
+}
+
+fn warnings(status: &Status) -> Vec<String> {
+    let mut lines = Vec::new();
+    if let Some(problems) = &status.policy.problems {
+        lines.push("The edited policy was refused, and the old one still serves:".into());
+        lines.extend(problems.lines().map(|line| format!("  {line}")));
+    }
+    if let keys @ [_, ..] = &status.policy.needs_restart[..] {
+        lines.push(format!("These changes wait for a restart: {}.", keys.join(", ")));
+    }
+    if status.store_up == Some(false) {
+        lines.push("The store is down or full, so keyed and queued calls are refused.".into());
+    }
+    if status.draining {
+        lines.push("seawall is shutting down.".into());
+    }
+    if !lines.is_empty() {
+        lines.push(String::new());
+    }
+    lines
+}
+
+fn row(UpstreamStatus { name, health, facts, .. }: &UpstreamStatus) -> [String; 8] {
+    let traffic = &facts.traffic;
+    let by_hand = if facts.switch == Switch::Auto { "" } else { " (by hand)" };
+    let none = || "-".to_owned();
+    [
+        name.clone(),
+        health.to_string(),
+        format!("{}{by_hand}", <&str>::from(facts.breaker)),
+        grouped(if traffic.minutes == 1 { traffic.calls } else { 0 }),
+        (traffic.calls > 0).then(|| percent(traffic.failed_share())).unwrap_or_else(none),
+        traffic.p99_ms.map_or_else(none, span),
+        grouped(facts.waiting + facts.queued),
+        grouped(facts.dead_letters),
+    ]
+}
+
+fn details(upstream: &UpstreamStatus) -> Vec<String> {
+    let Facts { tripped, throttles, errors, remembered, .. } = &upstream.facts;
+    let mut lines = vec![String::new(), format!("{} is {}", upstream.name, upstream.health)];
+    let mut section = |title: &str, entries: Vec<String>| {
+        for (index, entry) in entries.into_iter().enumerate() {
+            lines.push(format!("  {:9}{entry}", if index == 0 { title } else { "" }));
+        }
+    };
+    section("why", upstream.why.clone());
+    section("seawall", upstream.doing.clone());
+    // The sentence above covers a lone one.
+    let breakers = tripped.first.iter().filter(|_| tripped.total > 1).map(|breaker| {
+        format!("{} {}: {}", <&str>::from(breaker.state), breaker.label, breaker.reason)
+    });
+    section("breakers", breakers.collect());
+    section("limits", throttles.first.iter().map(limits).collect());
+    let errors = errors.first.iter().take(5).map(|error| {
+        format!("{} × {} ({}) on {}", grouped(error.count), error.rule, error.class, error.route)
+    });
+    section("errors", errors.collect());
+    let memory = (*remembered > 0).then(|| counted(*remembered, "remembered refusal"));
+    section("memory", memory.into_iter().collect());
+    lines
+}
+
+fn limits(throttle: &Throttle) -> String {
+    let parts = [
+        throttle.paused_for_ms.map(|ms| format!("paused for {}", span(ms as f64))),
+        throttle.requests_per_second.map(|rate| format!("{rate:.1} requests/s")),
+        throttle.tokens_per_second.map(|rate| format!("{rate:.0} tokens/s")),
+        throttle.concurrency.map(|calls| format!("{calls} at once")),
+    ];
+    Vec::from_iter(parts.into_iter().flatten()).join(", ")
+}
