@@ -71,7 +71,8 @@ pub(super) use layered;
 #[derive(Clone)]
 pub struct Switch<T, const OPT_IN: bool = false> {
     pub on: bool,
-    pub keys: T,
+    /// Boxed, since most routes write few blocks.
+    pub keys: Box<T>,
     pub node: Node,
 }
 
@@ -92,7 +93,7 @@ impl<T: Read + Default, const OPT_IN: bool> Read for Switch<T, OPT_IN> {
             reader.text(node, "")?;
         }
         let keys = if on && !reader.says(node, ON) { T::read(node, reader)? } else { T::default() };
-        Some(Self { on, keys, node: node.clone() })
+        Some(Self { on, keys: Box::new(keys), node: node.clone() })
     }
 
     fn schema(definitions: &mut Definitions) -> serde_json::Value {
@@ -113,7 +114,7 @@ impl<T: Layered, const OPT_IN: bool> Layered for Switch<T, OPT_IN> {
 }
 
 pub fn if_on<T, const OPT_IN: bool>(block: &Option<Switch<T, OPT_IN>>) -> Option<&T> {
-    block.as_ref().filter(|block| block.on).map(|block| &block.keys)
+    block.as_ref().filter(|block| block.on).map(|block| &*block.keys)
 }
 
 /// A list to which each layer adds, the stronger in front. `off` drops the weaker layers' items.

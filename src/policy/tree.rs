@@ -9,6 +9,7 @@ use std::{collections::HashSet, fmt, ops::Range, rc::Rc};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 const MAX_NODES: u32 = 2_000_000;
+const MAX_OPEN: usize = 1000;
 const MAX_TEXT: usize = 64 << 20;
 
 /// A node's identity, ordered as the files are.
@@ -90,6 +91,9 @@ impl Node {
 }
 
 pub fn parse(text: &str, file: u32) -> Result<Node, serde_yaml::Error> {
+    if has_runaway_brackets(text) {
+        return Err(de::Error::custom(format_args!("over {MAX_OPEN} brackets are open at once")));
+    }
     let mut first = Walk { file, ..Walk::default() };
     let root = first.document(text)?;
     if first.literals.is_empty() {
@@ -97,6 +101,19 @@ pub fn parse(text: &str, file: u32) -> Result<Node, serde_yaml::Error> {
     }
     drop(root);
     Walk { file, literals: first.literals, ..Walk::default() }.document(text)
+}
+
+/// The library refuses deep nesting too, but only after a scan that is quadratic in the depth.
+fn has_runaway_brackets(text: &str) -> bool {
+    let mut open = 0_usize;
+    text.bytes().any(|byte| {
+        match byte {
+            b'[' | b'{' => open += 1,
+            b']' | b'}' => open = open.saturating_sub(1),
+            _ => {}
+        }
+        open > MAX_OPEN
+    })
 }
 
 pub fn line_of(text: &str, mark: Mark) -> Option<usize> {

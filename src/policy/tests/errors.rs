@@ -163,6 +163,7 @@ fn bad_yaml() {
         ("listen: !env A".into(), "without a tag"),
         (format!("x-0: &a0 ha\n{}", laughs.collect::<String>()), "bad YAML"),
         (format!("x-0: {}", "[".repeat(500)), "bad YAML"),
+        (format!("x-0: {}", "[".repeat(1 << 20)), "brackets are open"),
     ]);
 }
 
