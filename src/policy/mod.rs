@@ -32,6 +32,7 @@ mod tests;
 mod tree;
 mod upstream;
 mod variables;
+mod when;
 mod written;
 
 pub use blocks::*;

@@ -23,8 +23,9 @@ pub fn as_written(node: &Node) -> Yaml {
         Kind::Null => Yaml::Null,
         Kind::Text(text) => text.as_ref().into(),
         Kind::Literal(text) => {
-            let same =
-                |value: &Yaml| serde_yaml::to_string(value).is_ok_and(|s| s.trim() == &**text);
+            let same = |value: &Yaml| {
+                serde_yaml::to_string(value).is_ok_and(|s| s.trim().eq_ignore_ascii_case(text))
+            };
             serde_yaml::from_str(text).ok().filter(same).unwrap_or_else(|| text.as_ref().into())
         }
         Kind::List(items) => items.iter().map(as_written).collect(),

@@ -194,6 +194,22 @@ pub fn read_field<T: Read>(node: &Node, reader: &mut Reader) -> Option<T> {
     if reader.is_blank(node) { T::read_blank(node, reader) } else { T::read(node, reader) }
 }
 
+/// The value of the one key, of several that exclude each other, that was written.
+pub fn one_of<T, const N: usize>(
+    choices: [Option<T>; N],
+    keys: &str,
+    node: &Node,
+    reader: &mut Reader,
+) -> Option<T> {
+    let mut written = choices.into_iter().flatten();
+    match (written.next(), written.next()) {
+        (Some(only), None) => Some(only),
+        (None, _) if reader.is_damaged(node) => None,
+        (None, _) => reader.refuse(node, format!("add one of the keys {keys}")),
+        _ => reader.refuse(node, format!("only one of {keys} goes here; make each its own entry")),
+    }
+}
+
 /// A value, and where it stands.
 #[derive(Clone)]
 pub struct At<T> {

@@ -221,11 +221,13 @@ impl<'a> Reader<'a> {
         let file = self.file(mark);
         let (key, node, line) = file.root.find(mark);
         let value = format!("`{}`", shorten(node.written().unwrap_or_default(), MAX_QUOTED));
+        let line = tree::line_of(&file.text, line);
+        let hint = no_break_hint(&file.text, line).unwrap_or_default();
         Problem {
             file: file.name.clone(),
-            line: tree::line_of(&file.text, line),
+            line,
             key: shorten(&key, 3 * MAX_QUOTED),
-            message: message.replace("{value}", &value),
+            message: message.replace("{value}", &value) + hint,
         }
     }
 
@@ -244,11 +246,22 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// Text pasted from a web page has no-break spaces, which YAML takes for letters.
+fn no_break_hint(text: &str, line: Option<usize>) -> Option<&'static str> {
+    let mut nearby = text.lines().skip(line?.saturating_sub(2)).take(3);
+    let hint = "; on or next to this line is a no-break space (U+00A0), so type the spaces again";
+    nearby.any(|line| line.contains('\u{a0}')).then_some(hint)
+}
+
 fn syntax_problem(file: &str, text: &str, error: &serde_yaml::Error) -> Problem {
     let line = error.location().map(|location| location.line());
     let source = line.and_then(|line| text.lines().nth(line.saturating_sub(1))).unwrap_or_default();
     let hint = if source.trim_start_matches(' ').starts_with('\t') {
         "; indent with spaces, not tabs"
+    } else if source.starts_with("```") {
+        "; remove the ``` lines around the policy"
+    } else if let Some(hint) = no_break_hint(text, line) {
+        hint
     } else if source.contains("${") || source.contains("/{") {
         "; inside { } or [ ], put quotes around a value that holds braces"
     } else if source.contains("*.") {

@@ -205,11 +205,12 @@ impl Sources<'_> {
             Some(print::join([head, print::difference(recipe.merge(base, reader).show(), &layer)]))
         });
         let routes = print::block([("routes", routes.collect())]);
+        let slow_after = humantime::format_duration(SLOW_AFTER).to_string().into();
         let head = print::block([
             ("provider", self.user.provider.show()),
             ("listen", body.listen.show()),
             ("page", body.page.show()),
-            ("slow_after", body.slow_after.show()),
+            ("slow_after", body.slow_after.as_ref().map_or(slow_after, Layered::show)),
             ("sdk_path", body.sdk_path.show()),
             ("hosts", body.hosts.show()),
         ]);
