@@ -66,8 +66,10 @@ routes:
       - POST /openai/v1/completions
     effect: none
     stream: { closing_events: ["[DONE]"] }
-  - name: responses # a write: it is stored, and may extend a conversation or call remote tools
+  - name: responses # a repeat leaves an unused stored response, and no more, unless it has one of these
     match: [POST /openai/responses, POST /openai/v1/responses]
+    effect: none
+    write_if: [json.conversation, json.background, json.prompt, json.tools.*.server_label, json.tools.*.container]
     stream: { closing_events: [response.completed, response.incomplete] }
   - name: embeddings
     match:

@@ -79,8 +79,10 @@ routes:
     match: [POST /v1/chat/completions, POST /v1/completions]
     effect: none
     stream: { closing_events: ["[DONE]"] }
-  - name: responses # a write: it is stored, and may extend a conversation or call remote tools
+  - name: responses # a repeat leaves an unused stored response, and no more, unless it has one of these
     match: POST /v1/responses
+    effect: none
+    write_if: [json.conversation, json.background, json.prompt, json.tools.*.server_label, json.tools.*.container]
     stream: { closing_events: [response.completed, response.incomplete] }
   - name: embeddings
     match: POST /v1/embeddings
@@ -142,6 +144,10 @@ examples:
     expect: { class: transient, resend: true }
   - name: server_error_on_create
     request: { method: POST, path: /v1/batches }
+    response: { status: 500, body: { error: { code: null, message: Something broke. } } }
+    expect: { class: transient, resend: false }
+  - name: server_error_in_conversation
+    request: { method: POST, path: /v1/responses, body: { conversation: conv_1 } }
     response: { status: 500, body: { error: { code: null, message: Something broke. } } }
     expect: { class: transient, resend: false }
   - name: refused_in_stream

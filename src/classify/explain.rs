@@ -7,10 +7,10 @@ use std::{
 };
 
 use super::{
-    Answer, EventScanner, Verdict, is_event_stream, needs_body,
+    Answer, EventScanner, RequestView, Verdict, is_event_stream, needs_body,
     verdict::{Judgement, judge_answer},
 };
-use crate::policy::{Canned, Class, ExampleRequest, Route, Rule, Upstream};
+use crate::policy::{Canned, Class, Effect, ExampleRequest, Route, Rule, Upstream};
 
 /// A longer wait goes back to the caller, whatever its deadline.
 const LONGEST_WAIT: Duration = Duration::from_secs(5 * 60);
@@ -18,6 +18,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(5 * 60);
 #[derive(Clone, Debug)]
 pub struct Explanation {
     pub route: Arc<Route>,
+    pub effect: Effect,
     pub class: Class,
     pub rule: Option<Arc<Rule>>,
     /// Whether another attempt is useful and safe, the caller's deadline aside.
@@ -37,9 +38,12 @@ pub fn explain(upstream: &Upstream, request: &ExampleRequest, response: &Canned)
         let body: &[u8] = if needs_body(route, *status) { body } else { &[] };
         judge_answer(route, &Answer { status: *status, headers, body }, &SystemTime::now)
     };
+    let ExampleRequest { method, path, headers, body } = request;
+    let effect = RequestView::new(route, method, path, headers, Some(body)).effect();
     Explanation {
         route: Arc::clone(route),
-        resend: verdict.may_resend(route, &request.method)
+        effect,
+        resend: verdict.may_resend(route, effect)
             && verdict.wait.is_none_or(|wait| wait <= LONGEST_WAIT),
         class: verdict.class,
         rule: verdict.rule,

@@ -6,7 +6,7 @@ use std::{
     str,
 };
 
-use http::{HeaderMap, Method, uri::PathAndQuery};
+use http::{HeaderMap, Method, header::CONTENT_ENCODING, uri::PathAndQuery};
 
 use super::{
     Digest,
@@ -15,7 +15,7 @@ use super::{
     json::{Document, Visit},
     tokens,
 };
-use crate::policy::{Route, Selector};
+use crate::policy::{Effect, Route, Selector};
 
 /// Remembers the credential and how far it has read the body, so that asking again is cheap.
 pub struct RequestView<'a> {
@@ -65,17 +65,43 @@ impl<'a> RequestView<'a> {
         }
     }
 
+    /// What this call does at the provider. A `write_if` field that cannot be read may be set.
+    pub fn effect(&self) -> Effect {
+        let may_be_set = |field| {
+            let mut is_set = !self.can_read(field);
+            self.each(field, &mut |value| is_set |= *value != *b"false");
+            is_set
+        };
+        match self.route.write_if.iter().any(may_be_set) {
+            true => Effect::Write,
+            false => self.route.usual_effect(self.method),
+        }
+    }
+
     /// What a provider charges against its token limit on admitting this request.
     pub fn estimated_tokens(&self) -> u32 {
         let body = self.body.unwrap_or_default();
-        let is_text =
-            matches!(body.trim_ascii_start(), [b'{' | b'[', ..]) || has_type(self.headers, "text/");
+        let is_text = self.is_json() || has_type(self.headers, "text/");
         let prompt = if is_text { tokens::in_text(body) } else { 0 };
         let reserved =
             self.route.throttle.reserved_tokens_from.iter().find_map(|selector| {
                 str::from_utf8(&self.get(selector)?).ok()?.parse::<usize>().ok()
             });
         prompt.max(reserved.unwrap_or(0)).try_into().unwrap_or(u32::MAX)
+    }
+
+    fn can_read(&self, selector: &Selector) -> bool {
+        match selector {
+            Selector::Json(_) => self.is_json(),
+            Selector::Form(_) | Selector::Body => {
+                self.body.is_some() && !self.headers.contains_key(CONTENT_ENCODING)
+            }
+            _ => true,
+        }
+    }
+
+    fn is_json(&self) -> bool {
+        matches!(self.body.map(<[u8]>::trim_ascii_start), Some([b'{' | b'[', ..]))
     }
 
     fn digest_of<'s>(&self, selectors: impl Iterator<Item = &'s Selector>) -> Digest {

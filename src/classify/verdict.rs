@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use http::{HeaderMap, HeaderValue, Method, StatusCode, header::CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
 
 use super::{evidence::Evidence, wait};
 use crate::policy::{Class, Dialect, Effect, Handler, Route, Rule, Selector, When};
@@ -43,15 +43,15 @@ impl Verdict {
     };
 
     /// Whether another attempt is both useful and safe, time aside.
-    pub fn may_resend(&self, route: &Route, method: &Method) -> bool {
+    pub fn may_resend(&self, route: &Route, effect: Effect) -> bool {
         self.retryable
-            && (!self.processed || route.retry.risk_duplicates || repeat_is_harmless(route, method))
+            && (!self.processed || route.retry.risk_duplicates || repeat_is_harmless(route, effect))
     }
 }
 
 /// Whether the call does the same when it arrives twice as when it arrives once.
-pub fn repeat_is_harmless(route: &Route, method: &Method) -> bool {
-    route.effect_of(method) != Effect::Write
+pub fn repeat_is_harmless(route: &Route, effect: Effect) -> bool {
+    effect != Effect::Write
         || route.idempotency.as_ref().is_some_and(|keys| keys.handled_by == Handler::Upstream)
 }
 

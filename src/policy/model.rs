@@ -165,6 +165,8 @@ pub struct Route {
     pub target: Arc<Target>,
     /// Unset, it follows from the method.
     pub effect: Option<Effect>,
+    /// A call in which one of these is set is a write.
+    pub write_if: Vec<Selector>,
     /// Set on the way out.
     pub headers: Arc<HeaderMap>,
     pub identity: Arc<[Selector]>,
@@ -192,7 +194,13 @@ impl Route {
         self.patterns.iter().find_map(|pattern| pattern.part(name, path))
     }
 
+    /// The most that a call may do, for all that is known without reading it.
     pub fn effect_of(&self, method: &Method) -> Effect {
+        if self.write_if.is_empty() { self.usual_effect(method) } else { Effect::Write }
+    }
+
+    /// The effect of a call in which nothing of `write_if` is set.
+    pub fn usual_effect(&self, method: &Method) -> Effect {
         self.effect.unwrap_or(match *method {
             Method::GET | Method::HEAD | Method::OPTIONS => Effect::None,
             Method::PUT | Method::DELETE => Effect::Idempotent,

@@ -105,6 +105,7 @@ impl<'a> Recipe<'a> {
             patterns: named.collect(),
             target: inherit!(target unless url | http2 | tls | proxy => target(merged, reader)?.into()),
             effect: value(&merged.effect).and_then(|OrAuto(effect)| effect),
+            write_if: items(&merged.write_if).to_vec(),
             headers: inherit!(headers unless headers => {
                 HeaderMap::clone(&merged.headers.clone().unwrap_or_default().map).into()
             }),

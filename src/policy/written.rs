@@ -158,6 +158,8 @@ layered! {
         throttle: Switch<ThrottleKeys>,
         /// What a call does at the provider. Unset, it follows from the method.
         effect: At<OrAuto<Effect>>,
+        /// Fields that make a call a write, whatever `effect` says, when they are set.
+        write_if: At<List<Selector>>,
         /// Who honours Idempotency-Key. Unset, the header is only passed on.
         idempotency: Switch<IdempotencyKeys>,
         /// Answers a repeat of a recent write with the first answer.

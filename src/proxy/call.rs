@@ -1,6 +1,9 @@
 //! One call, apart from the connection that brought it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use http::{
     HeaderMap, HeaderValue, Method, Request,
@@ -41,6 +44,8 @@ pub struct Call {
     pub(super) upgrade: Option<Box<Upgrade>>,
     pub(super) pool: Arc<Pool>,
     pub(super) trace: Option<Arc<Trace>>,
+    /// Kept, since finding it may take a scan of the body.
+    pub(super) effect: OnceLock<Effect>,
 }
 
 impl Call {
@@ -86,12 +91,14 @@ impl Call {
             upgrade: None,
             pool,
             trace,
+            effect: OnceLock::new(),
         }
     }
 
     /// The call's time starts when its body is in: a slow upload is not the provider's doing.
     pub(super) fn set_payload(&mut self, payload: Payload) {
         self.payload = payload;
+        self.effect.take();
         self.began = Instant::now();
     }
 
@@ -110,11 +117,14 @@ impl Call {
     }
 
     pub fn effect(&self) -> Effect {
-        self.route.policy.effect_of(&self.method)
+        if self.route.policy.write_if.is_empty() {
+            return self.route.policy.effect_of(&self.method);
+        }
+        *self.effect.get_or_init(|| self.view().effect())
     }
 
     pub fn repeat_is_harmless(&self) -> bool {
-        classify::repeat_is_harmless(&self.route.policy, &self.method)
+        classify::repeat_is_harmless(&self.route.policy, self.effect())
     }
 
     pub(super) fn host_name(&self) -> &str {

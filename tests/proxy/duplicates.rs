@@ -202,3 +202,15 @@ async fn an_upload_that_breaks_off_is_never_delivered_as_whole() {
     seawall.get("/api/next").await;
     assert_eq!(upstream.targets(), ["/next"]);
 }
+
+#[tokio::test]
+async fn a_response_is_resent_unless_it_extends_a_conversation() {
+    let alone = r#"{"model":"m","input":"Hi"}"#;
+    let in_conversation = r#"{"model":"m","input":"Hi","conversation":"conv_1"}"#;
+    for (body, expected) in [(alone, (200, false, 2)), (in_conversation, (500, true, 1))] {
+        let upstream = Upstream::in_turn([status(500), ok("{}")]);
+        let seawall = Seawall::before(&upstream, OPENAI).await;
+        let answer = seawall.post("/api/v1/responses").body(body).await;
+        assert_eq!((answer.status, answer.is_outcome_unknown(), upstream.count()), expected);
+    }
+}

@@ -29,7 +29,7 @@ fn with_no_rule_the_status_decides() {
 fn a_write_is_resent_only_if_unprocessed_or_harmless() {
     let resends = |keys, status, method| {
         let route = route(keys, "/");
-        judge(&route, status, &[], "").may_resend(&route, &method)
+        judge(&route, status, &[], "").may_resend(&route, route.effect_of(&method))
     };
     assert!(!resends("", 503, Method::POST));
     assert!(!resends("", 503, Method::PATCH));

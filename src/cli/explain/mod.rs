@@ -57,7 +57,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let reports = exchanges.into_iter().map(|Exchange { request, response }| {
         let request = args.request.clone().or(request).unwrap_or_default().into_request();
         let found = classify::explain(upstream, &request, &response);
-        if args.json { as_json(&found) } else { as_text(&found, &request.method) }
+        if args.json { as_json(&found) } else { as_text(&found) }
     });
     super::print(reports.collect::<Vec<_>>().join(if args.json { "" } else { "\n" }))
 }
@@ -82,7 +82,7 @@ fn as_json(found: &Explanation) -> String {
     format!("{report}\n")
 }
 
-fn as_text(found: &Explanation, method: &http::Method) -> String {
+fn as_text(found: &Explanation) -> String {
     let rule = found.rule.as_deref();
     let remember = rule.and_then(|rule| rule.remember.as_ref()).map(|remember| {
         let by = remember.by.iter().map(|selector| format!(", {selector}")).collect::<String>();
@@ -93,15 +93,15 @@ fn as_text(found: &Explanation, method: &http::Method) -> String {
         ("route", Some(found.route.name.to_string())),
         ("class", Some(found.class.to_string())),
         ("rule", Some(rule.map_or("none matches", |rule| &rule.name).into())),
-        ("resend", Some(resend(found, method).into())),
+        ("resend", Some(resend(found).into())),
         ("wait", found.wait.map(|wait| format_duration(wait).to_string())),
         ("remember", remember),
     ];
     lines.into_iter().filter_map(|(key, value)| Some(format!("{key:<10}{}\n", value?))).collect()
 }
 
-fn resend(found: &Explanation, method: &http::Method) -> &'static str {
-    let harmless = classify::repeat_is_harmless(&found.route, method);
+fn resend(found: &Explanation) -> &'static str {
+    let harmless = classify::repeat_is_harmless(&found.route, found.effect);
     match found.class {
         _ if found.resend && found.route.retry.attempts == 1 => "safe, but retries are off",
         _ if found.resend && !found.processed => "yes: the provider did not act on it",

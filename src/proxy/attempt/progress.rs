@@ -165,7 +165,7 @@ impl Progress {
         if let Some(why) = call.payload.progressed().and(call.payload.why_streamed()) {
             return stop(why);
         }
-        if !verdict.may_resend(policy, &call.method) {
+        if !verdict.may_resend(policy, call.effect()) {
             return stop(Stop::UnsafeToResend);
         }
         if self.sends >= policy.retry.attempts {
