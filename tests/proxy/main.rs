@@ -8,6 +8,7 @@
 mod support;
 
 mod addressing;
+mod admin_access;
 mod bad_peers;
 mod breaker;
 mod browsers;
@@ -24,14 +25,17 @@ mod fallback;
 mod forwarding;
 mod idempotency;
 mod inject;
+mod operating;
 mod queue;
 mod rate_limits;
 mod reload;
 mod remembered;
 mod retries;
 mod scale;
+mod sentry;
 mod shutdown;
 mod simulation;
 mod streams;
 mod telemetry;
 mod throttling;
+mod traces;

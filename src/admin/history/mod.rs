@@ -7,6 +7,7 @@ mod tally;
 
 use std::{
     collections::{HashMap, VecDeque},
+    ops::RangeInclusive,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -77,25 +78,36 @@ impl History {
         }
     }
 
-    /// The sum of the current step and the `steps` before it.
-    pub fn tally(&self, upstream: &str, steps: u64) -> Tally {
+    /// The sum of the steps of these ages. The current step's is 0.
+    pub fn tally(&self, upstream: &str, ages: RangeInclusive<u64>) -> Tally {
         let mut tally = Tally::default();
-        self.visit(upstream, steps, |_, counter, rise| tally.add(counter, rise));
+        self.visit(upstream, ages, |_, counter, rise| tally.add(counter, rise));
         tally
     }
 
     /// [`STEPS`] of them, the current one last.
     pub fn tallies(&self, upstream: &str) -> Vec<Tally> {
         let mut tallies = vec![Tally::default(); STEPS as usize];
-        self.visit(upstream, STEPS - 1, |age, counter, rise| tallies[age].add(counter, rise));
+        self.visit(upstream, 0..=STEPS - 1, |age, counter, rise| tallies[age].add(counter, rise));
         tallies.reverse();
         tallies
     }
 
-    fn visit(&self, upstream: &str, oldest: u64, mut see: impl FnMut(usize, &Counter, u64)) {
+    /// The age of the last step in which anything was counted, if that is still kept.
+    pub fn quiet_for(&self, upstream: &str) -> Option<u64> {
+        let (last, _) = self.upstreams.get(upstream)?.steps.back()?;
+        Some(self.current - last).filter(|&age| age < STEPS)
+    }
+
+    fn visit(
+        &self,
+        upstream: &str,
+        ages: RangeInclusive<u64>,
+        mut see: impl FnMut(usize, &Counter, u64),
+    ) {
         let Some(series) = self.upstreams.get(upstream) else { return };
-        let aged = series.steps.iter().rev().map(|(step, rises)| (self.current - step, rises));
-        for (age, rises) in aged.take_while(|(age, _)| *age <= oldest) {
+        let aged = series.steps.iter().map(|(step, rises)| (self.current - step, rises));
+        for (age, rises) in aged.filter(|(age, _)| ages.contains(age)) {
             for &(place, rise) in rises {
                 if let Some((counter, _)) = series.totals.get_index(place) {
                     see(age as usize, counter, rise);
@@ -144,7 +156,10 @@ mod tests {
 
         let calls = Vec::from_iter(history.tallies("mail").iter().map(Tally::all_calls));
         assert_eq!((calls.len(), &calls[115..]), (120, &[0, 7, 0, 1, 0][..]));
-        assert_eq!([1, 2, 3].map(|steps| history.tally("mail", steps).all_calls()), [1, 1, 8]);
+        assert_eq!([1, 2, 3].map(|steps| history.tally("mail", 0..=steps).all_calls()), [1, 1, 8]);
         assert_eq!(history.upstreams["mail"].steps.len(), 2);
+        assert_eq!(history.quiet_for("mail"), Some(1));
+        history.current += STEPS;
+        assert_eq!(history.quiet_for("mail"), None);
     }
 }

@@ -16,6 +16,7 @@ pub enum Counter {
     Errors(ErrorKind),
     Shielded(String),
     Fallbacks(String),
+    Stops(String),
     Cancelled,
     /// Calls whose time fell in this bucket and no lower one.
     Took(usize),
@@ -36,6 +37,7 @@ pub struct Tally {
     pub errors: HashMap<ErrorKind, u64>,
     pub shielded: BTreeMap<String, u64>,
     pub fallbacks: BTreeMap<String, u64>,
+    pub stops: BTreeMap<String, u64>,
     pub cancelled: u64,
 }
 
@@ -62,6 +64,7 @@ pub fn read(metrics: &UpstreamMetrics) -> HashMap<Counter, u64> {
                 }
                 ("seawall_shielded_total", _) => Counter::Shielded(label("reason").into()),
                 ("seawall_fallbacks_total", _) => Counter::Fallbacks(label("source").into()),
+                ("seawall_retries_stopped_total", _) => Counter::Stops(label("reason").into()),
                 ("seawall_cancelled_total", _) => Counter::Cancelled,
                 ("seawall_request_duration_seconds", _) => {
                     let histogram = metric.get_histogram();
@@ -94,6 +97,7 @@ impl Tally {
             }
             Counter::Shielded(reason) => self.shielded.entry(reason.clone()).or_default(),
             Counter::Fallbacks(source) => self.fallbacks.entry(source.clone()).or_default(),
+            Counter::Stops(reason) => self.stops.entry(reason.clone()).or_default(),
             Counter::Cancelled => &mut self.cancelled,
             Counter::Took(bucket) => &mut self.took[*bucket],
         } += count;
@@ -113,10 +117,6 @@ impl Tally {
 
     pub fn failed_attempts(&self) -> u64 {
         self.errors.iter().filter(|(kind, _)| kind.class.is_failure()).map(|(_, count)| count).sum()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.all_calls() + self.attempts + self.cancelled == 0
     }
 
     /// Interpolated within its bucket, as Prometheus does it.

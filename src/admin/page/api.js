@@ -42,7 +42,7 @@
  * @property {?number} concurrency
  *
  * @typedef {object} Traffic
- * @property {number} minutes
+ * @property {number} minutes_ago
  * @property {number} calls
  * @property {number} failed
  * @property {number} attempts

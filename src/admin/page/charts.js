@@ -6,6 +6,29 @@ import { h } from "./dom.js";
 import { compact, exact, span } from "./format.js";
 
 const HEIGHT = 100;
+const ZOOMS_IN_MINUTES = [2, 4, 6];
+
+/**
+ * Leaves out an empty beginning, as after a start.
+ *
+ * @param {History} history
+ * @returns {History}
+ */
+export function zoomed(history) {
+  const { calls, p50_ms, p99_ms, step_seconds } = history;
+  const holdsAll = (/** @type {number} */ steps) =>
+    CLASSES.every((name) => sum(calls[name].slice(0, -steps)) === 0);
+  const steps = ZOOMS_IN_MINUTES.map((minutes) => (60 * minutes) / step_seconds).find(holdsAll);
+  if (steps === undefined) return history;
+  const latest = { ...calls };
+  for (const name of CLASSES) latest[name] = calls[name].slice(-steps);
+  return {
+    step_seconds,
+    calls: latest,
+    p50_ms: p50_ms.slice(-steps),
+    p99_ms: p99_ms.slice(-steps),
+  };
+}
 
 /** @param {History} history */
 export function trafficChart({ calls, step_seconds }) {
@@ -52,7 +75,7 @@ export function latencyChart({ p50_ms, p99_ms, step_seconds }) {
     return h("path", { class: "line", "data-tone": tone, d: points.join("") });
   });
   return chart({
-    title: "Time to the answer's head",
+    title: "Latency",
     legend: ["p50", "p99"].map((tone) => ({ tone, text: tone })),
     ticks: [span(top), span(top / 2), "0"],
     marks: lines,

@@ -71,7 +71,7 @@ function account(failure) {
   const from = source === "proxy" ? `seawall's own ${code}` : source && words(source);
   const sentences = [
     status &&
-      `The caller got ${status}${from ? ` (${from})` : ""} after ${counted(attempts, "attempt")}.`,
+      `It ended in ${status}${from ? ` (${from})` : ""} after ${counted(attempts, "attempt")}.`,
     duration_ms !== null && `It took ${span(duration_ms)}.`,
     stopped && (STOPS[stopped] ?? `Retrying stopped: ${words(stopped)}.`),
     failure.outcome_unknown &&

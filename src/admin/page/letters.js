@@ -131,7 +131,7 @@ async function replay(selection, count, areUnknown) {
     ? "The provider may already have acted. Unless you have checked there, this can do it twice."
     : "Each is sent again in the background. Any whose outcome is unknown is left alone.";
   const verb = areUnknown ? "Replay anyway" : "Replay";
-  if (!(await ask(`Replay ${counted(count, "dead letter")}?`, verb, h("p", {}, effect)))) return;
+  if (!(await ask(`Replay ${naming(selection, count)}?`, verb, h("p", {}, effect)))) return;
   const done = await inBatches("dlq/replay", { ...selection, include_unknown: areUnknown });
   const left = done.unknown > 0 ? ` Left ${exact(done.unknown)} whose outcome is unknown.` : "";
   return `Queued ${counted(done.changed, "call")} again.${left}`;
@@ -143,9 +143,17 @@ async function replay(selection, count, areUnknown) {
  */
 async function remove(selection, count) {
   const effect = h("p", {}, "This cannot be undone.");
-  if (!(await ask(`Delete ${counted(count, "dead letter")}?`, "Delete", effect))) return;
+  if (!(await ask(`Delete ${naming(selection, count)}?`, "Delete", effect))) return;
   const done = await inBatches("dlq/delete", selection);
   return `Deleted ${counted(done.changed, "dead letter")}.`;
+}
+
+/**
+ * @param {Selection} selection
+ * @param {number} count
+ */
+function naming(selection, count) {
+  return "ids" in selection ? `dead letter ${selection.ids[0]}` : counted(count, "dead letter");
 }
 
 /**

@@ -3,7 +3,7 @@
 /** @import { Failure, Health, History, Status, Switch, Upstream } from "./api.js" */
 /** @import { Child, Place } from "./dom.js" */
 import { get, post } from "./api.js";
-import { latencyChart, sum, trafficChart } from "./charts.js";
+import { latencyChart, sum, trafficChart, zoomed } from "./charts.js";
 import { action, ask } from "./dialogs.js";
 import { find, h, linkTo, nothing, show, table, tag } from "./dom.js";
 import { failureTable } from "./failures.js";
@@ -102,7 +102,10 @@ function summary(upstreams) {
 /** @param {Upstream} upstream */
 function entry(upstream) {
   const { name, health, why, traffic } = upstream;
-  const pace = traffic.minutes === 1 ? `${compact(traffic.calls)} a minute` : HEALTH[health];
+  const pace =
+    traffic.calls > 0 && traffic.minutes_ago === 0
+      ? `${compact(traffic.calls)} a minute`
+      : HEALTH[health];
   const figure = traffic.failed > 0 ? `${percent(traffic.failed, traffic.calls)} failed` : pace;
   const link = h(
     "a",
@@ -123,10 +126,11 @@ function entry(upstream) {
 
 /**
  * @param {Upstream} upstream
- * @param {History} history
+ * @param {History} wholeHistory
  * @param {Failure[]} failures
  */
-function details(upstream, history, failures) {
+function details(upstream, wholeHistory, failures) {
+  const history = zoomed(wholeHistory);
   const all = linkTo({ view: "failures", upstream: upstream.name });
   return [
     h("div", { class: "card overview" }, heading(upstream), story(upstream), figures(upstream)),
@@ -189,6 +193,7 @@ function story({ health, why, doing }) {
 
 /** @param {Upstream} upstream */
 function figures({ name, traffic, in_flight, waiting, queued, dead_letters }) {
+  const minute = traffic.minutes_ago ? `${traffic.minutes_ago} min ago` : "in the last minute";
   const reasons = Object.entries(traffic.shielded).sort(([, a], [, b]) => b - a);
   const letters = h(
     "a",
@@ -197,7 +202,7 @@ function figures({ name, traffic, in_flight, waiting, queued, dead_letters }) {
   );
   /** @type {[string, Child, string][]} */
   const tiles = [
-    ["Calls", exact(traffic.calls), `in the last ${span(60_000 * traffic.minutes)}`],
+    ["Calls", exact(traffic.calls), minute],
     ["Failed", percent(traffic.failed, traffic.calls), counted(traffic.failed, "call")],
     ["p99", span(traffic.p99_ms), `p50 ${span(traffic.p50_ms)}`],
     [

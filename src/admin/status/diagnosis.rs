@@ -1,6 +1,6 @@
 //! Puts an upstream's figures into words: how it is, why, and what seawall is doing about it.
 
-use super::model::{Facts, Health, TopError};
+use super::model::{Facts, Health, TopError, Tripped};
 use crate::{
     guard::Position,
     policy::Class,
@@ -28,6 +28,7 @@ pub fn health(facts: &Facts) -> Health {
         || is_many(traffic.cancelled, traffic.calls)
         || is_slow(facts)
         || facts.paused_scopes > 0
+        || facts.injects_faults
         || facts.switch == Switch::Closed
     {
         Health::Degraded
@@ -45,23 +46,24 @@ pub fn why(facts: &Facts, health: Health) -> Vec<String> {
         Health::Failing | Health::Degraded => {}
     }
     let traffic = &facts.traffic;
-    let period = match traffic.minutes {
-        1 => "minute".into(),
-        minutes => format!("{minutes} minutes"),
+    let period = match traffic.minutes_ago {
+        0 => "in the last minute".into(),
+        minutes => format!("{} ago, and none has come since", counted(minutes, "minute")),
     };
     let failed = (traffic.failed > 0).then(|| {
         let (share, calls) = (percent(traffic.failed_share()), counted(traffic.calls, "call"));
-        format!("{share} of {calls} failed in the last {period}.")
+        format!("{share} of {calls} failed {period}.")
     });
     let mended = (traffic.failed == 0 && traffic.failed_attempts > 0).then(|| {
         let attempts = counted(traffic.attempts, "attempt");
-        format!("{} of {attempts} failed in the last {period}.", traffic.failed_attempts)
+        format!("{} of {attempts} failed {period}.", traffic.failed_attempts)
     });
     let error = chief_error(facts).map(describe);
     let limited = traffic.shielded.contains_key("rate_limited") && error.is_none();
     let slow = traffic.p99_ms.filter(|_| is_slow(facts));
     let left = is_many(traffic.cancelled, traffic.calls).then_some(traffic.cancelled);
     let sentences = [
+        facts.injects_faults.then(|| "The policy injects faults, as a rehearsal.".into()),
         error,
         limited.then(|| "More calls come than the rate limit allows.".into()),
         traffic.shielded.get("overloaded").map(|_| "Too many calls are waiting on it.".into()),
@@ -75,11 +77,16 @@ pub fn why(facts: &Facts, health: Health) -> Vec<String> {
 
 pub fn doing(facts: &Facts) -> Vec<String> {
     let traffic = &facts.traffic;
+    let worst = facts.tripped.first.first().filter(|_| facts.switch == Switch::Auto);
     let breaker = match facts.switch {
         Switch::Open => Some("Refusing every call until the breaker is set back to auto.".into()),
         Switch::Closed => Some("Sending every call, whatever fails.".into()),
-        Switch::Auto => tripped(facts),
+        Switch::Auto => worst.map(|worst| tripped(worst, facts.tripped.total - 1)),
     };
+    let probe = worst.map(|worst| match worst.probe_in_ms {
+        0 => "The next call goes through as a probe.".into(),
+        ms => format!("The next probe is due within {}.", span(ms as f64)),
+    });
     let longest_pause = facts.throttles.first.iter().filter_map(|it| it.paused_for_ms).max();
     let pause = (facts.paused_scopes > 0).then(|| {
         let time = longest_pause.map(|ms| format!(" for {} more", span(ms as f64)));
@@ -87,21 +94,28 @@ pub fn doing(facts: &Facts) -> Vec<String> {
     });
     let paced = (pause.is_none() && facts.throttles.total > 0)
         .then(|| "Pacing calls to a limit learned from the provider.".into());
-    let is_retried = |error: &TopError| {
-        matches!(error.class, Class::Transient | Class::Throttled) && error.fresh > 0
-    };
-    let retrying = (breaker.is_none() && facts.errors.first.iter().any(is_retried))
-        .then(|| "Retrying what is safe to send again.".into());
+    let stopped = |reason: &str| traffic.retries_stopped.get(reason).copied().unwrap_or(0);
+    let may_pass = |error: &&TopError| matches!(error.class, Class::Transient | Class::Throttled);
+    let passing: u64 = facts.errors.first.iter().filter(may_pass).map(|error| error.fresh).sum();
+    // Such a failure stops its call for a counted reason, cuts its stream, or is tried again.
+    let sent_calls = traffic.calls.saturating_sub(traffic.shielded.values().sum());
+    let retried = passing.saturating_sub(traffic.retries_stopped.values().sum());
+    let retried = retried.min(traffic.attempts.saturating_sub(sent_calls));
+    let retrying = (retried > 0 && breaker.is_none())
+        .then(|| format!("Retrying: {} sent again.", counted(retried, "failed attempt")));
     let critical = chief_error(facts).filter(|error| error.class == Class::Critical);
     let tell = |count: u64, words: &str| {
         (count > 0).then(|| format!("{} {words}.", counted(count, "call")))
     };
     let sentences = [
         breaker,
+        probe,
         critical.map(|_| "Not retrying the critical error: a person must act.".into()),
         pause,
         paced,
         retrying,
+        tell(stopped("unsafe_to_resend"), "not sent again, as the provider may have acted"),
+        tell(stopped("budget"), "not sent again, as the budget for retries is spent"),
         tell(traffic.fallbacks.values().sum(), "answered by a fallback"),
         tell(traffic.shielded.values().sum(), "kept from the provider"),
         tell(facts.waiting, "waiting for a turn"),
@@ -110,19 +124,14 @@ pub fn doing(facts: &Facts) -> Vec<String> {
     sentences.into_iter().flatten().collect()
 }
 
-fn tripped(facts: &Facts) -> Option<String> {
-    let worst = facts.tripped.first.first()?;
-    let whose = match (worst.label.as_str(), facts.tripped.total - 1) {
+fn tripped(worst: &Tripped, others: u64) -> String {
+    let whose = match (worst.label.as_str(), others) {
         ("", 0) => String::new(),
-        ("", others) => format!(" in {} scopes", others + 1),
+        ("", _) => format!(" in {} scopes", others + 1),
         (label, 0) => format!(" for {label}"),
-        (label, others) => format!(" for {label} and {}", counted(others, "other")),
+        (label, _) => format!(" for {label} and {}", counted(others, "other")),
     };
-    let probe = match worst.probe_in_ms {
-        0 => "The next call is a probe".into(),
-        ms => format!("Next probe in {}", span(ms as f64)),
-    };
-    Some(format!("Breaker open{whose}, because {}. {probe}.", worst.reason))
+    format!("Breaker open{whose}, because {}.", worst.reason)
 }
 
 /// Behind an open breaker, the error that opened it may be older than the last minute.

@@ -91,12 +91,9 @@ fn last_seen(newest_first: &[Arc<Failure>]) -> LastSeen<'_> {
 impl Sources<'_> {
     fn upstream(&self, LiveUpstream { policy, state, .. }: &LiveUpstream) -> UpstreamStatus {
         let name = &*policy.name;
-        let whole = self.history.tally(name, history::STEPS);
-        let last_minute = self.history.tally(name, STEPS_IN_A_MINUTE);
-        let (steps, fresh) = match last_minute.is_empty() {
-            true => (history::STEPS, &whole),
-            false => (STEPS_IN_A_MINUTE, &last_minute),
-        };
+        let whole = self.history.tally(name, 0..=history::STEPS);
+        let age = self.history.quiet_for(name).filter(|&age| age > STEPS_IN_A_MINUTE).unwrap_or(0);
+        let fresh = &self.history.tally(name, age..=age + STEPS_IN_A_MINUTE);
         let backlog = self.backlogs.get(name);
         let facts = Facts {
             switch: state.switch.get(),
@@ -104,7 +101,7 @@ impl Sources<'_> {
             tripped: tripped(state, self.now).into(),
             paused_scopes: state.paused_scopes(self.now) as u64,
             throttles: throttles(state, self.now).into(),
-            traffic: traffic(fresh, steps / STEPS_IN_A_MINUTE),
+            traffic: traffic(fresh, age / STEPS_IN_A_MINUTE),
             errors: self.errors(name, &whole, fresh).into(),
             in_flight: state.in_flight.get() as u64,
             waiting: state.waiting.get() as u64,
@@ -112,6 +109,7 @@ impl Sources<'_> {
             queued: backlog.map_or(0, |backlog| backlog.depth),
             dead_letters: backlog.map_or(0, |backlog| backlog.dead),
             slow_after_ms: policy.slow_after.map(|limit| limit.as_millis() as u64),
+            injects_faults: policy.routes.iter().any(|route| route.inject.is_some()),
         };
         let health = diagnosis::health(&facts);
         UpstreamStatus {
@@ -176,9 +174,9 @@ fn throttles(state: &UpstreamState, now: Instant) -> Vec<Throttle> {
     throttles
 }
 
-fn traffic(tally: &Tally, minutes: u64) -> Traffic {
+fn traffic(tally: &Tally, minutes_ago: u64) -> Traffic {
     Traffic {
-        minutes,
+        minutes_ago,
         calls: tally.all_calls(),
         failed: tally.failed_calls(),
         by_class: Class::VARIANTS.iter().map(|&class| (class, tally.calls(class))).collect(),
@@ -187,6 +185,7 @@ fn traffic(tally: &Tally, minutes: u64) -> Traffic {
         cancelled: tally.cancelled,
         shielded: tally.shielded.clone(),
         fallbacks: tally.fallbacks.clone(),
+        retries_stopped: tally.stops.clone(),
         p50_ms: tally.latency_ms(0.5),
         p99_ms: tally.latency_ms(0.99),
     }

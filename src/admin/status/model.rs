@@ -72,6 +72,8 @@ pub struct Facts {
     pub queued: u64,
     pub dead_letters: u64,
     pub slow_after_ms: Option<u64>,
+    /// The policy has `inject` on some route.
+    pub injects_faults: bool,
 }
 
 /// The ones that matter most, of what may be thousands.
@@ -100,10 +102,10 @@ pub struct Throttle {
     pub concurrency: Option<u32>,
 }
 
-/// The last minute or, if that had no calls, the last ten.
-#[derive(Default, Serialize, Deserialize)]
+/// The last minute or, if that was quiet, the minute up to the last call.
+#[derive(Serialize, Deserialize)]
 pub struct Traffic {
-    pub minutes: u64,
+    pub minutes_ago: u64,
     pub calls: u64,
     pub failed: u64,
     pub by_class: IndexMap<Class, u64>,
@@ -112,6 +114,7 @@ pub struct Traffic {
     pub cancelled: u64,
     pub shielded: BTreeMap<String, u64>,
     pub fallbacks: BTreeMap<String, u64>,
+    pub retries_stopped: BTreeMap<String, u64>,
     pub p50_ms: Option<f64>,
     pub p99_ms: Option<f64>,
 }
@@ -123,7 +126,7 @@ pub struct TopError {
     pub rule: String,
     /// Attempts in the last ten minutes.
     pub count: u64,
-    /// Those within the time that [`Traffic`] covers.
+    /// Those within the minute that [`Traffic`] covers.
     pub fresh: u64,
     /// The provider's status, or else what the network said, when it last happened.
     pub status: Option<u16>,

@@ -10,6 +10,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod client;
+mod command;
 mod http2;
 mod policy;
 mod providers;
