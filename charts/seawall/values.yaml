@@ -35,7 +35,7 @@ store:
 
 admin:
   port: 7411
-  tokenFrom: {} # { name, key } in a Secret
+  tokenFrom: {} # { name, key } in a Secret. Without it, `seawall breaker`, `forget` and `dlq` are refused
 
 port: 7410
 bindAddress: 0.0.0.0 # "[::]" in an IPv6 cluster

@@ -14,6 +14,7 @@ services:
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     stop_grace_period: 30s # Docker's 10 seconds would cut seawall's 25 short
+    environment: [SEAWALL_ADMIN_TOKEN] # without it, the admin port shows only metrics and health
     ports: ["127.0.0.1:7410:7410", "127.0.0.1:7411:7411"]
     volumes:
       - ./policy:/etc/seawall:ro # the folder, so that edits are seen

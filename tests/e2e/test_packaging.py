@@ -1,6 +1,7 @@
 """What can be known of the image, the compose example and the workflow without an engine."""
 
 import json
+import re
 import subprocess
 import tomllib
 from pathlib import Path
@@ -27,6 +28,19 @@ def test_the_compose_example_is_valid_and_mounts_what_exists():
 
 def test_the_images_default_policy_passes_check():
     subprocess.run([seawall_binary(), "check", ROOT / "examples/compose/policy"], check=True)
+
+
+def test_the_crate_and_the_images_context_hold_all_that_the_build_embeds():
+    embedding = re.compile(r'include_(?:str|bytes)!\(\s*(?:concat!\(\s*)?"([^"]+)"')
+    needed = {
+        (source.parent / path).resolve().relative_to(ROOT).parts[0]
+        for source in (ROOT / "src").rglob("*.rs")
+        if "tests" not in (source.stem, source.parent.name)
+        for path in embedding.findall(source.read_text())
+    }
+    assert "policies" in needed
+    assert {f"/{name}" for name in needed} <= set(PACKAGE["include"])
+    assert {f"!{name}" for name in needed} <= set((ROOT / ".dockerignore").read_text().split())
 
 
 def test_versions_agree():
