@@ -15,8 +15,8 @@ use crate::{
     proxy::{Call, Outcome, Proxy, Source, address, pipeline, report},
 };
 
-/// A header or query parameter with one of these in its name is taken for a credential,
-/// whether or not `identity` lists it.
+/// A header with one of these in its name, or a query parameter so named, is taken for a
+/// credential, whether or not `identity` lists it.
 const SECRET_WORDS: [&str; 8] =
     ["auth", "cookie", "credential", "key", "password", "secret", "signature", "token"];
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -108,7 +108,13 @@ fn strip_credentials(call: &Call, headers: &mut HeaderMap, query: &str) -> Optio
                 && !policy.identity.contains(&Selector::Query(name.into_owned()))
         })
     };
-    Some(Vec::from_iter(query.split('&').filter(is_harmless)).join("&"))
+    let left = Vec::from_iter(query.split('&').filter(is_harmless)).join("&");
+    // `auth_token` must not cross, and without `page_token` the answer would be wrong.
+    let is_doubtful = form_urlencoded::parse(left.as_bytes()).any(|(name, _)| {
+        let name = name.to_ascii_lowercase();
+        SECRET_WORDS.iter().any(|word| name.ends_with(word))
+    });
+    (!is_doubtful).then_some(left)
 }
 
 fn map_target(
