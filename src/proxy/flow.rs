@@ -94,6 +94,17 @@ impl Flow {
         })
     }
 
+    /// For a body that turned out to be nothing but trailers.
+    pub(super) fn of_trailers(
+        call: &Call,
+        source: ResponseBody,
+        trailers: Option<HeaderMap>,
+    ) -> Box<Self> {
+        let mut flow = Self::new(call, source, &[], None);
+        flow.state = State::Ended { trailers };
+        flow
+    }
+
     /// Reads ahead until `enough` says so, the body ends or the time is up.
     pub async fn hold(&mut self, until: Instant, enough: impl Fn(&Self) -> bool) {
         let read = poll_fn(|cx| {

@@ -21,7 +21,11 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::{Code, LiveRoute, Refusal, Stop};
-use crate::{guard::Reserved, policy::Limits, upstream::RequestBody};
+use crate::{
+    guard::Reserved,
+    policy::Limits,
+    upstream::{Fault, RequestBody, SendError},
+};
 
 /// A refused request's body is read and dropped for this long at most.
 const LONGEST_DRAIN: Duration = Duration::from_secs(10);
@@ -42,6 +46,7 @@ struct Upload {
     stalled: Option<Pin<Box<Sleep>>>,
     /// When a piece last went to the provider.
     progressed: Option<Instant>,
+    failed: bool,
 }
 
 struct Reservation {
@@ -112,6 +117,16 @@ impl Payload {
         }
     }
 
+    /// Lays a send's failure on the caller if its upload broke off, or kept the provider waiting.
+    pub(super) fn assign_blame(&self, error: SendError) -> SendError {
+        let Kind::Streamed { upload, .. } = &self.0 else { return error };
+        let upload = upload.lock();
+        if upload.failed || (error.fault == Fault::Timeout && upload.stalled.is_some()) {
+            return SendError { fault: Fault::CallerFailed, ..error };
+        }
+        error
+    }
+
     pub(super) fn body(&self) -> RequestBody {
         match &self.0 {
             Kind::Kept { bytes, .. } => RequestBody::Whole(bytes.clone()),
@@ -144,7 +159,14 @@ pub(super) async fn drain(mut body: Incoming) {
 
 impl Upload {
     fn new(rest: Incoming, patience: Duration) -> Self {
-        Self { start: None, rest: Some(rest), patience, stalled: None, progressed: None }
+        Self {
+            start: None,
+            rest: Some(rest),
+            patience,
+            stalled: None,
+            progressed: None,
+            failed: false,
+        }
     }
 
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Refusal>>> {
@@ -182,6 +204,7 @@ impl Body for Through {
             None => ready!(upload.poll_piece(cx)),
         };
         upload.progressed = Some(Instant::now());
+        upload.failed = matches!(piece, Some(Err(_)));
         Poll::Ready(
             piece.map(|piece| piece.map(Frame::data).map_err(|e| io::Error::other(e.message))),
         )

@@ -2,11 +2,10 @@
 
 use crate::support::*;
 
+const IMPATIENT: &str = "limits: { slow_caller: 1s }";
+
 async fn impatient(upstream: &Upstream) -> Seawall {
-    Policy::api(upstream, "breaker: { failures: 1 }")
-        .set("limits: { slow_caller: 1s }")
-        .start()
-        .await
+    Policy::api(upstream, "breaker: { failures: 1 }").set(IMPATIENT).start().await
 }
 
 #[tokio::test]
@@ -81,17 +80,20 @@ async fn a_caller_that_dawdles_over_its_head_is_dropped() {
 
 #[tokio::test]
 async fn a_caller_that_stalls_in_its_body_is_dropped_and_blames_no_upstream() {
-    let upstream = Upstream::always(ok(""));
-    let seawall = impatient(&upstream).await;
-    let stall = async |promised: usize| {
+    let stall = async |promised: usize, http2: bool| {
+        let upstream = Upstream::always(ok(""));
+        let upstream = if http2 { upstream.http2(100) } else { upstream };
+        let settings = format!("{{ http2: {http2}, breaker: {{ failures: 1 }} }}");
+        let seawall = Policy::api(&upstream, &settings).set(IMPATIENT).start().await;
         let mut wire = Wire::connect(seawall.address).await;
         let head = seawall.call("POST", "/api/x").header("content-length", promised).head();
         wire.write(head + "only this").await.unwrap();
+
         soon("a stalled upload to be dropped", wire.closed()).await;
+        seawall.comes_to_rest().await;
+        assert_eq!((upstream.count(), seawall.breaker().await), (0, "closed"));
     };
-    tokio::join!(stall(KIB), stall(100 * MIB));
-    seawall.comes_to_rest().await;
-    assert_eq!((upstream.count(), seawall.breaker().await), (0, "closed"));
+    tokio::join!(stall(KIB, false), stall(100 * MIB, false), stall(100 * MIB, true));
 }
 
 #[tokio::test]
@@ -245,12 +247,25 @@ async fn it_recovers_from_running_out_of_descriptors() {
     for _ in 0..100 {
         wires.push(Wire::connect(seawall.address).await);
     }
-    sleep(ms(500)).await;
+    seawall.logged(|line| line["message"] == "cannot accept a connection").await;
+    #[cfg(target_os = "linux")]
+    assert!(seawall.cpu_time_in(ms(500)).await < ms(100), "it spins");
     // This call may find no descriptor for the upstream, which is not the upstream's fault.
     seawall.get("/api/x").on(&mut wires[0]).await.unwrap();
-    #[cfg(target_os = "linux")]
-    assert!(seawall.cpu_time() < ms(400), "it spins");
 
     drop(wires);
     eventually("a call to succeed", async || seawall.get("/api/x").await.status == 200).await;
+}
+
+#[tokio::test]
+async fn an_attempt_that_times_out_waiting_for_an_upload_blames_no_upstream() {
+    let upstream = Upstream::always(ok(""));
+    let settings = "{ timeout: { attempt: 1s }, breaker: { failures: 1 } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    let mut wire = Wire::connect(seawall.address).await;
+    let head = seawall.call("POST", "/api/x").header("content-length", 100 * MIB).head();
+    wire.write(head + "only this").await.unwrap();
+
+    seawall.metric_reaches("seawall_attempts_total", 1).await;
+    assert_eq!(seawall.breaker().await, "closed");
 }

@@ -205,3 +205,12 @@ async fn an_offer_of_h2c_opens_no_tunnel_around_the_policy() {
     assert_eq!(call.header("upgrade", "h2c").header("http2-settings", "").await.text(), "plain");
     assert_eq!(upstream.last().header("upgrade"), None);
 }
+
+#[tokio::test]
+async fn trailers_pass_even_after_an_empty_body() {
+    let whole = "HTTP/1.1 200 OK\r\ntrailer: x-status\r\ntransfer-encoding: chunked\r\n\r\n\
+        0\r\nx-status: 5\r\n\r\n";
+    let upstream = Upstream::always(raw(whole));
+    let answer = Seawall::before(&upstream, "").await.get("/api/x").header("te", "trailers").await;
+    assert_eq!(only(&answer.trailers, "x-status"), Some("5"));
+}

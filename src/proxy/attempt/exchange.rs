@@ -94,7 +94,7 @@ pub async fn run(
     }
     Some(match send::for_head(call, freshness, is_paused).await.transpose()? {
         Ok(response) => read(call, response).await,
-        Err(error) => Attempt::broken(error),
+        Err(error) => Attempt::broken(call.payload.assign_blame(error)),
     })
 }
 
@@ -117,7 +117,13 @@ async fn read(call: &Call, response: Response<ResponseBody>) -> Attempt {
         Poll::Ready(Some(Err(error))) => broken_body(route, &head, error),
         Poll::Ready(None) => Attempt::answered(head, Body::default(), route),
         Poll::Ready(Some(Ok(frame))) => {
-            let start = frame.into_data().unwrap_or_default();
+            let start = match frame.into_data() {
+                Ok(start) => start,
+                Err(trailers) => {
+                    let flow = Flow::of_trailers(call, body, trailers.into_trailers().ok());
+                    return Attempt::answered(head, Body::Flowing(flow), route);
+                }
+            };
             if body.is_end_stream() {
                 return Attempt::answered(head, Body::Whole(start), route);
             }

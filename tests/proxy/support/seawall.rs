@@ -201,8 +201,16 @@ impl Seawall {
         line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
     }
 
+    /// The processor time that it uses from now until `span` is over.
     #[cfg(target_os = "linux")]
-    pub fn cpu_time(&self) -> Duration {
+    pub async fn cpu_time_in(&self, span: Duration) -> Duration {
+        let before = self.cpu_time();
+        sleep(span).await;
+        self.cpu_time() - before
+    }
+
+    #[cfg(target_os = "linux")]
+    fn cpu_time(&self) -> Duration {
         let stat = fs::read_to_string(self.proc("stat")).unwrap();
         let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
         ms(10 * user_and_system.map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>())
