@@ -99,3 +99,25 @@ pub fn is_from_browser(request: &Parts) -> bool {
     [&ORIGIN, &REFERER, &FETCH_SITE].into_iter().any(|name| headers.contains_key(name))
         || headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"Mozilla/"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passes_beyond_loopback(host: &str, header: (&str, &str)) -> bool {
+        let request = http::Request::builder().header(HOST, host).header(header.0, header.1);
+        check(&request.body(()).unwrap().into_parts().0, &Allow::default(), false).is_ok()
+    }
+
+    #[test]
+    fn beyond_loopback_service_names_and_pod_addresses_work_but_not_for_pages() {
+        let names = ["seawall:7410", "seawall.pay", "seawall.pay.svc.cluster.local", "192.0.2.7:1"];
+        for host in names {
+            assert!(passes_beyond_loopback(host, ("user-agent", "node")), "{host}");
+            assert!(!passes_beyond_loopback(host, ("origin", "https://page.test")), "{host}");
+        }
+        for rebound in ["page.test", "www.page.test"] {
+            assert!(!passes_beyond_loopback(rebound, ("user-agent", "Mozilla/5.0")), "{rebound}");
+        }
+    }
+}

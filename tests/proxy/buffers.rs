@@ -43,12 +43,12 @@ async fn many_large_uploads_to_a_slow_reader_stay_within_one_budget() {
     let policy = Policy::api(&upstream, "").set("limits: { replay: 16MiB, buffer: 32MiB }");
     let seawall = policy.start().await;
     let upload = seawall.post("/api/upload").body(noise(10 * MIB));
-    let uploads = Vec::from_iter((0..100).map(|n| match n % 2 {
+    let uploads = Vec::from_iter((0..200).map(|n| match n % 2 {
         0 => upload.clone().spawn(),
         _ => upload.clone().chunked().spawn(),
     }));
 
-    seawall.metric_reaches("seawall_in_flight", 100).await;
+    seawall.metric_reaches("seawall_in_flight", 200).await;
     assert!(seawall.metric("seawall_buffered_bytes").await <= (32 * MIB) as f64);
     #[cfg(target_os = "linux")]
     assert!(seawall.peak_memory() < 256 * MIB, "{} MiB", seawall.peak_memory() / MIB);
@@ -107,4 +107,17 @@ async fn a_provider_that_refuses_an_upload_early_is_heard() {
         assert_eq!((answer.status, answer.text()), (413, "too big"), "{size} {closes}");
     }
     seawall.comes_to_rest().await;
+}
+
+#[tokio::test]
+async fn a_body_that_streams_through_is_still_retried_while_none_of_it_has_left() {
+    let upstream = Upstream::down();
+    let policy = Policy::api(&upstream, "retry: { attempts: 10 }");
+    let seawall = policy.set("limits: { replay: 64KiB }").start().await;
+    let upload = seawall.post("/api/upload").body(noise(5 * MIB)).chunked().spawn();
+    seawall.logged(|line| line["rule"] == "unreachable").await;
+    upstream.come_up();
+
+    assert_eq!(upload.await.status, 200);
+    assert!(upstream.last().body == noise(5 * MIB));
 }

@@ -148,3 +148,16 @@ async fn no_new_attempt_starts_for_a_caller_that_has_left() {
     sleep(ms(200)).await;
     assert_eq!(upstream.count(), 1);
 }
+
+#[tokio::test]
+async fn an_http2_caller_that_resets_its_stream_cancels_the_providers() {
+    let upstream = Upstream::always(hold()).http2(100);
+    let seawall = Seawall::before(&upstream, "http2: true").await;
+    let connection = Http2::connect(seawall.address).await;
+    let call = tokio::spawn(connection.clone().send(seawall.get("/api/x")));
+    let held = upstream.held().await;
+    call.abort();
+
+    held.abandoned().await;
+    seawall.comes_to_rest().await;
+}

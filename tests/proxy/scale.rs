@@ -24,9 +24,8 @@ async fn ten_thousand_waiting_calls_cost_no_polling_and_bounded_memory() {
         }
     }
 
-    let busy = seawall.cpu_time();
-    sleep(ms(1000)).await;
-    assert!(seawall.cpu_time() - busy <= ms(50), "{:?}", seawall.cpu_time() - busy);
+    let busy = seawall.cpu_time_in(ms(1000)).await;
+    assert!(busy <= ms(50), "{busy:?}");
     let each = (seawall.peak_memory() - before) / 10_000;
     assert!(each < 16 * KIB, "{each} bytes for each call");
 

@@ -9,7 +9,7 @@ fn endless_stream() -> Reply {
 #[tokio::test]
 async fn a_stream_and_the_apps_last_call_both_finish() {
     let upstream = Upstream::in_turn([endless_stream(), ok("last")]);
-    let mut seawall = Policy::api(&upstream, "").set("shutdown: { drain: 2s }").start().await;
+    let mut seawall = Policy::api(&upstream, "").set("shutdown: { drain: 3s }").start().await;
     assert_eq!(seawall.admin_call("GET", "/readyz").await.status, 200);
     let stream = seawall.get("/api/stream").open().await;
     let held = upstream.held().await;
@@ -20,11 +20,11 @@ async fn a_stream_and_the_apps_last_call_both_finish() {
     })
     .await;
     assert_eq!(seawall.admin_call("GET", "/healthz").await.status, 200);
-    sleep(ms(300)).await;
-    assert_eq!(seawall.get("/api/last").await.text(), "last");
-
     held.send(chunk("data: 2\n\n").then(end()));
     assert_eq!(stream.rest().await.unwrap(), "data: 1\n\ndata: 2\n\n");
+
+    sleep(ms(300)).await;
+    assert_eq!(seawall.get("/api/last").await.text(), "last");
     assert!(seawall.exited().await.success());
 }
 

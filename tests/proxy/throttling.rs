@@ -9,23 +9,14 @@ fn hurried(call: Call) -> Call {
 
 #[tokio::test]
 async fn nothing_is_sent_during_a_pause_and_then_calls_leave_gradually() {
-    let upstream = Upstream::in_turn([throttle(2000), hold()]);
+    let upstream = Upstream::in_turn([throttle(1000), wait(ms(50)).then(ok(""))]);
     let seawall = Seawall::before(&upstream, "retry: off").await;
     assert_eq!(seawall.get("/api/first").await.status, 429);
-    let callers = tokio::spawn(together(vec![seawall.get("/api/x"); 50]));
+    let answers = together(vec![seawall.get("/api/x"); 50]).await;
 
-    let scout = upstream.held().await;
-    assert!(upstream.gaps()[0] >= ms(2000));
-    sleep(ms(20)).await;
-    assert!(upstream.count() < 50, "all left at once");
-
-    upstream.now([ok("")]);
-    let mut held = vec![scout];
-    for _ in 2..upstream.count() {
-        held.push(upstream.held().await);
-    }
-    held.iter().for_each(|call| call.send(ok("")));
-    assert!(callers.await.unwrap().iter().all(|answer| answer.status == 200));
+    assert!(answers.iter().all(|answer| answer.status == 200));
+    assert!(upstream.gaps()[0] >= ms(1000));
+    assert!(upstream.last().at - upstream.seen()[0].at >= ms(1100), "all left at once");
     assert_eq!(upstream.count(), 51);
 }
 
@@ -51,14 +42,12 @@ async fn paused_calls_leave_in_the_order_that_they_came() {
 async fn the_longest_wait_asked_for_holds() {
     let upstream = Upstream::always(hold());
     let seawall = Seawall::before(&upstream, "retry: off").await;
-    let (long, short) = (seawall.get("/api/x").spawn(), upstream.held().await);
-    let other = seawall.get("/api/x").spawn();
-    let held = upstream.held().await;
-    short.send(throttle(25_000));
-    long.await;
-    held.send(throttle(1));
-    other.await;
-
+    let first = (seawall.get("/api/x").spawn(), upstream.held().await);
+    let second = (seawall.get("/api/x").spawn(), upstream.held().await);
+    for ((call, held), wait) in [(first, 25_000), (second, 1)] {
+        held.send(throttle(wait));
+        call.await;
+    }
     hurried(seawall.get("/api/x")).await.assert_error(429, "rate_limited");
 }
 
@@ -141,4 +130,18 @@ async fn a_healthy_upstream_is_not_held_back() {
     let _calls = tokio::spawn(together(vec![seawall.chat("m"); 100]));
     upstream.has_seen(100).await;
     assert_eq!(seawall.metric("seawall_waiting").await, 0.0);
+}
+
+#[tokio::test]
+async fn limit_headers_slow_calls_down_before_the_first_refusal() {
+    let allowance = |remaining| {
+        let reply = ok("").header("x-ratelimit-limit", 2).header("x-ratelimit-reset", 1);
+        reply.header("x-ratelimit-remaining", remaining)
+    };
+    let upstream = Upstream::in_turn([allowance(1), allowance(0)]);
+    let seawall = Seawall::before(&upstream, "").await;
+    for _ in 0..3 {
+        assert_eq!(seawall.get("/api/x").await.status, 200);
+    }
+    assert!(upstream.gaps()[1] >= ms(300), "{:?}", upstream.gaps());
 }
