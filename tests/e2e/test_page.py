@@ -1,0 +1,231 @@
+"""The status page, in Chromium."""
+
+import re
+import shutil
+
+import pytest
+import requests
+from playwright.sync_api import expect, sync_playwright
+
+from harness import Reply, wait_until
+
+TRIPS = {"retry": {"attempts": 1}, "breaker": {"failures": 2, "open_for": "10m"}}
+MARKUP = "<img src=x onerror=alert(1)>"
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    assert chromium, "chromium is not on the PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails its test on a script's error, a breach of the CSP or a request to another host."""
+    faults = []
+
+    def note_message(message):
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            faults.append(message.text)
+
+    def note_request(request):
+        if not request.url.startswith(("http://127.0.0.1:", "http://localhost:")):
+            faults.append(request.url)
+
+    with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", note_message)
+        page.on("request", note_request)
+        yield page
+    assert faults == []
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def confirm(page, name):
+    page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
+
+
+def test_it_leads_with_what_is_failing_why_and_what_is_done(page, mock, seawall):
+    mock.on("POST /*", Reply(503))
+    mock.on("GET /*", Reply())
+    llm = {"provider": "openai", **mock.upstream, **TRIPS}
+    proxy = seawall({"upstreams": {"crm": mock.upstream, "llm": llm}})
+    requests.get(f"{proxy.url}/crm/users")
+    page.goto(proxy.admin)
+    expect(page.get_by_role("heading", name="All is well")).to_be_visible()
+
+    for _ in range(3):
+        requests.post(f"{proxy.url}/llm/v1/chat/completions", json={"model": MARKUP})
+    expect(page).to_have_title("llm is failing · seawall")
+    expect(page.locator("#upstream-list strong")).to_have_text(["llm", "crm"])
+    expect(page.locator(".story")).to_contain_text("It answers 503 on chat.")
+    expect(page.locator(".story")).to_contain_text(f"{MARKUP}, because 2 calls in a row failed")
+    expect(page.locator(".story")).to_contain_text("1 call kept from the provider.")
+    expect(page.get_by_role("region", name="Top errors")).to_contain_text("status_503")
+    expect(page.get_by_role("img", name=re.compile("Calls a second.*transient"))).to_be_visible()
+    expect(page.get_by_role("img", name=re.compile("Latency.*p99"))).to_be_visible()
+
+
+def test_a_link_from_another_site_opens_its_upstream(page, mock, seawall):
+    proxy = seawall({"upstreams": {"crm": mock.upstream, "mail": mock.upstream}})
+    alert = f'<a href="{proxy.admin}/#upstream=mail">alert</a>'.encode()
+    mock.on("GET /", Reply(body=alert, headers={"content-type": "text/html"}))
+    page.goto(f"http://localhost:{mock.port}/")
+    page.get_by_role("link").click()
+    expect(page.locator("#upstream h2")).to_have_text("mail")
+
+
+def test_a_token_and_the_keyboard_reach_the_kill_switch(page, mock, seawall):
+    upstreams = dict.fromkeys(["crm", "mail", "sms"], mock.upstream)
+    proxy = seawall({"admin": {"token": "sésame"}, "upstreams": upstreams})
+    page.goto(proxy.admin)
+    for token in "wrong", "sésame":
+        expect(page.get_by_label("Token")).to_be_focused()
+        page.keyboard.type(token)
+        page.keyboard.press("Enter")
+        if token == "wrong":
+            expect(page.get_by_role("alert")).to_have_text("That is not the admin token.")
+
+    expect(page.locator("#upstream h2")).to_have_text("crm")
+    page.keyboard.press("/")
+    expect(page.get_by_label("Correlation id")).to_be_focused()
+    for key in "Tab", "Tab", "ArrowDown":
+        page.keyboard.press(key)
+    expect(page.locator("#upstream h2")).to_have_text("mail")
+    page.keyboard.press("Tab")
+    for _ in range(2):
+        page.wait_for_event("response", lambda response: "/history" in response.url)
+    expect(page.get_by_role("button", name="Switch off")).to_be_focused()
+
+    # Enter twice over lands on Cancel.
+    for key in "Enter", "Enter":
+        page.keyboard.press(key)
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    assert proxy.logs(message="breaker switched") == []
+    for key in "Enter", "Tab", "Enter":
+        page.keyboard.press(key)
+    expect(page.get_by_role("heading", name="mail is switched off")).to_be_visible()
+    assert requests.get(f"{proxy.url}/mail/x").status_code == 503
+
+    page.reload()
+    press(page, "Back to auto")
+    confirm(page, "Back to auto")
+    expect(page.get_by_role("button", name="Switch off")).to_be_visible()
+    assert requests.get(f"{proxy.url}/mail/x").status_code == 404
+
+
+def test_a_failure_is_looked_up_by_its_id(page, mock, seawall):
+    mock.on("POST /*", Reply(500, headers={"x-request-id": MARKUP}))
+    proxy = seawall({"upstreams": {"crm": mock.upstream}})
+    requests.post(f"{proxy.url}/crm/users", headers={"x-correlation-id": "order+7/a=b"})
+    page.goto(proxy.admin)
+    for wanted, words in [
+        (" order+7/a=b ", ["It ended in 500 after 1 attempt", "may have acted", MARKUP]),
+        (MARKUP, ["order+7/a=b"]),
+        ("<b>none", ["No recent failure has the id <b>none."]),
+    ]:
+        page.get_by_label("Correlation id").fill(wanted)
+        page.keyboard.press("Enter")
+        for text in words:
+            expect(page.locator("#failure-list")).to_contain_text(text)
+
+
+def test_dead_letters_are_filtered_read_replayed_and_deleted(page, mock, seawall):
+    mock.on("POST /*", Reply(400, {"message": MARKUP}))
+    mock.on("POST /lost", Reply(hang_up=True))
+    kept = {**mock.upstream, "dead_letter": True}
+    proxy = seawall({"upstreams": {"mail": kept, "sms": kept}})
+    for path in ["mail/send"] * 60 + ["sms/lost", "sms/send"]:
+        requests.post(f"{proxy.url}/{path}", json={"to": MARKUP}, auth=("user", "hunter2"))
+    letters, rows = page.locator("#letter-list"), page.locator("#letter-list tbody tr")
+
+    page.goto(proxy.admin)
+    page.get_by_role("link", name=re.compile("^Dead letters")).click()
+    expect(letters).to_contain_text("62 dead letters")
+    page.get_by_role("link", name="Older").click()
+    expect(rows).to_have_count(12)
+    page.locator("#letter-filter").get_by_label("Upstream").fill("sms")
+    page.keyboard.press("Enter")
+    expect(rows).to_have_count(2)
+
+    press(page, "Read")
+    expect(page.get_by_role("dialog")).to_contain_text("POST /send")
+    expect(page.get_by_role("dialog")).to_contain_text(MARKUP)
+    expect(page.get_by_role("dialog")).not_to_contain_text("dXNlcjpodW50ZXIy")
+    page.keyboard.press("Escape")
+
+    mock.on("POST /*", Reply())
+    press(page, "Replay all")
+    confirm(page, "Replay")
+    expect(page.locator("#toast")).to_contain_text("Queued 1 call again. Left 1")
+    expect(rows).to_have_count(1)
+    press(page, "Replay")
+    confirm(page, "Replay anyway")
+    wait_until(lambda: len(mock.requests) == 64, "both replays")
+    assert sorted(request.path for request in mock.requests[62:]) == ["/lost", "/send"]
+
+    page.get_by_role("link", name=re.compile("^Dead letters")).click()
+    expect(letters).to_contain_text("60 dead letters")
+    press(page, "Delete")
+    confirm(page, "Delete")
+    expect(letters).to_contain_text("59 dead letters")
+    press(page, "Delete all")
+    confirm(page, "Delete")
+    expect(letters).to_contain_text("No dead letters.")
+    assert len(mock.requests) == 64
+
+
+def test_it_shows_a_refused_edit_and_says_when_seawall_is_gone(page, mock, seawall):
+    proxy = seawall({"upstreams": {"crm": mock.upstream}})
+    page.goto(proxy.admin)
+    proxy.write_policy({"upstreams": {"crm": {**mock.upstream, "retyr": {}}}})
+    expect(page.locator("#notices")).to_contain_text(re.compile("was refused.*retyr", re.DOTALL))
+    proxy.write_policy({"workers": 1, "upstreams": {"crm": mock.upstream}})
+    expect(page.locator("#notices")).to_have_text("Some changes wait for a restart: workers")
+    proxy.kill()
+    expect(page.locator("#notices")).to_contain_text("seawall is not answering.")
+
+
+def test_the_one_failing_upstream_of_200_is_on_the_first_screen(page, mock, seawall):
+    mock.on("GET /*", Reply(500))
+    names = [f"service-{number:03}-with-quite-a-long-name-to-it" for number in range(200)]
+    proxy = seawall({"defaults": TRIPS, "upstreams": dict.fromkeys(names, mock.upstream)})
+    requests.get(f"{proxy.url}/{names[170]}/x")
+    page.goto(proxy.admin)
+    expect(page.locator("#upstream h2")).to_have_text(names[170])
+    expect(page.locator(".story")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#upstream-list a")).to_have_count(200)
+    page.get_by_label("Filter upstreams").fill("SERVICE-04")
+    expect(page.locator("#upstream-list a")).to_have_count(10)
+
+    page.set_viewport_size({"width": 380, "height": 800})
+    assert page.locator("html").evaluate("it => it.scrollWidth") == 380
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_colour_of_text_is_readable(page, mock, seawall, scheme):
+    proxy = seawall({"upstreams": {"crm": mock.upstream}})
+    page.emulate_media(color_scheme=scheme)
+    page.goto(proxy.admin)
+
+    def luminance(name):
+        resolve = (
+            "(it, name) => { it.style.color = `var(--${name})`; return getComputedStyle(it).color }"
+        )
+        channels = re.findall(r"\d+", page.locator("h1").evaluate(resolve, name))
+        red, green, blue = (((int(it) / 255 + 0.055) / 1.055) ** 2.4 for it in channels)
+        return 0.2126 * red + 0.7152 * green + 0.0722 * blue
+
+    assert (luminance("page") < 0.1) == (scheme == "dark")
+    for background in "page", "card":
+        for colour in "text", "soft", "blue", "green", "amber", "red", "violet":
+            darker, lighter = sorted([luminance(background), luminance(colour)])
+            assert (lighter + 0.05) / (darker + 0.05) >= 4.5, f"{colour} on {background}"
