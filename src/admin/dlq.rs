@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, num::NonZeroU32, sync::Arc, time::Duration};
 
 use axum::{
-    Json, Router,
+    Extension, Json, Router,
     extract::{
         Path, RawQuery, State,
         rejection::{JsonRejection, PathRejection},
@@ -13,7 +13,7 @@ use axum::{
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
-use super::{ApiError, off_thread};
+use super::{ApiError, off_thread, port::Ends};
 use crate::{
     queue::{Batch, Continuation, Letter, MAX_BATCH, Replay, Selection, Summary},
     server::Server,
@@ -107,6 +107,7 @@ async fn show(
 
 async fn replay(
     State(server): State<Arc<Server>>,
+    Extension(ends): Extension<Ends>,
     order: Result<Json<Order>, JsonRejection>,
 ) -> Answer<Batch> {
     let Json(order) = order?;
@@ -126,16 +127,17 @@ async fn replay(
         headers: order.headers()?,
     };
     let batch = server.proxy.queue.replay(selection, order.next, &how, order.dry_run).await?;
-    Ok(order.logged("dead letters replayed", batch))
+    Ok(order.logged("dead letters replayed", batch, ends))
 }
 
 async fn delete(
     State(server): State<Arc<Server>>,
+    Extension(ends): Extension<Ends>,
     order: Result<Json<Order>, JsonRejection>,
 ) -> Answer<Batch> {
     let Json(order) = order?;
     let batch = server.proxy.queue.delete(order.selection()?, order.next, order.dry_run).await?;
-    Ok(order.logged("dead letters deleted", batch))
+    Ok(order.logged("dead letters deleted", batch, ends))
 }
 
 impl Order {
@@ -163,9 +165,9 @@ impl Order {
         })
     }
 
-    fn logged(&self, message: &str, batch: Batch) -> Json<Batch> {
+    fn logged(&self, message: &str, batch: Batch, ends: Ends) -> Json<Batch> {
         if !self.dry_run && batch.changed > 0 {
-            tracing::info!(message, count = batch.changed);
+            tracing::info!(message, count = batch.changed, peer = %ends.peer);
         }
         Json(batch)
     }

@@ -9,7 +9,7 @@ use crate::{
 };
 
 const TITLE: &str = "seawall: the last 7 days";
-/// Five of these, each escaped, stay within Slack's 3,000 characters for a block.
+/// Slack refuses a block of over 3,000 characters.
 const LONGEST_LINE: usize = 200;
 
 pub fn terminal(digest: &Digest) -> String {
