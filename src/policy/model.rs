@@ -185,7 +185,7 @@ pub struct Route {
     pub fallbacks: Arc<[Fallback]>,
     pub inject: Option<Inject>,
     /// Those of its patterns that have a `{name}`, the user's first.
-    pub(super) patterns: Vec<Pattern>,
+    pub(super) patterns: Box<[Pattern]>,
 }
 
 impl Route {

@@ -10,8 +10,8 @@ const MAX_SEGMENTS: usize = 64;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern {
     /// Empty, any method.
-    pub(super) methods: Vec<Method>,
-    pub(super) segments: Vec<Segment>,
+    pub(super) methods: Box<[Method]>,
+    pub(super) segments: Box<[Segment]>,
     /// The name in a last `{*rest}`.
     pub(super) rest: Option<String>,
 }

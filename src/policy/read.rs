@@ -245,7 +245,11 @@ pub fn value<T: Clone>(key: &Option<At<T>>) -> Option<T> {
 impl<T: Read> Read for Vec<T> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         match &node.kind {
-            Kind::List(items) => Some(items.iter().filter_map(|i| read_field(i, reader)).collect()),
+            Kind::List(items) => {
+                let mut list = Self::with_capacity(items.len());
+                list.extend(items.iter().filter_map(|item| read_field(item, reader)));
+                Some(list)
+            }
             _ => Some(vec![T::read(node, reader)?]),
         }
     }

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 
 use foldhash::HashMap;
 use http::Method;
+use smallvec::SmallVec;
 
 use super::pattern::{Frame, Pattern, Remainder, Segment};
 
@@ -31,15 +32,15 @@ impl Router {
 /// From left to right, a literal beats a framed `{name}`, then a bare one, then `{*rest}`.
 #[derive(Debug, Default)]
 pub struct Tree {
-    literals: HashMap<String, Tree>,
+    literals: HashMap<String, Box<Tree>>,
     /// The longest frame first.
-    parts: Vec<(Frame, Tree)>,
+    parts: SmallVec<[(Frame, Box<Tree>); 1]>,
     end: ByMethod,
     rest: ByMethod,
 }
 
 /// `None` stands for any method.
-type ByMethod = Vec<(Option<Method>, usize)>;
+type ByMethod = SmallVec<[(Option<Method>, usize); 1]>;
 
 impl Tree {
     /// Fails with the route that already takes the very same calls.
@@ -66,7 +67,7 @@ impl Tree {
             Segment::Part { frame, .. } => {
                 let found = self.parts.binary_search_by(|(other, _)| rank(other).cmp(&rank(frame)));
                 let index = found.unwrap_or_else(|index| {
-                    self.parts.insert(index, (frame.clone(), Self::default()));
+                    self.parts.insert(index, (frame.clone(), Box::default()));
                     index
                 });
                 &mut self.parts[index].1
