@@ -11,6 +11,7 @@ mod handle;
 mod jobs;
 mod keys;
 mod record;
+pub mod redis;
 mod seal;
 mod sqlite;
 #[cfg(test)]
