@@ -12,6 +12,7 @@ pub mod queue;
 mod self_wake;
 pub mod server;
 pub mod store;
+mod tcp;
 pub mod telemetry;
 pub mod upstream;
 mod words;

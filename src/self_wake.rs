@@ -6,13 +6,17 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU8, Ordering::AcqRel},
+        atomic::{
+            AtomicU8,
+            Ordering::{AcqRel, Acquire},
+        },
     },
     task::{Context, Poll, Wake, Waker},
 };
 
 use atomic_waker::AtomicWaker;
 
+const ASLEEP: u8 = 0;
 const POLLING: u8 = 1;
 const WOKEN: u8 = 2;
 /// After this many turns, other tasks get theirs.
@@ -23,7 +27,6 @@ pub struct SelfWake {
     waker: Waker,
 }
 
-#[derive(Default)]
 struct Signal {
     state: AtomicU8,
     task: AtomicWaker,
@@ -35,7 +38,7 @@ impl Wake for Signal {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if self.state.fetch_or(WOKEN, AcqRel) == 0 {
+        if self.state.fetch_or(WOKEN, AcqRel) == ASLEEP {
             self.task.wake();
         }
     }
@@ -43,13 +46,14 @@ impl Wake for Signal {
 
 impl Default for SelfWake {
     fn default() -> Self {
-        let signal = Arc::<Signal>::default();
+        let signal = Arc::new(Signal { state: WOKEN.into(), task: AtomicWaker::new() });
         Self { waker: Arc::clone(&signal).into(), signal }
     }
 }
 
 impl SelfWake {
-    /// Calls `poll` until it is ready, or is pending with no wake on the way.
+    /// Calls `poll` until it is ready, or is pending with no wake on the way. Once pending, it
+    /// must be called for the same thing until that is ready.
     ///
     /// After a ready result, wakes are held back until the next call: nobody is waiting for them.
     pub fn poll<T>(
@@ -57,6 +61,13 @@ impl SelfWake {
         task: &mut Context<'_>,
         mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
+        // The task may have been woken for something else that it holds.
+        if self.is_asleep() {
+            self.signal.task.register(task.waker());
+            if self.is_asleep() {
+                return Poll::Pending;
+            }
+        }
         let mut own = Context::from_waker(&self.waker);
         for _ in 0..MOST_TURNS {
             self.signal.state.swap(POLLING, AcqRel);
@@ -64,11 +75,16 @@ impl SelfWake {
                 return Poll::Ready(value);
             }
             self.signal.task.register(task.waker());
-            if self.signal.state.swap(0, AcqRel) & WOKEN == 0 {
+            if self.signal.state.swap(ASLEEP, AcqRel) & WOKEN == 0 {
                 return Poll::Pending;
             }
         }
+        self.signal.state.swap(WOKEN, AcqRel);
         task.waker().wake_by_ref();
         Poll::Pending
+    }
+
+    fn is_asleep(&self) -> bool {
+        self.signal.state.load(Acquire) == ASLEEP
     }
 }

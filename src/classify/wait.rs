@@ -41,7 +41,12 @@ pub fn allowances(route: &Route, headers: &HeaderMap, now: impl Fn() -> SystemTi
 }
 
 fn read_allowances(route: &Route, headers: &HeaderMap, clock: &Clock) -> Allowances {
-    let value = |name: &HeaderName| Some(headers.get(name)?.as_bytes());
+    // These names are long and alike. Comparing lengths is quicker than hashing each.
+    let sent = SmallVec::<[_; 32]>::from_iter(headers.iter().map(|(name, v)| (name.as_str(), v)));
+    let value = |name: &HeaderName| {
+        let name = name.as_str();
+        sent.iter().find(|(sent, _)| *sent == name).map(|(_, value)| value.as_bytes())
+    };
     let limits = route.throttle.limit_headers.iter().enumerate();
     limits
         .filter_map(|(index, names)| {
@@ -104,6 +109,12 @@ impl<'a> Clock<'a> {
 
     /// Reads `2`, `0.5`, `1m0.5s`, `20ms`, a Unix time, an RFC 3339 time or an HTTP date.
     fn reset(&self, value: &[u8]) -> Option<Duration> {
+        // Every healthy answer has some of these two forms.
+        match leading_digits(value) {
+            Some((count @ ..1_000_000, b"ms")) => return Some(Duration::from_millis(count)),
+            Some((count @ ..1_000_000, b"" | b"s")) => return Some(Duration::from_secs(count)),
+            _ => {}
+        }
         let text = trimmed(value)?;
         let left = if let Some(count) = number(text) {
             if count < EPOCH_SECONDS {
@@ -153,8 +164,13 @@ fn number(text: &str) -> Option<f64> {
 
 /// Reads `100`, `99.0`, and the `100, 100;w=60` of the draft standard.
 fn count(value: &[u8]) -> Option<u64> {
-    let first = value.split(|byte| matches!(byte, b',' | b';' | b'.')).next()?;
-    trimmed(first)?.parse().ok()
+    let (count, rest) = leading_digits(value.trim_ascii())?;
+    matches!(rest.trim_ascii_start(), [] | [b',' | b';' | b'.', ..]).then_some(count)
+}
+
+fn leading_digits(text: &[u8]) -> Option<(u64, &[u8])> {
+    let (count, length): (Option<u64>, _) = atoi::FromRadix10Checked::from_radix_10_checked(text);
+    Some((count.filter(|_| length > 0)?, text.get(length..)?))
 }
 
 fn trimmed(value: &[u8]) -> Option<&str> {

@@ -97,12 +97,8 @@ fn unknown(snapshot: &Snapshot) -> Refusal {
 }
 
 /// Rewrites a `Location` so that following it comes back through seawall, or else leaves it for good.
-pub fn relocate(
-    header: &HeaderValue,
-    call: &Call,
-    port: &Port,
-    seawall: &str,
-) -> Option<HeaderValue> {
+pub fn relocate(header: &HeaderValue, call: &Call, port: &Port) -> Option<HeaderValue> {
+    let seawall = call.addressed_as.as_ref()?.to_str().ok()?;
     let location = header.to_str().ok()?;
     let target = call.pool.target();
     let default_port = if target.https { ":443" } else { ":80" };

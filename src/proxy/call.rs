@@ -7,6 +7,7 @@ use std::{
 
 use http::{
     HeaderMap, HeaderValue, Method, Request,
+    header::HOST,
     uri::{Authority, PathAndQuery},
 };
 use tokio::time::Instant;
@@ -41,6 +42,8 @@ pub struct Call {
     pub user: Option<HeaderValue>,
     /// For a call that outlives its caller. Once cancelled, the send in flight finishes and no other starts.
     pub abandoned: Option<CancellationToken>,
+    /// The `Host` by which the caller reached seawall.
+    pub(super) addressed_as: Option<HeaderValue>,
     pub(super) upgrade: Option<Box<Upgrade>>,
     pub(super) pool: Arc<Pool>,
     pub(super) trace: Option<Arc<Trace>>,
@@ -74,7 +77,9 @@ impl Call {
             Some(host) => proxy.pool_for_host(&route, host),
             None => Arc::clone(&route.pool),
         };
+        let addressed_as = headers.insert(HOST, pool.host().clone());
         Self {
+            addressed_as,
             route,
             host,
             method,

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
 use http::{
     HeaderMap, HeaderValue, Request, Response, Version,
     header::{EXPECT, HOST, LOCATION, TE, TRANSFER_ENCODING, UPGRADE},
@@ -10,99 +11,132 @@ use http::{
 use hyper::body::Incoming;
 
 use super::{
-    Body, Call, Code, LiveRoute, Payload, Port, Priority, Proxy, Refusal, Snapshot, Source,
-    address, answer, browser, cors, headers, keyed, payload, pipeline, report, tunnel::Upgrade,
+    Body, Call, Code, LiveRoute, Outcome, Payload, Port, Priority, Proxy, Refusal, Snapshot,
+    Source, address, answer, browser, cors, headers, keyed,
+    payload::{self, BodyLimits},
+    pipeline, report,
+    tunnel::Upgrade,
 };
 
-pub async fn handle(proxy: &Arc<Proxy>, port: &Port, request: Request<Incoming>) -> Response<Body> {
-    let (head, body) = request.into_parts();
-    let origin = browser::allowed_origin(&head, &proxy.snapshot().policy.allow);
-    let mut response = match origin.as_ref().and_then(|_| cors::preflight(&head)) {
-        Some(response) => response,
-        None if keyed::is_own_path(head.uri.path()) => {
-            Box::pin(keyed::status(proxy, port, head)).await
-        }
-        None => serve(proxy, port, head, body).await,
-    };
-    if let Some(origin) = origin {
-        cors::allow(response.headers_mut(), origin);
-    }
-    response
+/// A request whose head has been read. It is small, as every future that holds it is moved whole.
+pub struct Arrival {
+    kind: Kind,
+    /// A front end that is due CORS headers.
+    origin: Option<Box<HeaderValue>>,
 }
 
-/// Answers a request that seawall has no room for.
-pub async fn refuse(
-    proxy: &Proxy,
-    port: &Port,
-    request: Request<Incoming>,
-    refusal: Refusal,
-) -> Response<Body> {
-    let (head, body) = request.into_parts();
-    let route = address::resolve(&proxy.snapshot(), port, &head.uri)
-        .map(|address| proxy.route(address.upstream, &head.method, address.target.path()));
-    turn_away(route.ok(), head.headers, body, refusal).await
+enum Kind {
+    Call {
+        call: Box<Call>,
+        body: Incoming,
+        limits: BodyLimits,
+    },
+    /// One that seawall answers itself.
+    Other(BoxFuture<'static, Response<Body>>),
 }
 
-async fn serve(proxy: &Arc<Proxy>, port: &Port, mut head: Parts, body: Incoming) -> Response<Body> {
-    let accepted = accept(proxy, port, &mut head);
-    let (mut call, seawall, limits) = match accepted {
-        Ok(accepted) => accepted,
-        Err((route, refusal)) => {
-            return Box::pin(turn_away(route, head.headers, body, refusal)).await;
-        }
-    };
-    match Payload::read(body, &call.route, &limits).await {
-        Ok(payload) => call.set_payload(payload),
-        Err(refusal) => return answer::finish(&call, report::refused(&call, refusal)),
+impl Arrival {
+    /// `no_room` is the refusal for a request that is not to be served, whatever it asks.
+    pub fn new(
+        proxy: &Arc<Proxy>,
+        port: &Port,
+        request: Request<Incoming>,
+        no_room: Option<Refusal>,
+    ) -> Self {
+        let (mut head, body) = request.into_parts();
+        let snapshot = proxy.snapshot();
+        let origin = browser::allowed_origin(&head, &snapshot.policy.allow).map(Box::new);
+        let kind = if let Some(response) = origin.as_ref().and_then(|_| cors::preflight(&head)) {
+            Kind::Other(Box::pin(async { response }))
+        } else if keyed::is_own_path(head.uri.path()) {
+            let (proxy, port) = (Arc::clone(proxy), port.clone());
+            Kind::Other(Box::pin(async move { keyed::status(&proxy, &port, head).await }))
+        } else {
+            match accept(proxy, &snapshot, port, &mut head, no_room) {
+                Ok(call) => Kind::Call { call, body, limits: (&snapshot.policy.limits).into() },
+                Err((route, why)) => {
+                    Kind::Other(Box::pin(turn_away(route, head.headers, body, why)))
+                }
+            }
+        };
+        Self { kind, origin }
     }
 
-    let shared;
-    let (call, shared) = if keyed::concerns(&call) {
-        shared = keyed::share(call);
-        (&*shared, Some(&shared))
-    } else {
-        (&call, None)
-    };
-    let hung_up = report::HungUp::unless_answered(call);
-    let mut outcome = match shared {
-        Some(call) => Box::pin(keyed::run(proxy, call)).await,
-        None => pipeline::run(proxy, call).await,
-    };
+    pub async fn answer(self, proxy: &Arc<Proxy>, port: &Port) -> Response<Body> {
+        let mut response = match self.kind {
+            Kind::Other(answering) => answering.await,
+            Kind::Call { mut call, body, limits } => 'call: {
+                match Payload::read(body, &call.route, limits).await {
+                    Ok(payload) => call.set_payload(payload),
+                    Err(why) => break 'call answer::finish(&call, report::refused(&call, why)),
+                }
+                if keyed::concerns(&call) {
+                    Box::pin(answer_keyed(proxy, port, call)).await
+                } else {
+                    let hung_up = report::HungUp::unless_answered(&call);
+                    let outcome = pipeline::run(proxy, &call).await;
+                    hung_up.answered();
+                    match respond(&call, port, outcome) {
+                        (response, None) => response,
+                        (response, Some(unread)) => {
+                            Box::pin(after_draining(response, unread)).await
+                        }
+                    }
+                }
+            }
+        };
+        if let Some(origin) = self.origin {
+            cors::allow(response.headers_mut(), *origin);
+        }
+        response
+    }
+}
+
+async fn answer_keyed(proxy: &Arc<Proxy>, port: &Port, call: Box<Call>) -> Response<Body> {
+    let call = keyed::share(*call);
+    let hung_up = report::HungUp::unless_answered(&call);
+    let outcome = keyed::run(proxy, &call).await;
     hung_up.answered();
+    match respond(&call, port, outcome) {
+        (response, None) => response,
+        (response, Some(unread)) => after_draining(response, unread).await,
+    }
+}
 
+/// Also gives what the provider left unread of the request.
+fn respond(call: &Call, port: &Port, mut outcome: Outcome) -> (Response<Body>, Option<Incoming>) {
     if let Ok(response) = &mut outcome.result
         && outcome.source != Some(Source::Failover)
         && response.extensions().get::<keyed::OwnLocation>().is_none()
         && let Some(location) = response.headers_mut().get_mut(LOCATION)
-        && let Some(seawall) = seawall.as_ref().and_then(|host| host.to_str().ok())
-        && let Some(rewritten) = address::relocate(location, call, port, seawall)
+        && let Some(rewritten) = address::relocate(location, call, port)
     {
         *location = rewritten;
     }
     let response = answer::finish(call, outcome);
-    if matches!(response.body(), Body::Whole(_))
-        && let Some(unread) = call.payload.take_unread()
-    {
-        Box::pin(payload::drain(unread)).await;
-    }
+    let is_over = matches!(response.body(), Body::Whole(_));
+    (response, is_over.then(|| call.payload.take_unread()).flatten())
+}
+
+async fn after_draining(response: Response<Body>, unread: Incoming) -> Response<Body> {
+    payload::drain(unread).await;
     response
 }
 
-type Accepted = (Call, Option<HeaderValue>, crate::policy::Limits);
-
-/// On success, takes the headers out of `head`. Also gives the name by which seawall was called.
+/// On success, takes the headers out of `head`.
 fn accept(
     proxy: &Proxy,
+    snapshot: &Snapshot,
     port: &Port,
     head: &mut Parts,
-) -> Result<Accepted, (Option<Arc<LiveRoute>>, Refusal)> {
-    let snapshot = proxy.snapshot();
-    let Snapshot { policy, .. } = &**snapshot;
+    no_room: Option<Refusal>,
+) -> Result<Box<Call>, (Option<Arc<LiveRoute>>, Refusal)> {
+    let policy = &snapshot.policy;
     browser::check(head, &policy.allow, port.loopback).map_err(|refusal| (None, refusal))?;
-    let address =
-        address::resolve(&snapshot, port, &head.uri).map_err(|refusal| (None, refusal))?;
+    let address = address::resolve(snapshot, port, &head.uri).map_err(|refusal| (None, refusal))?;
     let route = proxy.route(address.upstream, &head.method, address.target.path());
-    let wishes = address::check_stays_inside(address.target.path())
+    let wishes = no_room
+        .map_or_else(|| address::check_stays_inside(address.target.path()), Err)
         .and_then(|()| Wishes::read(head, policy.limits.head));
     let wishes = match wishes {
         Ok(wishes) => wishes,
@@ -111,9 +145,6 @@ fn accept(
 
     let upgrade = wishes.websocket.then(|| Upgrade::take(proxy, head)).flatten();
     let mut headers = std::mem::take(&mut head.headers);
-    let authority =
-        || head.uri.authority().and_then(|authority| authority.as_str().try_into().ok());
-    let seawall = headers.remove(HOST).or_else(authority);
     let user = policy.log.user_id_header.as_ref().and_then(|name| headers.get(name).cloned());
     headers::strip_hop_by_hop(&mut headers);
     if wishes.trailers {
@@ -122,16 +153,16 @@ fn accept(
     if head.version == Version::HTTP_2 {
         headers::join_cookies(&mut headers);
     }
+    if let Some(Ok(authority)) = head.uri.authority().map(|it| it.as_str().try_into()) {
+        headers.insert(HOST, authority);
+    }
 
     let (method, empty) = (head.method.clone(), bytes::Bytes::new().into());
-    let call = Call {
-        priority: wishes.priority,
-        timeout: wishes.timeout,
-        user,
-        upgrade,
-        ..Call::new(proxy, route, address.host, method, address.target, headers, empty)
-    };
-    Ok((call, seawall, policy.limits.clone()))
+    let call = Call::new(proxy, route, address.host, method, address.target, headers, empty);
+    let mut call = Box::new(call);
+    (call.priority, call.timeout) = (wishes.priority, wishes.timeout);
+    (call.user, call.upgrade) = (user, upgrade);
+    Ok(call)
 }
 
 /// What a request's headers ask of seawall itself.

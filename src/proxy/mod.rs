@@ -29,7 +29,7 @@ pub use admission::{Priority, ScopedBreaker, Switch};
 pub use answer::refusal_response;
 pub use body::Body;
 pub use call::Call;
-pub use intake::{handle, refuse};
+pub use intake::Arrival;
 pub use live::{LiveRoute, LiveUpstream, Proxy, Snapshot};
 pub use outcome::{FailedAttempt, Outcome, Source, Stop};
 pub use payload::Payload;

@@ -54,6 +54,18 @@ struct Reservation {
     held: Reserved,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct BodyLimits {
+    replay: usize,
+    slow_caller: Duration,
+}
+
+impl From<&Limits> for BodyLimits {
+    fn from(&Limits { replay, slow_caller, .. }: &Limits) -> Self {
+        Self { replay, slow_caller }
+    }
+}
+
 impl From<Bytes> for Payload {
     fn from(bytes: Bytes) -> Self {
         Self(Kind::Kept { bytes, _reservation: None })
@@ -64,7 +76,7 @@ impl Payload {
     pub(super) async fn read(
         body: Incoming,
         route: &Arc<LiveRoute>,
-        limits: &Limits,
+        limits: BodyLimits,
     ) -> Result<Self, Refusal> {
         if body.is_end_stream() {
             return Ok(Bytes::new().into());

@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     policy::Limits,
-    proxy::{self, Body, Code, Port},
+    proxy::{Arrival, Body, Code, Port},
     self_wake::SelfWake,
     upstream::SendError,
 };
@@ -45,9 +45,7 @@ pub async fn serve(counted: Counted, stream: std::net::TcpStream, port: Port, ov
     let caller = Arc::new(Caller::new(counted, port));
     let socket = TokioIo::new(Socket::new(stream, Arc::clone(&caller)));
     let calls = Arc::clone(&caller);
-    let service = service_fn(move |request: Request<Incoming>| {
-        answer(calls.begin_call(request.version()), request, over_limit)
-    });
+    let service = service_fn(move |request| answer(&calls, request, over_limit));
 
     let builder = builder(&limits);
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, service));
@@ -90,20 +88,31 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
     builder
 }
 
-async fn answer(
-    call: OpenCall,
+type Answer = Response<Either<Tracked, DroppedIfUnread<Tracked>>>;
+
+fn answer(
+    caller: &Arc<Caller>,
     request: Request<Incoming>,
     over_limit: bool,
-) -> Result<Response<Either<Tracked, DroppedIfUnread<Tracked>>>, Infallible> {
-    let (proxy, port, version) = (call.caller.proxy(), &call.caller.port, request.version());
-    let wants_no_body = request.method() == Method::HEAD;
-    let mut response = if over_limit {
-        let refusal = Code::Overloaded
-            .because("seawall has as many connections as limits.connections allows.");
-        Box::pin(proxy::refuse(proxy, port, request, refusal)).await
-    } else {
-        proxy::handle(proxy, port, request).await
-    };
+) -> impl Future<Output = Result<Answer, Infallible>> + use<> {
+    let (call, is_head) = (caller.begin_call(request.version()), request.method() == Method::HEAD);
+    let no_room = over_limit.then(|| {
+        Code::Overloaded.because("seawall has as many connections as limits.connections allows.")
+    });
+    let arrival = Arrival::new(caller.proxy(), &caller.port, request, no_room);
+    async move {
+        let response = arrival.answer(call.caller.proxy(), &call.caller.port).await;
+        Ok(fit_to_connection(response, call, is_head, over_limit))
+    }
+}
+
+fn fit_to_connection(
+    mut response: Response<Body>,
+    call: OpenCall,
+    wants_no_body: bool,
+    over_limit: bool,
+) -> Answer {
+    let (proxy, version) = (call.caller.proxy(), call.version);
     if (over_limit || proxy.workload.is_draining())
         && version != Version::HTTP_2
         && response.status() != StatusCode::SWITCHING_PROTOCOLS
@@ -117,10 +126,10 @@ async fn answer(
     let holds_provider = matches!(response.body(), Body::Flowing(_));
     let patience = (holds_provider && version == Version::HTTP_2)
         .then(|| proxy.snapshot().policy.limits.slow_caller);
-    Ok(response.map(|body| Tracked { body, call }).map(|body| match patience {
-        Some(patience) => Either::Right(DroppedIfUnread::new(body, patience)),
-        None => Either::Left(body),
-    }))
+    response.map(|body| match patience {
+        Some(patience) => Either::Right(DroppedIfUnread::new(Tracked { body, call }, patience)),
+        None => Either::Left(Tracked { body, call }),
+    })
 }
 
 /// Keeps its call open until the last byte is handed over.

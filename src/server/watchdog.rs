@@ -23,7 +23,10 @@ use tokio::{
 };
 
 use super::accept::Counted;
-use crate::proxy::{Code, Port, Proxy, Work};
+use crate::{
+    proxy::{Code, Port, Proxy, Work},
+    tcp,
+};
 
 /// What a connection's socket, calls and watchdog know of each other.
 pub struct Caller {
@@ -41,7 +44,7 @@ pub struct Caller {
 
 pub struct OpenCall {
     pub caller: Arc<Caller>,
-    version: Version,
+    pub version: Version,
     _work: Work,
 }
 
@@ -208,7 +211,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
+        let written = tcp::poll_write(&mut self.stream, cx, bufs);
         self.note_write(written)
     }
 

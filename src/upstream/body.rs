@@ -52,6 +52,7 @@ impl Body for RequestBody {
 pub struct ResponseBody {
     incoming: Incoming,
     source: Source,
+    is_fresh: bool,
 }
 
 enum Source {
@@ -62,7 +63,7 @@ enum Source {
 
 impl ResponseBody {
     pub(super) fn over_http1(incoming: Incoming, connection: Box<Http1>) -> Self {
-        let mut body = Self { incoming, source: Source::Http1(connection) };
+        let mut body = Self { incoming, source: Source::Http1(connection), is_fresh: true };
         if body.incoming.is_end_stream() {
             body.release();
         }
@@ -70,7 +71,7 @@ impl ResponseBody {
     }
 
     pub(super) fn over_http2(incoming: Incoming, stream: http2::Stream) -> Self {
-        Self { incoming, source: Source::Http2 { _stream: stream } }
+        Self { incoming, source: Source::Http2 { _stream: stream }, is_fresh: true }
     }
 
     fn release(&mut self) {
@@ -88,9 +89,14 @@ impl Body for ResponseBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, SendError>>> {
-        let Self { incoming, source } = &mut *self;
+        let Self { incoming, source, is_fresh } = &mut *self;
         let mut poll = |cx: &mut Context<'_>| Pin::new(&mut *incoming).poll_frame(cx);
         let frame = ready!(match source {
+            // The first piece has mostly come with the head.
+            Source::Http1(connection) if std::mem::take(is_fresh) => match poll(cx) {
+                Poll::Pending => connection.drive(cx, poll),
+                ready => ready,
+            },
             Source::Http1(connection) => connection.drive(cx, poll),
             _ => poll(cx),
         });

@@ -3,8 +3,7 @@
 //! It has no task of its own: that saves two hand-offs a call, and dropping the call closes it.
 
 use std::{
-    future::poll_fn,
-    pin::{Pin, pin},
+    pin::Pin,
     sync::Weak,
     task::{Context, Poll, Waker},
     time::Duration,
@@ -12,7 +11,10 @@ use std::{
 
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, Request, Response};
-use hyper::client::conn::http1;
+use hyper::{
+    body::Incoming,
+    client::conn::{TrySendError, http1},
+};
 use hyper_util::rt::TokioIo;
 use tokio::time::Instant;
 
@@ -39,6 +41,34 @@ pub struct Http1 {
     pub idle_limit: Duration,
 }
 
+type Answered = Result<Response<Incoming>, TrySendError<Request<RequestBody>>>;
+
+pin_project_lite::pin_project! {
+    pub struct Sending<F> {
+        #[pin]
+        answer: F,
+        connection: Option<Box<Http1>>,
+    }
+}
+
+impl<F: Future<Output = Answered>> Future for Sending<F> {
+    type Output = Result<Response<ResponseBody>, Unsent>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        let Some(mut connection) = this.connection.take() else { return Poll::Pending };
+        let Poll::Ready(answered) = connection.drive(cx, |cx| this.answer.as_mut().poll(cx)) else {
+            *this.connection = Some(connection);
+            return Poll::Pending;
+        };
+        let response = answered?;
+        if connection.idle_since == connection.opened {
+            connection.idle_limit = idle_limit(response.headers()).unwrap_or(LONGEST_IDLE);
+        }
+        Poll::Ready(Ok(response.map(|incoming| ResponseBody::over_http1(incoming, connection))))
+    }
+}
+
 impl Http1 {
     pub async fn handshake(io: Box<dyn Io>, pool: Weak<Pool>) -> hyper::Result<Box<Self>> {
         let mut builder = http1::Builder::new();
@@ -56,20 +86,12 @@ impl Http1 {
         }))
     }
 
-    pub async fn send(
+    /// Not an `async fn`, whose future would carry the whole request for as long as it waits.
+    pub fn send(
         mut self: Box<Self>,
         request: Request<RequestBody>,
-    ) -> Result<Response<ResponseBody>, Unsent> {
-        let mut answer = pin!(self.sender.try_send_request(request));
-        match poll_fn(|cx| self.drive(cx, |cx| answer.as_mut().poll(cx))).await {
-            Ok(response) => {
-                if self.idle_since == self.opened {
-                    self.idle_limit = idle_limit(response.headers()).unwrap_or(LONGEST_IDLE);
-                }
-                Ok(response.map(|incoming| ResponseBody::over_http1(incoming, self)))
-            }
-            Err(error) => Err(error.into()),
-        }
+    ) -> Sending<impl Future<Output = Answered> + use<>> {
+        Sending { answer: self.sender.try_send_request(request), connection: Some(self) }
     }
 
     /// Polls something that only this connection's I/O can make ready.
@@ -80,17 +102,14 @@ impl Http1 {
     ) -> Poll<T> {
         let Self { io, wake, .. } = self;
         wake.poll(cx, |cx| {
-            // An error here reaches the request or its body too, which is where it is reported.
-            if io.as_mut().is_some_and(|io| Pin::new(io).poll(cx).is_ready()) {
-                *io = None;
-            }
+            poll_io(io, cx);
             poll(cx)
         })
     }
 
     /// Takes in what happened while it was idle, such as the server closing it.
     pub fn is_usable(&mut self) -> bool {
-        let _ = self.drive(&mut Context::from_waker(Waker::noop()), |_| Poll::Ready(()));
+        poll_io(&mut self.io, &mut Context::from_waker(Waker::noop()));
         self.io.is_some() && self.sender.is_ready()
     }
 
@@ -104,13 +123,18 @@ impl Http1 {
     }
 }
 
-impl From<hyper::client::conn::TrySendError<Request<RequestBody>>> for Unsent {
-    fn from(error: hyper::client::conn::TrySendError<Request<RequestBody>>) -> Self {
+impl From<TrySendError<Request<RequestBody>>> for Unsent {
+    fn from(error: TrySendError<Request<RequestBody>>) -> Self {
         match error.message() {
             Some(_) => Self::Closed,
             None => Self::Failed(SendError::of_request(error.error())),
         }
     }
+}
+
+/// An error here reaches the request or its body too, which is where it is reported.
+fn poll_io(io: &mut Option<BoxFuture<'static, hyper::Result<()>>>, cx: &mut Context<'_>) {
+    io.take_if(|io| Pin::new(io).poll(cx).is_ready());
 }
 
 /// Reads `Keep-Alive: timeout=5, max=100`.

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::Either;
 use http::{HeaderValue, Request, Response, Uri, Version, header::HOST, uri::Scheme};
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
@@ -102,6 +103,11 @@ impl Pool {
         &self.target
     }
 
+    /// The value of `Host`.
+    pub fn host(&self) -> &HeaderValue {
+        &self.host
+    }
+
     /// An upgrade needs HTTP/1.1, whatever the policy prefers.
     pub fn protocols(&self, upgrade: bool) -> Protocols {
         if self.target.http2 && !upgrade { Protocols::PreferHttp2 } else { Protocols::Http1 }
@@ -147,19 +153,19 @@ impl Pool {
     }
 
     /// Sends a request whose URI is a path and query.
-    pub async fn send(
+    pub fn send(
         &self,
         connection: Connection,
         mut request: Request<RequestBody>,
-    ) -> Result<Response<ResponseBody>, Unsent> {
+    ) -> impl Future<Output = Result<Response<ResponseBody>, Unsent>> + use<> {
         match connection.0 {
             Kind::Http1(connection) => {
                 request.headers_mut().entry(HOST).or_insert_with(|| self.host.clone());
-                connection.send(request).await
+                Either::Left(connection.send(request))
             }
             Kind::Http2(stream) => {
                 self.address_for_http2(&mut request);
-                Box::pin(stream.send(request)).await
+                Either::Right(Box::pin(stream.send(request)))
             }
         }
     }

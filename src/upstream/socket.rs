@@ -15,6 +15,8 @@ use tokio::{
     net::TcpStream,
 };
 
+use crate::tcp;
+
 pub struct Socket {
     stream: TcpStream,
     broken: Option<ErrorKind>,
@@ -53,7 +55,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Poll::Ready(match ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)) {
+        Poll::Ready(match ready!(tcp::poll_write(&mut self.stream, cx, bufs)) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
             {
