@@ -55,6 +55,10 @@ impl<T: Forgettable> Scopes<T> {
         self.shards.iter().flat_map(entries)
     }
 
+    pub fn retain(&self, keep: impl Fn(&T) -> bool) {
+        self.shards.iter().for_each(|shard| shard.lock().entries.retain(|_, entry| keep(entry)));
+    }
+
     fn shard(&self, scope: Digest) -> &Mutex<Shard<T>> {
         &self.shards[scope.0 as usize % SHARDS]
     }

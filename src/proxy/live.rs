@@ -18,7 +18,10 @@ use http::{Method, uri::Authority};
 use siphasher::sip128::{Hasher128, SipHasher13};
 use tokio::time::Instant;
 
-use super::{UpstreamState, Workload, admission::RouteGates, fallback::LastGood, keyed::Flights};
+use super::{
+    ScopedBreaker, UpstreamState, Workload, admission::RouteGates, fallback::LastGood,
+    keyed::Flights,
+};
 use crate::{
     classify::Digest,
     guard::{BufferLimits, Memory, Scopes},
@@ -92,8 +95,11 @@ impl Proxy {
     }
 
     pub fn apply(&self, policy: Policy) {
-        let next = Snapshot::new(policy, Some(&self.snapshot()), &self.common_buffer);
-        self.snapshot.store(Arc::new(next));
+        let next = Arc::new(Snapshot::new(policy, Some(&self.snapshot()), &self.common_buffer));
+        self.snapshot.store(Arc::clone(&next));
+        for LiveUpstream { policy, state, .. } in next.upstreams() {
+            ScopedBreaker::drop_orphans(&state.breakers, policy);
+        }
     }
 
     /// `path` has no query, and no prefix that names the upstream.

@@ -102,6 +102,23 @@ async fn status_claims_no_retry_that_was_not_made_and_no_fault_that_is_a_rehears
 }
 
 #[tokio::test]
+async fn a_breaker_that_an_edit_has_put_out_of_use_no_longer_shows() {
+    let (broken, moved) = (Upstream::always(status(503)), Upstream::always(ok("")));
+    let before = Policy::api(&broken, TRIPS);
+    let edits = [(&moved, ""), (&broken, "breaker: off"), (&broken, "breaker: { per: [path] }")];
+    for (upstream, edit) in edits {
+        let seawall = before.start().await;
+        together([seawall.get("/api/x"), seawall.get("/api/x")]).await;
+        seawall.reload(&before.clone().upstream("api", &broken, "breaker: { failures: 3 }")).await;
+        assert_eq!(seawall.breaker().await, "open");
+
+        seawall.reload(&before.clone().upstream("api", upstream, edit)).await;
+        assert_eq!(seawall.breaker().await, "closed", "{edit}");
+        assert_eq!(worst(&seawall).await["tripped"]["total"], 0, "{edit}");
+    }
+}
+
+#[tokio::test]
 async fn a_models_name_cannot_steer_the_terminal() {
     let upstream = Upstream::always(status(500));
     let policy = Policy::api(&upstream, OPENAI).upstream("api", &upstream, TRIPS);

@@ -1,8 +1,11 @@
 //! A call's standing with its breaker, and the kill switch above all breakers.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU8, Ordering::Relaxed},
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
 };
 
 use parking_lot::Mutex;
@@ -12,7 +15,7 @@ use tokio::time::Instant;
 use super::Denied;
 use crate::{
     classify::{Digest, RequestView},
-    guard::{Admit, Breaker, Forgettable, Outcome, Ticket},
+    guard::{Admit, Breaker, Forgettable, Outcome, Scopes, Ticket},
     policy::{self, Class, Rule, Selector},
     proxy::{Call, LiveRoute, report},
 };
@@ -40,6 +43,7 @@ pub struct ScopedBreaker {
     /// The route, host and `per` values that it stands for. It is callers' text: never log it.
     pub label: String,
     pub breaker: Mutex<Breaker>,
+    origin: Digest,
 }
 
 /// Dropped with no result, it tells the breaker so, which frees a probe's place.
@@ -59,6 +63,14 @@ impl SwitchCell {
     }
 }
 
+impl ScopedBreaker {
+    /// After an edit, drops those that no call can reach, which would show as open to no purpose.
+    pub fn drop_orphans(breakers: &Scopes<Self>, upstream: &policy::Upstream) {
+        let in_use = BTreeSet::from_iter(upstream.routes.iter().filter_map(|route| origin(route)));
+        breakers.retain(|breaker| in_use.contains(&breaker.origin));
+    }
+}
+
 impl Forgettable for ScopedBreaker {
     fn is_at_rest(&self, now: Instant) -> bool {
         self.breaker.lock().is_at_rest(now)
@@ -73,6 +85,7 @@ impl Standing {
                 scope,
                 label: label(call, view, policy),
                 breaker: Mutex::new(Breaker::new(call.began)),
+                origin: origin(&call.route.policy).unwrap_or_default(),
             })
         });
         Self { route: Arc::clone(&call.route), scope, ticket: Ticket::default() }
@@ -140,6 +153,13 @@ impl Drop for Standing {
             self.tell(outcome);
         }
     }
+}
+
+/// The part of a breaker's scope that comes from the policy.
+fn origin(route: &policy::Route) -> Option<Digest> {
+    let breaker = route.breaker.as_ref()?;
+    let identity = (&breaker.route, &route.target.authority, &breaker.block.per);
+    Some(Digest::of([format!("{identity:?}").as_bytes()]))
 }
 
 fn label(call: &Call, view: &RequestView, policy: &policy::Owned<policy::Breaker>) -> String {
