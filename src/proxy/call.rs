@@ -17,6 +17,7 @@ use super::{LiveRoute, Payload, Priority, Proxy, headers, report, tunnel::Upgrad
 use crate::{
     classify::{self, Digest, RequestView},
     policy::{Effect, Handler},
+    queue::Clearance,
     telemetry::trace::Trace,
     upstream::{Pool, RequestBody},
 };
@@ -44,6 +45,8 @@ pub struct Call {
     pub abandoned: Option<CancellationToken>,
     /// The `Host` by which the caller reached seawall.
     pub(super) addressed_as: Option<HeaderValue>,
+    /// A queued call needs this for each send, once it has been admitted.
+    pub clearance: Option<Arc<Clearance>>,
     pub(super) upgrade: Option<Box<Upgrade>>,
     pub(super) pool: Arc<Pool>,
     pub(super) trace: Option<Arc<Trace>>,
@@ -93,6 +96,7 @@ impl Call {
             timeout: None,
             user: None,
             abandoned: None,
+            clearance: None,
             upgrade: None,
             pool,
             trace,

@@ -7,13 +7,13 @@ use std::{future, sync::Arc, time::Duration};
 use tokio::{sync::Notify, task::JoinSet, time::sleep};
 
 use super::{
-    Courier, Queue,
+    Clearance, Courier, Delivery, Queue,
     schedule::{self, Terms},
 };
-use crate::store::{Job, JobHead, JobState, Outcome, Store, Ticket, Time, insist};
+use crate::store::{Job, JobHead, JobState, Outcome, Request, Store, Ticket, Time, insist};
 
-/// Jobs under way at once. Each of them is an unknown outcome if the process dies.
-const MAX_SENDS: usize = 32;
+/// Jobs in line or being sent at once.
+const MAX_SENDS: usize = 64;
 /// No more jobs are taken while the bodies of those under way hold this much.
 const MAX_BYTES: usize = 16 << 20;
 /// How long a job that seawall itself turned back keeps its place. Behind an open breaker, a long
@@ -74,7 +74,7 @@ impl Lane {
         let terms = Terms::of(self.courier.route(&self.upstream, &request));
         let mut turned_back = false;
         if schedule::before_round(&mut job, &terms, Time::now()) {
-            let delivery = self.courier.deliver(&job, request, &self.queue.stop).await;
+            let delivery = self.round(&job, request).await;
             turned_back = delivery.round.attempts == 0 && delivery.may_pass;
             schedule::after_round(&mut job, delivery, &terms, Time::now(), fastrand::f64());
         }
@@ -88,6 +88,28 @@ impl Lane {
         if turned_back {
             self.queue.stop.run_until_cancelled(sleep(TURNED_BACK_PAUSE)).await;
         }
+    }
+
+    async fn round(&self, job: &Job, request: Request) -> Delivery {
+        let (clearance, give_up) = (Arc::new(Clearance::default()), self.queue.stop.child_token());
+        let mark_as_sent = async {
+            clearance.asked().await;
+            let mut marked = job.clone();
+            marked.progress.sending = true;
+            // It fails if the store does, or if another replica has taken this one for dead.
+            if self.store.update(&marked, job.ticket).await == Ok(true) {
+                clearance.give();
+                future::pending().await
+            }
+        };
+        let mut delivery = self.courier.deliver(job, request, clearance.clone(), give_up.clone());
+        tokio::select! {
+            delivery = &mut delivery => return delivery,
+            () = mark_as_sent => {}
+            () = sleep(job.progress.expires.since(Time::now())) => {}
+        }
+        give_up.cancel();
+        delivery.await
     }
 
     /// Before the death is recorded, so that no replay can meet the job's own claim.

@@ -3,6 +3,7 @@
 //! The store holds the only copy of a job's state. A job is marked as being sent before it is
 //! sent, so a crash leaves it visibly interrupted, never silently due again.
 
+mod clearance;
 mod lane;
 mod letters;
 mod redact;
@@ -12,6 +13,7 @@ mod view;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+pub use clearance::Clearance;
 use http::{Method, uri::PathAndQuery};
 pub use letters::{Batch, Continuation, MAX_BATCH, Replay, Selection};
 use parking_lot::Mutex;
@@ -37,8 +39,14 @@ const RETRY_UPKEEP_AFTER: Duration = Duration::from_secs(1);
 pub trait Courier: Send + Sync {
     fn route(&self, upstream: &str, request: &Request) -> Option<Routed>;
 
-    /// One round. It starts no attempt after the job expires or `stop` is cancelled.
-    async fn deliver(&self, job: &Job, request: Request, stop: &CancellationToken) -> Delivery;
+    /// One round. It sends nothing without clearance, and starts no attempt after `give_up`.
+    async fn deliver(
+        &self,
+        job: &Job,
+        request: Request,
+        clearance: Arc<Clearance>,
+        give_up: CancellationToken,
+    ) -> Delivery;
 }
 
 pub struct Queue {

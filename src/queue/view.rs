@@ -85,9 +85,10 @@ impl From<&Job> for Status {
             let (status, headers) = (answer.status.as_u16(), joined(&headers));
             Response { status, headers, body: text, body_base64: binary }
         });
+        let is_in_line = head.state == JobState::Sending && !progress.sending;
         Self {
             id: head.id,
-            state: head.state,
+            state: if is_in_line { JobState::Queued } else { head.state },
             queued_at: head.queued_at,
             expires_at: progress.expires,
             next_attempt_at: (head.state == JobState::Queued).then_some(head.at),

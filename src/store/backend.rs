@@ -5,7 +5,8 @@
 //!   the effect of running once.
 //! - **Owned.** Each opened backend is one *owner* of the claims and sends that it starts. It stays
 //!   one for as long as its lease: a file lock, or a deadline that [`Backend::maintain`] renews.
-//!   After that, its claims read as unknown and its sends return to the queue as interrupted.
+//!   After that, its claims read as unknown and its sends return to the queue as
+//!   interrupted, under new tickets.
 //! - **Clockless.** The time is an argument.
 
 use std::{fmt, str::FromStr, time::Duration};
@@ -94,14 +95,14 @@ pub enum Room {
 }
 
 impl Room {
-    pub fn allows(self, used: u64, max_size: u64) -> bool {
+    pub fn allows(self, used: u64, capacity: u64) -> bool {
         let percent = match self {
             Self::Spare => 50,
             Self::NewWork => 80,
             Self::Answer => 95,
             Self::Outcome => return true,
         };
-        used <= max_size / 100 * percent
+        used <= capacity / 100 * percent
     }
 }
 
@@ -235,7 +236,7 @@ pub enum Reason {
 pub struct JobRow {
     pub head: JobHead,
     pub ticket: Ticket,
-    /// An owner died while sending it. The next update clears this.
+    /// An owner died after taking it. The next update clears this.
     pub interrupted: bool,
     pub progress: Bytes,
     /// Gone once the job is done.
@@ -244,8 +245,9 @@ pub struct JobRow {
 
 #[derive(Clone, Debug)]
 pub struct Change {
-    /// Never `Sending`, and with the same id, upstream and route.
+    /// With the same id, upstream and route. `Sending` only if the job is, and it keeps its owner.
     pub head: JobHead,
+    /// May be the one that the job has.
     pub ticket: Ticket,
     pub progress: Bytes,
     /// `None` keeps the request, unless the job is now done.

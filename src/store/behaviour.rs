@@ -258,12 +258,17 @@ pub async fn a_dead_owners_sends_come_back_as_interrupted(site: &impl Site) {
     let (sent, waiting) = (queued("a", 0), queued("a", 5));
     add(&*store, &sent).await;
     add(&*store, &waiting).await;
-    take(&*store, "a", 0).await;
+    let JobRow { head, ticket, .. } = take(&*store, "a", 0).await.remove(0);
+    let marked = Change { head, ticket, progress: "marked".into(), request: None };
+    assert_eq!(store.update(ticket, marked.clone(), Room::Answer).await, Ok(true));
+    assert_eq!(take(&*store, "a", 0).await, []);
 
     let store = succeed(site, store).await;
+    assert_eq!(store.update(ticket, marked, Room::Answer).await, Ok(false), "it is fenced off");
     let taken = take(&*store, "a", LEASE_OVER).await;
     let found: Vec<_> = taken.iter().map(|job| (job.head.id, job.interrupted)).collect();
     assert_eq!(found, [(sent.head.id, true), (waiting.head.id, false)]);
+    assert_eq!(taken[0].progress, "marked");
 
     store.update(taken[0].ticket, ended(&sent, JobState::Dead), Room::Answer).await.unwrap();
     let letter = store.job(sent.head.id, true).await.unwrap().unwrap();

@@ -6,6 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{
+    signal::unix::{SignalKind, signal},
     sync::{Mutex, SetOnce},
     time::Instant,
 };
@@ -91,10 +92,18 @@ fn is_default(settings: &policy::Store) -> bool {
     settings.backend == policy::Backend::Sqlite { path: None }
 }
 
+/// Unless its signal is caught, a write past `ulimit -f` ends the process instead of failing.
+fn survive_file_size_limit() {
+    const SIGXFSZ: i32 = 25;
+    // The handler stays for good.
+    let _ = signal(SignalKind::from_raw(SIGXFSZ));
+}
+
 async fn connect(settings: &policy::Store) -> Result<Store, OpenError> {
     let (key, max_size) = (MasterKey::from_environment()?, settings.max_size);
     match &settings.backend {
         policy::Backend::Sqlite { path } => {
+            survive_file_size_limit();
             let default = || Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("seawall"));
             let folder = path.clone().or_else(default).ok_or(OpenError::NoFolder)?;
             let place = folder.display().to_string();

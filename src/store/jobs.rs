@@ -13,7 +13,7 @@ pub struct Job {
     pub head: JobHead,
     /// The version that was read. An update fails if the job has changed since.
     pub ticket: Ticket,
-    /// A process died while sending it.
+    /// A process died after taking it.
     pub interrupted: bool,
     pub progress: Progress,
     pub request: Option<Request>,

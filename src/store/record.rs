@@ -56,6 +56,9 @@ pub struct Progress {
     pub rounds: u32,
     /// Some send may have had an effect, and no definite result has come since.
     pub unknown: bool,
+    /// Set before a round's first send, and cleared with its result.
+    #[serde(default)]
+    pub sending: bool,
     pub key: Option<Key>,
     /// The enqueue's claim on that key, which a dead letter gives up. Its caller may then repeat
     /// the call, so a replay must claim the key anew.

@@ -77,6 +77,7 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
             rounds: 1,
             unknown: false,
             key: dead.then(|| key(store, "failed")),
+            sending: false,
             holds_key: None,
             history: vec![round],
             answer: Some(answer()),

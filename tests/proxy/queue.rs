@@ -167,6 +167,22 @@ async fn a_crash_mid_send_is_unknown_unless_the_provider_keeps_keys() {
 }
 
 #[tokio::test]
+async fn a_crash_costs_nothing_to_the_calls_that_were_in_line() {
+    let upstream = Upstream::in_turn([hold(), ok("")]);
+    let mut seawall = Seawall::before(&upstream, "{ queue: {}, concurrency: { max: 1 } }").await;
+    for _ in 0..10 {
+        enqueue(seawall.post("/api/orders")).await;
+    }
+    let _held = upstream.held().await;
+    seawall.metric_reaches("seawall_waiting", 9).await;
+    seawall.restart().await;
+    upstream.has_seen(10).await;
+    seawall.metric_reaches("seawall_dead_letters", 1).await;
+    seawall.metric_reaches("seawall_queue_depth", 0).await;
+    assert_eq!(upstream.count(), 10);
+}
+
+#[tokio::test]
 async fn a_shutdown_finishes_sends_and_leaves_the_rest_queued() {
     let upstream = Upstream::in_turn([hold(), ok("")]);
     let settings = "{ queue: { base_delay: 10ms }, concurrency: { max: 1 } }";

@@ -134,6 +134,10 @@ impl Admission {
         let mut not_entered = &self.limits[..];
         loop {
             let lease = self.pass_gates(&mut line, std::mem::take(&mut not_entered)).await?;
+            if let Some(clearance) = &call.clearance {
+                Box::pin(call.wait_for(clearance.obtain())).await.ok_or(Denied::Abandoned)?;
+                (line.now, line.waited) = (Instant::now(), true);
+            }
             // The world may change during any wait.
             if line.waited && self.is_paused(call, line.now) {
                 continue;

@@ -1,9 +1,8 @@
 //! Sends queued calls through the pipeline, behind live ones.
 
-use std::{pin::pin, sync::Arc, time::SystemTime};
+use std::{sync::Arc, time::SystemTime};
 
 use async_trait::async_trait;
-use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::{copy, once};
@@ -11,7 +10,7 @@ use crate::{
     classify,
     policy::Class,
     proxy::{Call, Code, Outcome, Priority, Proxy, Source, Stop, pipeline, report},
-    queue::{Courier, Delivery, Routed},
+    queue::{Clearance, Courier, Delivery, Routed},
     store::{Job, Request, Round, Time},
 };
 
@@ -21,24 +20,22 @@ impl Courier for Arc<Proxy> {
         Routed::find(&self.snapshot().policy, upstream, request)
     }
 
-    async fn deliver(&self, job: &Job, request: Request, stop: &CancellationToken) -> Delivery {
-        let give_up = stop.child_token();
-        let Some(call) = restore(self, &job.head.upstream, request, give_up.clone()) else {
+    async fn deliver(
+        &self,
+        job: &Job,
+        request: Request,
+        clearance: Arc<Clearance>,
+        give_up: CancellationToken,
+    ) -> Delivery {
+        let Some(call) = restore(self, &job.head.upstream, request) else {
             // A reload, or a replica with a newer policy, may yet know it.
             return Delivery::turned_back(Code::UnknownUpstream.into(), Time::now());
         };
-        let mut sending = pin!(async {
-            match job.progress.key.filter(|_| job.progress.holds_key.is_none()) {
-                Some(key) => once::send(self, &call, key, false).await,
-                None => pipeline::run(self, &call).await,
-            }
-        });
-        let outcome = match timeout(job.progress.expires.since(Time::now()), &mut sending).await {
-            Ok(outcome) => outcome,
-            Err(_) => {
-                give_up.cancel();
-                sending.await
-            }
+        let (abandoned, clearance) = (Some(give_up), Some(clearance));
+        let call = Arc::new(Call { priority: Priority::Low, abandoned, clearance, ..call });
+        let outcome = match job.progress.key.filter(|_| job.progress.holds_key.is_none()) {
+            Some(key) => once::send(self, &call, key, false).await,
+            None => pipeline::run(self, &call).await,
         };
 
         report::concluded(&call, &outcome);
@@ -57,12 +54,7 @@ impl Courier for Arc<Proxy> {
 }
 
 /// `None` if today's policy does not serve the call's upstream or host.
-fn restore(
-    proxy: &Proxy,
-    upstream: &str,
-    request: Request,
-    give_up: CancellationToken,
-) -> Option<Arc<Call>> {
+fn restore(proxy: &Proxy, upstream: &str, request: Request) -> Option<Call> {
     let snapshot = proxy.snapshot();
     let upstream = snapshot.upstream(upstream)?;
     let Routed { method, target, .. } = Routed::of(&upstream.policy, &request)?;
@@ -71,8 +63,7 @@ fn restore(
         host => host.map(|host| host.parse()).transpose().ok()?,
     };
     let route = proxy.route(upstream, &method, target.path());
-    let call = Call::new(proxy, route, host, method, target, request.headers, request.body.into());
-    Some(Arc::new(Call { priority: Priority::Low, abandoned: Some(give_up), ..call }))
+    Some(Call::new(proxy, route, host, method, target, request.headers, request.body.into()))
 }
 
 /// An outcome in the queue's terms.

@@ -111,6 +111,7 @@ pub fn accepted(
         expires: now.plus(lifetime),
         rounds: 0,
         unknown: false,
+        sending: false,
         key: None,
         holds_key: None,
         history: Vec::new(),
@@ -128,7 +129,7 @@ pub fn failed(job: &mut Job, delivery: Delivery, now: Time) {
 
 /// Whether a job that was just taken may be sent. If not, it is now dead.
 pub fn before_round(job: &mut Job, terms: &Terms, now: Time) -> bool {
-    if job.interrupted {
+    if job.progress.sending {
         note(&mut job.progress, own_round("interrupted", 1, terms.has_effect, now), None);
     }
     if terms.risks_duplicate(job, now) {
@@ -184,6 +185,7 @@ fn note(progress: &mut Progress, round: Round, answer: Option<Answer>) {
     let definite = matches!(round.class, Class::Success | Class::Business);
     progress.unknown = round.unknown || (progress.unknown && !definite);
     progress.rounds = progress.rounds.saturating_add((round.attempts > 0).into());
+    progress.sending = false;
     progress.answer = answer.or(progress.answer.take());
 
     let history = &mut progress.history;

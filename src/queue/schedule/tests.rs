@@ -76,7 +76,7 @@ fn an_interrupted_write_is_resent_only_while_that_is_harmless() {
         [("", 0, false), ("effect: idempotent,", 0, true), (keyed, 599, true), (keyed, 600, false)];
     for (settings, now, resent) in cases {
         let (mut job, terms) = setup(&format!("{settings} queue: {{}}"));
-        job.interrupted = true;
+        job.progress.sending = true;
         assert_eq!(before_round(&mut job, &terms, at(now)), resent, "{settings} at {now}");
         assert_eq!(reason(&job), (!resent).then_some(Reason::OutcomeUnknown));
     }
@@ -119,7 +119,7 @@ proptest! {
             prop_assert!(!may_have_written);
             let class = <Class as strum::VariantArray>::VARIANTS[class];
             may_have_written = crashed || unknown || class == Class::Success;
-            job.interrupted = crashed;
+            job.progress.sending = crashed;
             if !crashed {
                 after_round(&mut job, ended(class, attempts, unknown), &terms, now, 0.5);
             }

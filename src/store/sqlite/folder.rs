@@ -5,7 +5,7 @@
 
 use std::{
     fs::{self, DirBuilder, File, OpenOptions, TryLockError},
-    io::{self, Read, Write},
+    io::{self, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
@@ -75,12 +75,29 @@ impl Folder {
         OpenError::unusable(self.path.display(), cause)
     }
 
-    /// Occupies `size` bytes of disk, to be given up when the disk is full.
-    pub fn hold_reserve(&self, size: u64) -> io::Result<()> {
-        let mut file = private().append(true).open(self.path.join(RESERVE))?;
-        let missing = size.saturating_sub(file.metadata()?.len());
-        let written = io::copy(&mut io::repeat(0xA5).take(missing), &mut file);
-        written.map(drop).inspect_err(|_| self.release_reserve())
+    /// Where the file system will not say, a failed write is the only sign.
+    pub fn free_space(&self) -> u64 {
+        fs4::available_space(&self.path).unwrap_or(u64::MAX)
+    }
+
+    /// The largest that the reserve could be.
+    pub fn room(&self) -> u64 {
+        let reserve = fs::metadata(self.path.join(RESERVE)).map_or(0, |file| file.len());
+        let largest_file = rlimit::Resource::FSIZE.get_soft().unwrap_or(u64::MAX);
+        self.free_space().saturating_add(reserve).min(largest_file)
+    }
+
+    /// Occupies `size` bytes of disk. False if there is no room; a file system that cannot set
+    /// space aside does without.
+    pub fn hold_reserve(&self, size: u64) -> bool {
+        let held = private().open(self.path.join(RESERVE)).and_then(|file| {
+            fs4::FileExt::allocate(&file, size)?;
+            file.set_len(size)
+        });
+        let is_full = |cause: io::Error| {
+            matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+        };
+        !held.inspect_err(|_| self.release_reserve()).is_err_and(is_full)
     }
 
     pub fn release_reserve(&self) {

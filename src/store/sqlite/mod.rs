@@ -96,8 +96,6 @@ fn connect(database: &Path) -> rusqlite::Result<(Connection, Connection)> {
          PRAGMA fullfsync = ON;
          PRAGMA temp_store = MEMORY;
          PRAGMA cache_size = -16384;
-         PRAGMA wal_autocheckpoint = 4096;
-         PRAGMA journal_size_limit = 33554432;
          BEGIN; {} {}; COMMIT;",
         include_str!("schema.sql"),
         jobs::REQUEUE_INTERRUPTED,

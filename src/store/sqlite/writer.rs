@@ -6,13 +6,16 @@ use std::{cell::Cell, iter, sync::mpsc::Receiver, time::Duration};
 use rusqlite::{Connection, ffi};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{folder::Folder, jobs, keys};
+use super::{PAGE_SIZE, folder::Folder, jobs, keys};
 use crate::store::{Error, Ticket, Time, backend::Room};
 
 const MAX_BATCH: usize = 1024;
 /// Rows of each kind that one sweep deletes, so that calls behind it wait only briefly.
 const SWEEP: usize = 1000;
-const MAX_RESERVE: u64 = 8 << 20;
+const MAX_RESERVE: u64 = 16 << 20;
+const MIN_RESERVE: u64 = 256 << 10;
+/// On a full disk, a larger answer would take the room of many outcomes.
+const LARGEST_ON_FULL_DISK: usize = 16 << 10;
 const RETRY_RESERVE_AFTER: Duration = Duration::from_secs(1);
 
 pub trait Operation: Send {
@@ -54,6 +57,10 @@ pub struct Writer {
     /// This process. Any other owner is dead, since the folder's lock is ours.
     pub owner: i64,
     max_size: u64,
+    /// `max_size`, or what the disk has room for if that is less.
+    capacity: Cell<u64>,
+    /// The size of the file that is given up when something else fills the disk.
+    reserve: Cell<u64>,
     /// Measured for each transaction, then raised by what it adds.
     used: Cell<u64>,
     refused: Cell<bool>,
@@ -65,8 +72,18 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(db: Connection, folder: Folder, max_size: u64) -> Self {
-        let (used, refused, disk_full) = Default::default();
-        Self { db, owner: Ticket::random().0, max_size, used, refused, disk_full, folder }
+        let (capacity, reserve, used, refused, disk_full) = Default::default();
+        Self {
+            db,
+            owner: Ticket::random().0,
+            max_size,
+            capacity,
+            reserve,
+            used,
+            refused,
+            disk_full,
+            folder,
+        }
     }
 
     pub fn serve(self, operations: &Receiver<Box<dyn Operation>>) {
@@ -119,7 +136,8 @@ impl Writer {
         // A row's columns and index entries.
         const OVERHEAD: u64 = 256;
         let used = self.used.get() + bytes as u64 + OVERHEAD;
-        if !self.allows(room, used) {
+        let crowds_out = room == Room::Answer && bytes > LARGEST_ON_FULL_DISK;
+        if !self.allows(room, used) || (crowds_out && self.disk_full.get().is_some()) {
             self.refused.set(true);
             return Err(Error::Full);
         }
@@ -150,28 +168,42 @@ impl Writer {
     }
 
     pub fn allows(&self, room: Room, used: u64) -> bool {
-        let accepted_already = matches!(room, Room::Answer | Room::Outcome);
-        room.allows(used, self.max_size) && (accepted_already || self.disk_full.get().is_none())
+        match self.disk_full.get() {
+            None => room.allows(used, self.capacity.get()),
+            Some(_) => {
+                matches!(room, Room::Answer | Room::Outcome) && room.allows(used, self.max_size)
+            }
+        }
     }
 
     fn measure(&self) -> Result<(), Error> {
         let read = |pragma| self.db.prepare_cached(pragma)?.query_row([], |row| row.get(0));
         let (pages, free): (u32, u32) =
             (read("PRAGMA page_count")?, read("PRAGMA freelist_count")?);
-        self.used.set(u64::from(pages.saturating_sub(free)) * super::PAGE_SIZE);
+        self.used.set(u64::from(pages.saturating_sub(free)) * PAGE_SIZE);
+        let reachable = (u64::from(pages) * PAGE_SIZE).saturating_add(self.folder.free_space());
+        let for_the_log = self.reserve.get() / 2;
+        self.capacity.set(self.max_size.min(reachable.saturating_sub(for_the_log)));
         Ok(())
     }
 
     fn hold_reserve(&self) {
-        let size = MAX_RESERVE.min(self.max_size / 8);
-        // Ask for twice the size first, lest the space that was just released count as recovery.
-        let recovered = self.disk_full.get().is_none() || {
-            let fits = self.folder.hold_reserve(2 * size).is_ok();
-            self.folder.release_reserve();
-            fits
+        let (wanted, room) = (MAX_RESERVE.min(self.max_size / 4), self.folder.room());
+        let (size, needed) = match self.reserve.get() {
+            0 => (wanted.min(room / 4), 4 * wanted.min(MIN_RESERVE)),
+            // The room that releasing it made is no recovery.
+            before => (before, 2 * before),
         };
-        let held = recovered && self.folder.hold_reserve(size).is_ok();
+        let held = room >= needed && self.folder.hold_reserve(size);
         self.disk_full.set((!held).then(Instant::now));
+        if held {
+            self.reserve.set(size);
+            // Moving the log into the database takes room too, which the reserve must cover.
+            let pages = size / 2 / PAGE_SIZE;
+            let _ = self.db.execute_batch(&format!(
+                "PRAGMA wal_autocheckpoint = {pages}; PRAGMA journal_size_limit = {size};"
+            ));
+        }
     }
 }
 
