@@ -5,8 +5,8 @@
 //!   the effect of running once.
 //! - **Owned.** Each opened backend is one *owner* of the claims and sends that it starts. It stays
 //!   one for as long as its lease: a file lock, or a deadline that [`Backend::maintain`] renews.
-//!   After that, its claims read as unknown and its sends return to the queue as
-//!   interrupted, under new tickets.
+//!   After that, its claims read as unknown and the jobs that it took return to the queue,
+//!   under new tickets.
 //! - **Clockless.** The time is an argument.
 
 use std::{fmt, str::FromStr, time::Duration};
@@ -236,8 +236,6 @@ pub enum Reason {
 pub struct JobRow {
     pub head: JobHead,
     pub ticket: Ticket,
-    /// An owner died after taking it. The next update clears this.
-    pub interrupted: bool,
     pub progress: Bytes,
     /// Gone once the job is done.
     pub request: Option<Bytes>,

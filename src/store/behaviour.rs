@@ -27,7 +27,7 @@ macro_rules! behaviour_suite {
             due_jobs_are_taken_once_in_order
             large_jobs_are_taken_a_few_at_a_time
             an_update_needs_the_current_ticket
-            a_dead_owners_sends_come_back_as_interrupted
+            a_dead_owners_jobs_are_taken_over
             dead_letters_are_filtered_paged_and_deleted
             only_ended_jobs_are_swept
             a_full_store_still_records_outcomes
@@ -81,7 +81,7 @@ fn queued(upstream: &str, due: u64) -> JobRow {
         death: None,
     };
     let (progress, request) = (Bytes::from_static(b"\0\xFFprogress"), Some("request".into()));
-    JobRow { head, ticket: Ticket::random(), interrupted: false, progress, request }
+    JobRow { head, ticket: Ticket::random(), progress, request }
 }
 
 fn ended(job: &JobRow, state: JobState) -> Change {
@@ -253,7 +253,7 @@ pub async fn an_update_needs_the_current_ticket(site: &impl Site) {
     assert_eq!(store.backlog().await, Ok(vec![]));
 }
 
-pub async fn a_dead_owners_sends_come_back_as_interrupted(site: &impl Site) {
+pub async fn a_dead_owners_jobs_are_taken_over(site: &impl Site) {
     let store = site.open(ROOMY, at(0)).await;
     let (sent, waiting) = (queued("a", 0), queued("a", 5));
     add(&*store, &sent).await;
@@ -266,13 +266,12 @@ pub async fn a_dead_owners_sends_come_back_as_interrupted(site: &impl Site) {
     let store = succeed(site, store).await;
     assert_eq!(store.update(ticket, marked, Room::Answer).await, Ok(false), "it is fenced off");
     let taken = take(&*store, "a", LEASE_OVER).await;
-    let found: Vec<_> = taken.iter().map(|job| (job.head.id, job.interrupted)).collect();
-    assert_eq!(found, [(sent.head.id, true), (waiting.head.id, false)]);
+    assert_eq!(ids(&taken), [sent.head.id, waiting.head.id]);
     assert_eq!(taken[0].progress, "marked");
 
     store.update(taken[0].ticket, ended(&sent, JobState::Dead), Room::Answer).await.unwrap();
     let letter = store.job(sent.head.id, true).await.unwrap().unwrap();
-    assert_eq!((letter.interrupted, letter.request), (false, sent.request));
+    assert_eq!(letter.request, sent.request);
 }
 
 pub async fn dead_letters_are_filtered_paged_and_deleted(site: &impl Site) {

@@ -13,8 +13,6 @@ pub struct Job {
     pub head: JobHead,
     /// The version that was read. An update fails if the job has changed since.
     pub ticket: Ticket,
-    /// A process died after taking it.
-    pub interrupted: bool,
     pub progress: Progress,
     pub request: Option<Request>,
 }
@@ -22,11 +20,11 @@ pub struct Job {
 impl Store {
     /// Adds a queued call or a dead letter. With a key, does so only if the key is free.
     pub async fn insert(&self, job: Job, key: Option<&Key>, now: Time) -> Result<Claimed, Error> {
-        let Job { head, ticket, interrupted, progress, request } = job;
+        let Job { head, ticket, progress, request } = job;
         let (id, dead) = (head.id, head.state == JobState::Dead);
         let progress = progress.seal(&self.secret, &id.0)?;
         let request = request.map(|request| request.seal(&self.secret, &id.0)).transpose()?;
-        let row = JobRow { head, ticket, interrupted, progress, request };
+        let row = JobRow { head, ticket, progress, request };
         if dead {
             // Being refused spare room says nothing of the store's health.
             return patiently(self.backend.insert(row, None, Room::Spare, now))
@@ -118,9 +116,9 @@ impl Store {
     }
 
     fn open_job(&self, row: JobRow) -> Result<Job, Error> {
-        let JobRow { head, ticket, interrupted, progress, request } = row;
+        let JobRow { head, ticket, progress, request } = row;
         let progress = Progress::open(&self.secret, &head.id.0, progress)?;
         let request = request.map(|it| Request::open(&self.secret, &head.id.0, it)).transpose()?;
-        Ok(Job { head, ticket, interrupted, progress, request })
+        Ok(Job { head, ticket, progress, request })
     }
 }

@@ -57,7 +57,6 @@ pub struct Progress {
     /// Some send may have had an effect, and no definite result has come since.
     pub unknown: bool,
     /// Set before a round's first send, and cleared with its result.
-    #[serde(default)]
     pub sending: bool,
     pub key: Option<Key>,
     /// The enqueue's claim on that key, which a dead letter gives up. Its caller may then repeat

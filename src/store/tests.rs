@@ -69,7 +69,6 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
             death: dead.then_some(death),
         },
         ticket: Ticket(number.into()),
-        interrupted: false,
         progress: Progress {
             caller: [2; 16],
             correlation_id: MARKER.into(),

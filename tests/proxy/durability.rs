@@ -144,31 +144,40 @@ async fn a_full_store_refuses_new_work_and_finishes_the_old() {
     assert_eq!(seawall.metric("seawall_store_up").await, 1.0);
 }
 
+/// A limit on file size makes real writes fail, and needs no privilege.
+#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_full_disk_loses_nothing_that_was_acknowledged() {
     let upstream = Upstream::in_turn([hold(), ok("done")]);
-    let policy = one_at_a_time(&upstream).set("store: { max_size: 8MiB }");
-    let mut seawall = policy.clone().file_size(2 * MIB).start().await;
-    let _blocker = seawall.get("/api/slow").spawn();
+    let seawall = one_at_a_time(&upstream).start().await;
+    let under_way = write(&seawall, "k").spawn();
     let held = upstream.held().await;
-    let accepted = fill(&seawall).await;
-    assert_eq!(seawall.post("/other/orders").await.text(), "done");
-    held.send(ok(""));
-    upstream.has_seen(3).await;
-
-    seawall.kill().await;
-    let path = seawall.folder().join("state/seawall");
-    let seawall = policy.set(&format!("store: {{ path: {path:?} }}")).start().await;
-    let mut done = 0;
-    for location in &accepted {
-        let state = async || seawall.get(location).await.json()["state"].clone();
-        eventually("the job to end", async || {
-            matches!(state().await.as_str(), Some("done" | "dead"))
-        })
-        .await;
-        done += usize::from(state().await == "done");
+    let (usual, most) = rlimit::Resource::FSIZE.get().unwrap();
+    let limit_files = |size| {
+        let limits = Some((size, most));
+        rlimit::prlimit(seawall.pid() as i32, rlimit::Resource::FSIZE, limits, None).unwrap();
+    };
+    let mut accepted = Vec::new();
+    for _ in 0..20 {
+        accepted.push(enqueue(seawall.post("/api/orders")).await);
     }
-    assert!(done > 0 && (done..=accepted.len()).contains(&(upstream.count() - 2)));
+    limit_files(0);
+    for refused in [write(&seawall, "new"), later(seawall.post("/api/orders"))] {
+        refused.await.assert_error(503, "store_unavailable");
+    }
+    assert_eq!(seawall.post("/other/orders").await.text(), "done");
+    held.send(ok("kept"));
+    assert_eq!(under_way.await.text(), "kept");
+    seawall.logged(|line| line["message"] == "the store will be tried again").await;
+    assert_eq!(upstream.count(), 2, "a send that cannot be recorded must wait");
+
+    limit_files(usual);
+    assert_eq!(write(&seawall, "k").await.text(), "kept");
+    for location in &accepted {
+        reaches(seawall.get(location), "done").await;
+    }
+    assert_eq!(upstream.count(), accepted.len() + 2);
+    eventually("room for new work", async || write(&seawall, "new").await.status == 200).await;
 }
 
 #[tokio::test]

@@ -117,7 +117,7 @@ pub fn accepted(
         history: Vec::new(),
         answer: None,
     };
-    Job { head, ticket: Ticket::random(), interrupted: false, progress, request: Some(request) }
+    Job { head, ticket: Ticket::random(), progress, request: Some(request) }
 }
 
 /// Makes a dead letter of an ordinary call, whose one round has failed.

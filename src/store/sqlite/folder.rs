@@ -75,16 +75,15 @@ impl Folder {
         OpenError::unusable(self.path.display(), cause)
     }
 
-    /// Where the file system will not say, a failed write is the only sign.
-    pub fn free_space(&self) -> u64 {
-        fs4::available_space(&self.path).unwrap_or(u64::MAX)
+    /// How large a file of this size could grow. Where the system will not say, without bound.
+    pub fn reachable_from(&self, size: u64) -> u64 {
+        let free = fs4::available_space(&self.path).unwrap_or(u64::MAX);
+        size.saturating_add(free).min(rlimit::Resource::FSIZE.get_soft().unwrap_or(u64::MAX))
     }
 
     /// The largest that the reserve could be.
     pub fn room(&self) -> u64 {
-        let reserve = fs::metadata(self.path.join(RESERVE)).map_or(0, |file| file.len());
-        let largest_file = rlimit::Resource::FSIZE.get_soft().unwrap_or(u64::MAX);
-        self.free_space().saturating_add(reserve).min(largest_file)
+        self.reachable_from(fs::metadata(self.path.join(RESERVE)).map_or(0, |file| file.len()))
     }
 
     /// Occupies `size` bytes of disk. False if there is no room; a file system that cannot set

@@ -25,7 +25,7 @@ macro_rules! head_columns {
 /// Every column that [`read_row`] reads but the request.
 macro_rules! select_row {
     () => {
-        concat!("SELECT ", head_columns!(), ", ticket, interrupted, progress, ")
+        concat!("SELECT ", head_columns!(), ", ticket, progress, ")
     };
 }
 
@@ -40,8 +40,8 @@ macro_rules! from_filtered {
 }
 
 /// Run at opening, when whoever was sending is dead.
-pub const REQUEUE_INTERRUPTED: &str =
-    "UPDATE jobs INDEXED BY jobs_waiting SET state = 0, interrupted = 1, ticket = random()
+pub const REQUEUE_TAKEN: &str =
+    "UPDATE jobs INDEXED BY jobs_waiting SET state = 0, ticket = random()
      WHERE state < 2 AND state = 1";
 
 pub fn insert(
@@ -51,7 +51,7 @@ pub fn insert(
     room: Room,
     now: Time,
 ) -> Result<Option<Held>, Error> {
-    let JobRow { head, ticket, interrupted, progress, request } = job;
+    let JobRow { head, ticket, progress, request } = job;
     match claim.map(|(claim, _)| keys::look_up(writer, claim, now)).transpose()? {
         Some(Lookup::Held(held)) => return Ok(Some(held)),
         Some(Lookup::AlreadyOurs) => return Ok(None),
@@ -65,7 +65,7 @@ pub fn insert(
     let mut insert = writer.db.prepare_cached(concat!(
         "INSERT INTO jobs (",
         head_columns!(),
-        ", ticket, interrupted, progress) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        ", ticket, progress) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
     ))?;
     let seq = insert.insert(params![
         head.id.0,
@@ -79,7 +79,6 @@ pub fn insert(
         class,
         rule,
         ticket.0,
-        interrupted,
         &progress[..],
     ])?;
     request.iter().try_for_each(|request| put_request(&writer.db, seq, request))?;
@@ -133,7 +132,7 @@ pub fn update(writer: &Writer, from: Ticket, change: &Change, room: Room) -> Res
     let (reason, class, rule) = death_columns(head);
     let mut update = writer.db.prepare_cached(
         "UPDATE jobs SET state = ?, queued_at = ?, at = ?, keep_until = ?, reason = ?, class = ?,
-         rule = ?, ticket = ?, interrupted = 0, progress = ? WHERE seq = ?",
+         rule = ?, ticket = ?, progress = ? WHERE seq = ?",
     )?;
     update.execute(params![
         head.state as u8,
@@ -269,9 +268,8 @@ fn read_row(row: &Row) -> rusqlite::Result<JobRow> {
     Ok(JobRow {
         head: read_head(row)?,
         ticket: Ticket(row.get(10)?),
-        interrupted: row.get(11)?,
-        progress: row.get::<_, Vec<u8>>(12)?.into(),
-        request: row.get::<_, Option<Vec<u8>>>(13)?.map(Bytes::from),
+        progress: row.get::<_, Vec<u8>>(11)?.into(),
+        request: row.get::<_, Option<Vec<u8>>>(12)?.map(Bytes::from),
     })
 }
 

@@ -98,7 +98,7 @@ fn connect(database: &Path) -> rusqlite::Result<(Connection, Connection)> {
          PRAGMA cache_size = -16384;
          BEGIN; {} {}; COMMIT;",
         include_str!("schema.sql"),
-        jobs::REQUEUE_INTERRUPTED,
+        jobs::REQUEUE_TAKEN,
     ))?;
     writing.set_prepared_statement_cache_capacity(32);
     let reading = Connection::open(database)?;

@@ -23,7 +23,6 @@ CREATE TABLE IF NOT EXISTS jobs (
     class       TEXT,
     rule        TEXT,
     ticket      INTEGER NOT NULL,
-    interrupted INTEGER NOT NULL,
     progress    BLOB    NOT NULL
 ) STRICT;
 CREATE INDEX IF NOT EXISTS jobs_waiting ON jobs (upstream, state, at, queued_at) WHERE state < 2;

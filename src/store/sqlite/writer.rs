@@ -181,7 +181,7 @@ impl Writer {
         let (pages, free): (u32, u32) =
             (read("PRAGMA page_count")?, read("PRAGMA freelist_count")?);
         self.used.set(u64::from(pages.saturating_sub(free)) * PAGE_SIZE);
-        let reachable = (u64::from(pages) * PAGE_SIZE).saturating_add(self.folder.free_space());
+        let reachable = self.folder.reachable_from(u64::from(pages) * PAGE_SIZE);
         let for_the_log = self.reserve.get() / 2;
         self.capacity.set(self.max_size.min(reachable.saturating_sub(for_the_log)));
         Ok(())

@@ -16,18 +16,11 @@ pub struct Policy {
     pub(super) files: Vec<(String, String)>,
     pub(super) env: Vec<(String, String)>,
     pub(super) descriptors: Option<u32>,
-    pub(super) file_size: Option<usize>,
 }
 
 impl Policy {
     pub fn new() -> Self {
-        Self {
-            document: parse(BASE),
-            files: Vec::new(),
-            env: Vec::new(),
-            descriptors: None,
-            file_size: None,
-        }
+        Self { document: parse(BASE), files: Vec::new(), env: Vec::new(), descriptors: None }
     }
 
     /// A policy whose one upstream is named `api`.
@@ -64,11 +57,6 @@ impl Policy {
     /// Limits the files that seawall may have open.
     pub fn descriptors(self, limit: u32) -> Self {
         Self { descriptors: Some(limit), ..self }
-    }
-
-    /// Makes a write fail, as on a full disk, once its file has this many bytes.
-    pub fn file_size(self, limit: usize) -> Self {
-        Self { file_size: Some(limit), ..self }
     }
 
     pub fn yaml(&self) -> String {

@@ -43,8 +43,6 @@ impl Seawall {
             fs::write(folder.path().join(name), contents).unwrap();
         }
         let limit = policy.descriptors.map(|n| format!("ulimit -n {n} &&")).unwrap_or_default();
-        let blocks = |size| format!("ulimit -f {} &&", size / 512);
-        let limit = limit + &policy.file_size.map(blocks).unwrap_or_default();
         let mut command = Command::new("/bin/sh");
         command.args(["-c", &format!("{limit} exec \"$0\" run \"$1\""), BINARY, path]);
         command.current_dir(folder.path()).env_clear().envs(policy.env.iter().cloned());
