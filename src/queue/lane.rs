@@ -48,7 +48,7 @@ impl Lane {
                     sends.spawn(async move {
                         match job {
                             Ok(job) => lane.carry(job).await,
-                            Err(head) => lane.bury(head, ticket).await,
+                            Err(head) => lane.bury(*head, ticket).await,
                         }
                         size
                     });

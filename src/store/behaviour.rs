@@ -294,17 +294,18 @@ pub async fn dead_letters_are_filtered_paged_and_deleted(site: &impl Site) {
 
     let any = Filter::default;
     let rare = |head: &JobHead| head.death.as_ref().unwrap().rule.is_some();
-    let cases: [(Filter, &dyn Fn(&JobHead) -> bool); 6] = [
-        (any(), &|_| true),
-        (Filter { upstream: Some("a".into()), route: Some("y".into()), ..any() }, &|head| {
+    type Wanted = fn(&JobHead) -> bool;
+    let cases: [(Filter, Wanted); 6] = [
+        (any(), |_| true),
+        (Filter { upstream: Some("a".into()), route: Some("y".into()), ..any() }, |head| {
             head.upstream == "a" && head.route == "y"
         }),
-        (Filter { since: Some(at(2)), until: Some(at(5)), ..any() }, &|head| {
+        (Filter { since: Some(at(2)), until: Some(at(5)), ..any() }, |head| {
             (at(2)..at(5)).contains(&head.at)
         }),
-        (Filter { class: Some(Class::Transient), ..any() }, &rare),
-        (Filter { rule: Some("down".into()), ..any() }, &rare),
-        (Filter { reason: Some(Reason::Expired), ..any() }, &rare),
+        (Filter { class: Some(Class::Transient), ..any() }, rare),
+        (Filter { rule: Some("down".into()), ..any() }, rare),
+        (Filter { reason: Some(Reason::Expired), ..any() }, rare),
     ];
     for (filter, wanted) in cases {
         let wanted: Vec<_> = letters.iter().filter(|head| wanted(head)).cloned().collect();

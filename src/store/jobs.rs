@@ -46,11 +46,11 @@ impl Store {
         limit: usize,
         ticket: Ticket,
         now: Time,
-    ) -> Result<(Vec<Result<Job, JobHead>>, Option<Time>), Error> {
+    ) -> Result<(Vec<Result<Job, Box<JobHead>>>, Option<Time>), Error> {
         let taken = patiently(self.backend.take(upstream, limit, ticket, now)).await?;
         let open = |row: JobRow| {
             let head = row.head.clone();
-            self.open_job(row).map_err(|_| head)
+            self.open_job(row).map_err(|_| Box::new(head))
         };
         Ok((taken.jobs.into_iter().map(open).collect(), taken.next_due))
     }
