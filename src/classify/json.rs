@@ -13,8 +13,6 @@ use smallvec::SmallVec;
 use super::without_mark;
 use crate::policy::Step;
 
-const SHORT_STRING: usize = 12;
-
 /// Takes each value found: a string decoded, anything else as written. Nulls are left out.
 pub(super) type Visit<'v, 'a> = &'v mut dyn FnMut(Cow<'a, [u8]>);
 
@@ -181,14 +179,6 @@ impl<'a> Cursor<'a> {
     }
 
     fn leave_string(&mut self) -> Option<()> {
-        // Keys and most values are over before a wide search has got going.
-        let mut start = self.text.get(self.at..)?.iter().take(SHORT_STRING);
-        if let Some(length) = start.position(|byte| matches!(byte, b'"' | b'\\'))
-            && self.text[self.at + length] == b'"'
-        {
-            self.at += length + 1;
-            return Some(());
-        }
         loop {
             let quote = self.at + memchr(b'"', self.text.get(self.at..)?)?;
             let before = &self.text[..quote];
