@@ -5,6 +5,7 @@
 pub mod admin;
 pub mod classify;
 pub mod cli;
+pub mod demo;
 pub mod guard;
 pub mod policy;
 pub mod proxy;

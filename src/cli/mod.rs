@@ -4,6 +4,7 @@ mod breaker;
 mod check;
 mod client;
 mod completions;
+mod demo;
 mod digest;
 mod dlq;
 mod explain;
@@ -32,6 +33,8 @@ struct Cli {
 enum Command {
     /// Serve a policy
     Run(run::Args),
+    /// Play incidents against a fake provider, with and without seawall
+    Demo,
     /// Validate a policy and try its examples
     Check(check::Args),
     /// Say what would become of a saved answer, and by which rule
@@ -59,6 +62,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(args) => run::run(&args),
+        Command::Demo => demo::run(),
         Command::Check(args) => check::run(&args),
         Command::Explain(args) => explain::run(&args),
         Command::Status(args) => status::run(&args),

@@ -153,7 +153,7 @@ impl Gauge {
         match self.opens {
             Some(opens) if lacking > 0.0 => opens.max(now),
             None if self.is_known && queued.requests > 1 => {
-                now.max(self.level_at + seconds(lacking / (2.0 * self.rate)))
+                now.max(self.level_at + seconds(lacking / (1.5 * self.rate)))
             }
             _ => now,
         }

@@ -1,17 +1,18 @@
-//! Whole incidents against simulated providers, each compared with a sender that knows all.
+//! Whole incidents against simulated providers.
 //!
 //! `cargo test pacer::tests::grid -- --nocapture` prints the figures.
 
 use super::{
-    provider::{Headers, Provider, Reset, Shape},
-    simulator::{Load, play, play_ideal},
+    provider::{Headers, Provider, Reset},
+    simulator::{Load, play},
 };
+use crate::demo::limit::{Change, Shape};
 
 const RESETS: [Reset; 5] =
     [Reset::Exact, Reset::RoundedUp, Reset::OneSecond, Reset::NextCall, Reset::Absent];
 
 const STORM: Provider = Provider {
-    shape: Shape::Bucket { burst: 20.0 },
+    shape: Shape::Burst(20.0),
     rate: 50.0,
     latency: 0.0,
     spread: 0.0,
@@ -64,7 +65,7 @@ fn measure(name: &str, kind: impl Fn(&mut Provider, &mut fastrand::Rng)) -> (f64
         let mut rng = fastrand::Rng::with_seed(seed);
         let rate: f64 = rng.choice([3.0, 8.0, 15.0, 35.0, 70.0, 160.0]).unwrap();
         let mut provider = Provider {
-            shape: Shape::Bucket { burst: (rate * rng.choice([0.7, 3.0, 30.0]).unwrap()).ceil() },
+            shape: Shape::Burst((rate * rng.choice([0.7, 3.0, 30.0]).unwrap()).ceil()),
             rate,
             latency: rng.choice([0.0, 0.02, 0.15, 0.7, 3.0]).unwrap(),
             spread: 0.3,
@@ -79,11 +80,7 @@ fn measure(name: &str, kind: impl Fn(&mut Provider, &mut fastrand::Rng)) -> (f64
             backoff: rng.choice([0.1, 1.0]).unwrap(),
         };
         let outcome = play(provider, load, seed);
-        let ideal = match provider.shape {
-            Shape::Fixed { .. } | Shape::Sliding { .. } => BACKLOG,
-            _ => play_ideal(provider, load, seed).seconds,
-        };
-        let share = (ideal / outcome.seconds).min(1.0);
+        let share = (BACKLOG / outcome.seconds).min(1.0);
         mean += share / PROVIDERS as f64;
         worst = worst.min(share);
         calls += load.calls;
@@ -102,7 +99,8 @@ fn check(name: &str, kind: impl Fn(&mut Provider, &mut fastrand::Rng)) {
 
 fn window(provider: &mut Provider, rng: &mut fastrand::Rng) {
     let window = rng.choice([1.0, 2.0, 4.0]).unwrap();
-    provider.shape = if rng.bool() { Shape::Fixed { window } } else { Shape::Sliding { window } };
+    provider.shape =
+        if rng.bool() { Shape::FixedWindow(window) } else { Shape::SlidingWindow(window) };
 }
 
 #[test]
@@ -114,7 +112,7 @@ fn buckets() {
 #[test]
 fn a_rate_of_thousands() {
     for headers in [None, header_styles().next()] {
-        let shape = Shape::Bucket { burst: 2000.0 };
+        let shape = Shape::Burst(2000.0);
         let provider = Provider { shape, rate: 2000.0, latency: 0.1, headers, ..STORM };
         let outcome = play(provider, Load { calls: 22_000, over: 2.0, backoff: 1.0 }, 0);
         assert!(outcome.failed == 0 && outcome.seconds <= 10.0 / 0.8, "{outcome:?}");
@@ -137,8 +135,8 @@ fn tokens_that_we_misjudge() {
 
 #[test]
 fn a_limit_that_moves() {
-    check("raised", |provider, _| provider.change = Some((6.0, 3.0)));
-    check("lowered", |provider, _| provider.change = Some((6.0, 0.4)));
+    check("raised", |provider, _| provider.change = Some(Change { at: 6.0, factor: 3.0 }));
+    check("lowered", |provider, _| provider.change = Some(Change { at: 6.0, factor: 0.4 }));
 }
 
 #[test]
@@ -161,7 +159,7 @@ fn a_limit_on_calls_in_flight() {
 fn no_burst_and_no_headers() {
     let no_burst = |retry_after| {
         move |provider: &mut Provider, _: &mut fastrand::Rng| {
-            provider.shape = Shape::Bucket { burst: 1.0 };
+            provider.shape = Shape::Burst(1.0);
             (provider.headers, provider.retry_after) = (None, retry_after);
         }
     };

@@ -9,9 +9,12 @@ use tokio::time::Instant;
 
 use super::{
     policy,
-    provider::{CALL_TOKENS, Limiter, Provider},
+    provider::{CALL_TOKENS, Provider},
 };
-use crate::guard::{Allowance, Blocked, Cost, Meter, Pacer, Sent};
+use crate::{
+    demo::limit::{Limit, Limiter},
+    guard::{Allowance, Blocked, Cost, Meter, Pacer, Sent},
+};
 
 const ATTEMPTS: u32 = 3;
 const MAX_WAIT: f64 = 30.0;
@@ -57,8 +60,7 @@ struct Simulator {
     provider: Provider,
     load: Load,
     limiter: Limiter,
-    /// None plays a sender that knows the provider's state, and so is never refused.
-    pacer: Option<Pacer>,
+    pacer: Pacer,
     rng: fastrand::Rng,
     start: Instant,
     calls: Vec<Call>,
@@ -71,17 +73,11 @@ struct Simulator {
 }
 
 pub fn play(provider: Provider, load: Load, seed: u64) -> Outcome {
-    Simulator::new(provider, load, seed, Some(Pacer::default())).run()
-}
-
-/// The best that any pacer could do without taking from the other consumer.
-pub fn play_ideal(provider: Provider, load: Load, seed: u64) -> Outcome {
-    let rate = provider.rate * (1.0 - provider.rival);
-    Simulator::new(Provider { rate, rival: 0.0, ..provider }, load, seed, None).run()
+    Simulator::new(provider, load, seed).run()
 }
 
 impl Simulator {
-    fn new(provider: Provider, load: Load, seed: u64, pacer: Option<Pacer>) -> Self {
+    fn new(provider: Provider, load: Load, seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut calls: Vec<_> = (0..load.calls)
             .map(|_| {
@@ -94,8 +90,8 @@ impl Simulator {
         Self {
             provider,
             load,
-            limiter: Limiter::new(provider),
-            pacer,
+            limiter: Limiter::new(Limit { rate: provider.rate, ..provider.our_share() }),
+            pacer: Pacer::default(),
             rng,
             start: Instant::now(),
             calls,
@@ -151,24 +147,23 @@ impl Simulator {
                 self.accept(now, call, sent);
             }
             Event::Reach(call, sent) => {
-                let allowance = self.limiter.allowance();
-                let hint = self.limiter.retry_after(self.calls[call].size);
+                let allowance = self.provider.allowance(&self.limiter);
+                let wait = Duration::from_secs(self.limiter.retry_after(self.calls[call].size));
+                let hint = self.provider.retry_after.then_some(wait);
                 self.schedule(now + WIRE, Event::Refuse(call, sent, hint, allowance));
             }
             Event::Reply(call, sent, on_arrival) => {
                 self.open -= 1;
                 self.limiter.complete(self.calls[call].size);
                 let on_reply = self.provider.headers.is_some_and(|it| it.stamped_on_reply);
-                let allowance = if on_reply { self.limiter.allowance() } else { on_arrival };
-                if let Some(pacer) = &mut self.pacer {
-                    pacer.answered(instant, sent, allowance.as_slice());
-                    pacer.finished(instant, sent);
-                }
+                let allowance =
+                    if on_reply { self.provider.allowance(&self.limiter) } else { on_arrival };
+                self.pacer.answered(instant, sent, allowance.as_slice());
+                self.pacer.finished(instant, sent);
             }
             Event::Refuse(call, sent, hint, allowance) => {
-                let pacer = self.pacer.as_mut().unwrap();
-                pacer.throttled(instant, sent, hint, allowance.as_slice(), &policy());
-                pacer.finished(instant, sent);
+                self.pacer.throttled(instant, sent, hint, allowance.as_slice(), &policy());
+                self.pacer.finished(instant, sent);
                 self.outcome.refusals += 1;
                 let spent = allowance.filter(|allowance| allowance.remaining == 0);
                 self.retry(now, call, hint.or(spent.and_then(|allowance| allowance.reset)));
@@ -180,7 +175,7 @@ impl Simulator {
         self.outcome.seconds = now;
         let spread = self.provider.spread * (2.0 * self.rng.f64() - 1.0);
         let reply_at = now + self.provider.latency * (1.0 + spread) + WIRE;
-        self.schedule(reply_at, Event::Reply(call, sent, self.limiter.allowance()));
+        self.schedule(reply_at, Event::Reply(call, sent, self.provider.allowance(&self.limiter)));
     }
 
     fn retry(&mut self, now: f64, call: usize, hint: Option<Duration>) {
@@ -209,12 +204,7 @@ impl Simulator {
                 continue;
             }
             let cost = Cost::of_call((size * CALL_TOKENS) as u32);
-            let taken = match &mut self.pacer {
-                Some(pacer) => pacer.take(instant, cost),
-                None if self.limiter.admit(size) => Pacer::default().take(instant, cost),
-                None => Err(Blocked::Until(instant + Duration::from_millis(1))),
-            };
-            match taken {
+            match self.pacer.take(instant, cost) {
                 Ok(sent) => self.send(now, call, sent),
                 Err(Blocked::ForChange) => return,
                 Err(Blocked::Until(at)) => {
@@ -235,11 +225,7 @@ impl Simulator {
         self.line.pop_first();
         self.calls[call].sends += 1;
         self.outcome.longest_wait = self.outcome.longest_wait.max(now - self.calls[call].joined);
-        if self.pacer.is_some() {
-            let reached = now + WIRE * self.rng.f64();
-            self.schedule(reached, Event::Reach(call, sent));
-        } else {
-            self.accept(now, call, sent);
-        }
+        let reached = now + WIRE * self.rng.f64();
+        self.schedule(reached, Event::Reach(call, sent));
     }
 }

@@ -1,0 +1,93 @@
+//! What is counted in a scene, and the target for it.
+
+use serde::Deserialize;
+
+use super::{Scene, load::Call, provider::Served};
+
+/// One playing of a scene, as the app and the provider saw it.
+#[derive(Debug)]
+pub struct Tally {
+    pub calls: Vec<Call>,
+    pub served: Served,
+    pub breaker_openings: usize,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Figure {
+    count: Count,
+    pub label: String,
+    at_most: Option<f64>,
+    at_least: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Count {
+    Failed,
+    UnmarkedFailed,
+    FailedAfterFault,
+    PercentServed,
+    Sends,
+    Faulted,
+    /// Sends that a limit refused.
+    Refused,
+    Duplicates,
+    Seconds,
+    /// The time that the provider's rate needs for what it accepted, over the time taken.
+    PercentOfRate,
+    BreakerOpenings,
+}
+
+impl Figure {
+    pub(super) fn measure(&self, scene: &Scene, tally: &Tally) -> f64 {
+        let Tally { calls, served, breaker_openings } = tally;
+        let failed = || calls.iter().filter(|call| !call.succeeded);
+        let recovered = |call: &&Call| scene.provider.fault.iter().all(|it| call.began >= it.until);
+        let sends = calls.iter().map(|call| call.sends).sum::<usize>();
+        let succeeded = calls.len() - failed().count();
+        match self.count {
+            Count::Failed => failed().count() as f64,
+            Count::UnmarkedFailed => failed().filter(|call| !call.is_marked).count() as f64,
+            Count::FailedAfterFault => failed().filter(recovered).count() as f64,
+            Count::PercentServed => 100.0 * succeeded as f64 / calls.len() as f64,
+            Count::Sends => served.sends as f64,
+            Count::Faulted => served.faulted as f64,
+            // A gateway's refusals never reach the provider, so the app's side counts them.
+            Count::Refused => sends.saturating_sub(succeeded) as f64,
+            Count::Duplicates => served.duplicates as f64,
+            Count::Seconds => calls.iter().map(|c| c.ended).max().unwrap_or_default().as_secs_f64(),
+            Count::PercentOfRate => scene.provider.throttle.as_ref().map_or(f64::NAN, |throttle| {
+                let latency = scene.provider.latency.as_secs_f64();
+                let needed = throttle.limit.seconds_for(served.amount, latency);
+                100.0 * needed / served.last_accepted.as_secs_f64()
+            }),
+            Count::BreakerOpenings => *breaker_openings as f64,
+        }
+    }
+
+    /// False for what means nothing when the app calls the provider itself.
+    pub(super) fn applies_without_seawall(&self) -> bool {
+        !matches!(self.count, Count::Seconds | Count::PercentOfRate | Count::BreakerOpenings)
+    }
+
+    pub fn is_met_by(&self, value: f64) -> bool {
+        self.at_most.is_none_or(|most| value <= most)
+            && self.at_least.is_none_or(|least| value >= least)
+    }
+
+    pub fn target(&self) -> String {
+        match (self.at_most, self.at_least) {
+            (Some(most), _) => format!("≤ {most}"),
+            (None, Some(least)) => format!("≥ {least}"),
+            (None, None) => String::new(),
+        }
+    }
+
+    pub fn show(&self, value: f64) -> String {
+        match self.count {
+            Count::Seconds | Count::PercentServed | Count::PercentOfRate => format!("{value:.1}"),
+            _ => format!("{value:.0}"),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The app: it makes a scene's calls, and never retries unless the scene says so.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use http::{HeaderName, Request};
+use http_body_util::{BodyExt, Full};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::{Scene, scene::App};
+
+/// Tells the fake provider which call a send belongs to.
+pub const CALL_NUMBER: HeaderName = HeaderName::from_static("x-demo-call");
+const PATIENCE: Duration = Duration::from_secs(45);
+
+/// How one call went. Times count from the start of the scene.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub began: Duration,
+    pub ended: Duration,
+    pub is_marked: bool,
+    pub succeeded: bool,
+    /// How often it was sent on to the provider's side.
+    pub sends: usize,
+}
+
+struct Caller<'a> {
+    app: &'a App,
+    base: &'a str,
+    started: Instant,
+    client: Client<HttpConnector, Full<Bytes>>,
+}
+
+pub async fn drive(scene: &Scene, started: Instant, base: &str) -> Vec<Call> {
+    let mut connector = HttpConnector::new();
+    connector.set_nodelay(true);
+    let client = Client::builder(TokioExecutor::new()).build(connector);
+    let caller = &Caller { app: &scene.app, base, started, client };
+    let numbers = 0..scene.app.calls;
+    let Some(per_second) = scene.app.per_second else {
+        let mut calls = Vec::new();
+        for number in numbers {
+            calls.push(caller.call(number).await);
+        }
+        return calls;
+    };
+    join_all(numbers.map(async |number| {
+        sleep_until(started + Duration::from_secs_f64(number as f64 / per_second)).await;
+        caller.call(number).await
+    }))
+    .await
+}
+
+impl Caller<'_> {
+    async fn call(&self, number: usize) -> Call {
+        let (began, is_marked) = (self.started.elapsed(), self.app.is_marked(number));
+        let mut call = Call { began, ended: began, is_marked, succeeded: false, sends: 0 };
+        for _ in 0..=usize::from(self.app.repeats_failures) {
+            let answer = timeout(PATIENCE, self.send(number)).await.ok().and_then(Result::ok);
+            let (succeeded, sends) = answer.unwrap_or((false, 1));
+            call = Call {
+                ended: self.started.elapsed(),
+                succeeded,
+                sends: call.sends + sends,
+                ..call
+            };
+            if succeeded {
+                break;
+            }
+        }
+        call
+    }
+
+    async fn send(&self, number: usize) -> anyhow::Result<(bool, usize)> {
+        let App { request, marked_body, .. } = self.app;
+        let prompt = "word ".repeat(fastrand::Rng::with_seed(number as u64).usize(40..360));
+        let fill =
+            |text: &str| text.replace("{n}", &number.to_string()).replace("{prompt}", &prompt);
+        let body = marked_body.as_ref().filter(|_| self.app.is_marked(number));
+
+        let mut head = Request::post(format!("{}{}", self.base, request.path));
+        for (name, value) in &request.headers {
+            head = head.header(name, fill(value));
+        }
+        let body = fill(body.unwrap_or(&request.body));
+        let request = head.header(CALL_NUMBER, number).body(body.into())?;
+        let (head, body) = self.client.request(request).await?.into_parts();
+        body.collect().await?;
+        let attempts = head.headers.get("seawall-attempts");
+        let sends = attempts.and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(1);
+        Ok((head.status.is_success(), sends))
+    }
+}

@@ -1,0 +1,129 @@
+//! Incidents played live against a fake provider, with and without seawall.
+//!
+//! `seawall demo` and the incident benchmark both run on this. A [`Scene`] is data; everything
+//! that it measures crosses real sockets on loopback.
+
+mod figure;
+pub mod limit;
+mod load;
+mod provider;
+mod scene;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::Context;
+pub use figure::Figure;
+use figure::Tally;
+use provider::Provider;
+pub use scene::Scene;
+use serde_json::json;
+use tempfile::TempDir;
+use tokio::net::TcpListener;
+
+use crate::{policy, server::Server};
+
+const ANY_PORT: &str = "127.0.0.1:0";
+const UPSTREAM: &str = "provider";
+/// Scenes open with a burst, and bursts that coincide would stall the app and bunch its calls.
+const STAGGER: Duration = Duration::from_millis(600);
+
+/// A scene that is ready to play: two fake providers, one of them behind a fresh seawall.
+///
+/// Setting a stage takes enough time to upset the timing of any scene that is playing meanwhile.
+pub struct Stage<'a> {
+    pub scene: &'a Scene,
+    bare: Provider,
+    bare_front: SocketAddr,
+    shielded: Provider,
+    server: Arc<Server>,
+    _state: TempDir,
+}
+
+pub struct Measured<'a> {
+    pub figure: &'a Figure,
+    /// None where the figure means nothing without seawall.
+    pub without: Option<f64>,
+    pub with: f64,
+}
+
+/// The incidents that the demo shows.
+pub fn scenes() -> anyhow::Result<Vec<Scene>> {
+    Scene::parse_all(include_str!("scenes.yaml"))
+}
+
+impl<'a> Stage<'a> {
+    /// `seed` picks the sends that a fault with a `share` hits. `front` is given each provider's
+    /// address, and returns the one to call: the same, or that of a gateway.
+    pub async fn set(
+        scene: &'a Scene,
+        seed: u64,
+        mut front: impl AsyncFnMut(SocketAddr) -> anyhow::Result<SocketAddr>,
+    ) -> anyhow::Result<Self> {
+        let (bare, shielded) =
+            (TcpListener::bind(ANY_PORT).await?, TcpListener::bind(ANY_PORT).await?);
+        let url = format!("http://{}", front(shielded.local_addr()?).await?);
+        let bare_front = front(bare.local_addr()?).await?;
+        let state = tempfile::tempdir().context("cannot make a temporary folder")?;
+        let policy = json!({
+            "listen": ANY_PORT,
+            "admin": { "listen": ANY_PORT },
+            "workers": 1,
+            "store": { "path": state.path().join("state") },
+            "upstreams": { UPSTREAM: { "provider": scene.preset, "url": url } },
+        });
+        let policy = policy::parse(&policy.to_string())?;
+        let preset = policy.upstream(UPSTREAM).context("the upstream is missing")?;
+        let bare = Provider::start(bare, scene, preset, seed)?;
+        let shielded = Provider::start(shielded, scene, preset, seed)?;
+        let (server, _admin_port) = Server::start(policy).await?;
+        Ok(Self { scene, bare, bare_front, shielded, server, _state: state })
+    }
+
+    /// Plays the scene with and without seawall, side by side. `position` is its place among the
+    /// scenes that are playing together.
+    pub async fn play(&self, position: u32) -> anyhow::Result<Vec<Measured<'a>>> {
+        tokio::time::sleep(STAGGER * position).await;
+        let (without, mut with) = tokio::join!(
+            self.tally(&self.bare, format!("http://{}", self.bare_front)),
+            self.tally(
+                &self.shielded,
+                format!("http://{}/{UPSTREAM}", self.server.addresses.proxy)
+            ),
+        );
+        with.breaker_openings = breaker_openings(&self.server)?;
+        let measure = |figure: &'a Figure| Measured {
+            figure,
+            without: figure.applies_without_seawall().then(|| figure.measure(self.scene, &without)),
+            with: figure.measure(self.scene, &with),
+        };
+        Ok(self.scene.figures.iter().map(measure).collect())
+    }
+
+    async fn tally(&self, provider: &Provider, base: String) -> Tally {
+        let calls = load::drive(self.scene, provider.start_clock(), &base).await;
+        Tally { calls, served: provider.served(), breaker_openings: 0 }
+    }
+}
+
+fn breaker_openings(server: &Server) -> anyhow::Result<usize> {
+    let snapshot = server.proxy.snapshot();
+    let mut families = snapshot.upstreams().flat_map(|upstream| upstream.state.metrics.collect());
+    let opened = families.find(|family| family.name() == "seawall_breaker_opened_total");
+    let series = opened.context("the breaker's metric is missing")?.take_metric();
+    Ok(series.iter().map(|series| series.get_counter().get_value() as usize).sum())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_scene_is_measured_with_and_without_seawall() {
+        let scene = scenes().unwrap().into_iter().find(|it| it.name == "Lost reply").unwrap();
+        let stage = Stage::set(&scene, 0, async |provider| Ok(provider)).await.unwrap();
+        let Measured { figure, without, with } = stage.play(0).await.unwrap().remove(0);
+
+        assert_eq!((without, with), (Some(10.0), 0.0));
+        assert!(figure.is_met_by(0.0) && !figure.is_met_by(10.0));
+    }
+}

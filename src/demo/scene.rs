@@ -1,0 +1,133 @@
+//! What a scene's YAML says.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Deserializer, de::Error};
+
+use super::{Figure, limit::Limit};
+use crate::policy::Unit;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scene {
+    pub name: String,
+    pub story: String,
+    /// Gives seawall its policy, and the fake provider its replies and header names.
+    pub preset: String,
+    pub app: App,
+    pub provider: Behaviour,
+    pub figures: Vec<Figure>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct App {
+    pub calls: usize,
+    /// Calls start at this rate whatever the answers do. Unset, each waits for the one before.
+    pub per_second: Option<f64>,
+    pub request: Request,
+    /// So many calls in every ten are marked, for a fault or a figure to single out.
+    #[serde(default)]
+    pub marked_in_ten: usize,
+    pub marked_body: Option<String>,
+    #[serde(default)]
+    pub repeats_failures: bool,
+}
+
+/// A POST. In headers and the body, `{n}` is the call's number; `{prompt}` is 200 to 1,800 bytes.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Request {
+    pub path: String,
+    pub headers: BTreeMap<String, String>,
+    pub body: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Behaviour {
+    /// Of a success. A failure comes at once.
+    #[serde(deserialize_with = "duration")]
+    pub latency: Duration,
+    pub fault: Option<Fault>,
+    pub throttle: Option<Throttle>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Fault {
+    /// The preset's example to answer with. Unset, the first send of a call is carried out and
+    /// its reply is lost.
+    pub example: Option<String>,
+    pub share: f64,
+    pub marked_only: bool,
+    #[serde(deserialize_with = "duration")]
+    pub from: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub until: Duration,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Throttle {
+    pub limit: Limit,
+    /// The limit counts tokens, of so many bytes each, and not requests.
+    pub bytes_per_token: Option<f64>,
+    #[serde(flatten)]
+    pub enforcer: Enforcer,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Enforcer {
+    /// The fake provider refuses with this example of the preset's.
+    Refusal {
+        example: String,
+        #[serde(default)]
+        retry_after: bool,
+        #[serde(default)]
+        limit_headers: bool,
+    },
+    /// A gateway in front of the fake provider, which the caller starts with these directives.
+    Gateway(String),
+}
+
+impl Scene {
+    pub fn parse_all(yaml: &str) -> anyhow::Result<Vec<Self>> {
+        // By way of JSON, so that an enum is written as a one-key map and not with a YAML tag.
+        let mut document: serde_yaml::Value = serde_yaml::from_str(yaml)?;
+        document.apply_merge()?;
+        Ok(serde_json::from_value(serde_json::to_value(document)?)?)
+    }
+
+    /// The rate and directives of the gateway that this scene needs, if any.
+    pub fn gateway(&self) -> Option<(f64, &str)> {
+        match self.provider.throttle.as_ref()? {
+            Throttle { limit, enforcer: Enforcer::Gateway(text), .. } => Some((limit.rate, text)),
+            _ => None,
+        }
+    }
+}
+
+impl App {
+    pub fn is_marked(&self, call: usize) -> bool {
+        // Stepping by three spreads the marked calls out.
+        call * 3 % 10 < self.marked_in_ten
+    }
+}
+
+impl Throttle {
+    pub fn unit(&self) -> Unit {
+        if self.bytes_per_token.is_some() { Unit::Tokens } else { Unit::Requests }
+    }
+}
+
+impl Default for Fault {
+    fn default() -> Self {
+        let (from, until) = (Duration::ZERO, Duration::MAX);
+        Self { example: None, share: 1.0, marked_only: false, from, until }
+    }
+}
+
+fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    humantime::parse_duration(&String::deserialize(deserializer)?).map_err(D::Error::custom)
+}
