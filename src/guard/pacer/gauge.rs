@@ -94,6 +94,10 @@ impl Gauge {
         self.header.is_some()
     }
 
+    pub fn is_bucket(&self) -> bool {
+        self.refill.is_bucket()
+    }
+
     pub fn is_blamed(&self) -> bool {
         self.blamed.is_some()
     }

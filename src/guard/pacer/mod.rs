@@ -79,14 +79,10 @@ impl Pacer {
         policy: &Throttle,
     ) {
         self.traffic.refund(sent);
-        let others = self.traffic.in_flight().saturating_sub(1);
-        let latest = self.traffic.sends();
-        let gap = self.gauges.iter().map(|gauge| gauge.gap(sent.cost)).max().unwrap_or_default();
-        let spent = allowances.iter().filter(|allowance| allowance.remaining == 0);
-        let refill = spent.filter_map(|allowance| allowance.reset).max();
+        let (latest, others) = (self.traffic.sends(), self.traffic.in_flight().saturating_sub(1));
+        let clues = self.clues(sent, hint, allowances);
         let trouble = self.trouble(now);
-        let is_news =
-            trouble.pause.refused(now, sent, Clues { asked: hint, refill, gap }, policy.max_wait);
+        let is_news = trouble.pause.refused(now, sent, clues, policy.max_wait);
         if !policy.learn || !is_news {
             return;
         }
@@ -124,6 +120,23 @@ impl Pacer {
             requests_per_second: pace(Unit::Requests),
             tokens_per_second: pace(Unit::Tokens),
             concurrency: trouble.and_then(|trouble| trouble.crowd.limit()),
+        }
+    }
+
+    fn clues(&self, sent: Sent, asked: Option<Duration>, allowances: &[Allowance]) -> Clues {
+        let spent = allowances.iter().filter(|allowance| allowance.remaining == 0);
+        let slowest = spent.max_by_key(|allowance| allowance.reset);
+        let refill = slowest.and_then(|allowance| allowance.reset);
+        let is_bucket = |spent: &Allowance| {
+            self.gauges.iter().any(|it| it.is_for(Some(spent.index), spent.unit) && it.is_bucket())
+        };
+        Clues {
+            asked,
+            refill,
+            // Windows end on whole seconds.
+            trickles: slowest.is_some_and(is_bucket)
+                || refill.is_some_and(|it| it.subsec_nanos() > 0),
+            gap: self.gauges.iter().map(|gauge| gauge.gap(sent.cost)).max().unwrap_or_default(),
         }
     }
 

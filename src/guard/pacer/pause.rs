@@ -26,6 +26,8 @@ pub struct Clues {
     pub asked: Option<Duration>,
     /// The time until a spent limit is full again.
     pub refill: Option<Duration>,
+    /// Whether that limit seems to have room again long before it is full.
+    pub trickles: bool,
     /// The time between calls at the present pace.
     pub gap: Duration,
 }
@@ -69,8 +71,9 @@ impl Pause {
             self.guess = if self.is_dry { self.guess * 2 } else { clues.gap.max(self.guess / 2) };
             self.guess = self.guess.clamp(SHORTEST_GUESS, LONGEST_GUESS);
         }
-        let look_early =
-            |refill| if refill > LONG_REFILL && !self.is_dry { FIRST_LOOK } else { refill };
+        let look_early = |refill| {
+            if refill > LONG_REFILL && clues.trickles && !self.is_dry { FIRST_LOOK } else { refill }
+        };
         let wait = clues.asked.or(clues.refill.map(look_early)).unwrap_or(self.guess).min(max_wait);
         self.extend(now + super::seconds(wait.as_secs_f64()));
         !is_straggler

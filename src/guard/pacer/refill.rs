@@ -68,13 +68,16 @@ impl Refill {
         self.is_measured
     }
 
+    pub fn is_bucket(&self) -> bool {
+        self.trickles || self.reset_grows()
+    }
+
     /// The length of the window, if nothing will come back before the last reading's `reset`.
     ///
     /// The sign of a window is a `reset` that does not grow as `remaining` falls. One of just a
     /// second is no sign, since it may be rounded up.
     pub fn window(&self) -> Option<Duration> {
-        let window =
-            self.crest.filter(|crest| !crest.is_zero() && !self.trickles && !self.reset_grows())?;
+        let window = self.crest.filter(|crest| !crest.is_zero() && !self.is_bucket())?;
         let last = self.last?;
         let is_telling = window != SECOND || self.presumed_windows > 0;
         let has_fallen = self.depth - last.remaining > last.call;

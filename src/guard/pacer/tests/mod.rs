@@ -128,6 +128,19 @@ fn without_learning_a_pause_ends_gradually_and_leaves_nothing() {
 }
 
 #[test]
+fn looks_early_at_a_bucket_that_is_long_to_refill_but_waits_out_a_window() {
+    for (reset, pauses) in [(20_500, [2000, 20_500]), (20_000, [20_000, 20_000])] {
+        let mut scope = Scope::new();
+        for pause in pauses {
+            let (sent, spent) = (scope.send(), [left(0, reset * MILLISECOND)]);
+            scope.pacer.throttled(scope.now, sent, None, &spent, &policy());
+            scope.pacer.finished(scope.now, sent);
+            assert_eq!(scope.pacer.paused_until(scope.now), Some(scope.now + pause * MILLISECOND));
+        }
+    }
+}
+
+#[test]
 fn joins_the_pause_of_another_replica() {
     let mut scope = Scope::new();
     let until = scope.now + 2 * SECOND;
