@@ -170,7 +170,7 @@ impl Gauge {
         let is_news = sent.serial > self.newest.0;
         if is_news && self.limit != allowance.limit {
             self.limit = allowance.limit;
-            self.refill = Refill::default();
+            self.refill.resize();
         }
         let brim = allowance.limit.filter(|&limit| limit >= allowance.remaining);
         let held = (remaining + call).min(brim.map_or(f64::MAX, |brim| brim as f64));

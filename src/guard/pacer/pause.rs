@@ -13,7 +13,7 @@ const SHORTEST_GUESS: Duration = Duration::from_millis(50);
 const LONGEST_GUESS: Duration = Duration::from_secs(4);
 
 /// A bucket has room long before it is full, so a long refill gets an early look first.
-const LONG_REFILL: Duration = Duration::from_secs(10);
+const LONG_REFILL: Duration = Duration::from_secs(5);
 const FIRST_LOOK: Duration = Duration::from_secs(2);
 
 /// The gap after the first call that is released. Each next one is a fifth shorter.

@@ -68,6 +68,11 @@ impl Refill {
         self.is_measured
     }
 
+    /// Forgets the size of a limit that has changed, but not its kind.
+    pub fn resize(&mut self) {
+        *self = Self { trickles: self.is_bucket(), ..Self::default() };
+    }
+
     pub fn is_bucket(&self) -> bool {
         self.trickles || self.reset_grows()
     }

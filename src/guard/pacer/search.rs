@@ -19,6 +19,8 @@ const MARGIN: f64 = 0.97;
 const PAUSES_PER_PLATEAU: f64 = 8.0;
 /// And at least this many calls, or at a slow rate as many seconds as pauses.
 const CALLS_PER_PLATEAU: f64 = 20.0;
+/// The seconds that the gradual release adds to the cost of a pause.
+const RELEASE: f64 = 0.1;
 /// In seconds. It bounds how long a raised limit goes unnoticed.
 const LONGEST_PLATEAU: f64 = 20.0;
 /// A lone refusal may be a stray. It is kept just long enough for the refused calls to return.
@@ -182,7 +184,7 @@ impl Search {
             _ => 1.0,
         };
         let calls = CALLS_PER_PLATEAU * dry.call / self.resumed_at;
-        let pauses = PAUSES_PER_PLATEAU * dry.pause;
+        let pauses = PAUSES_PER_PLATEAU * (dry.pause + RELEASE);
         self.plateau = trust * pauses.max(calls.min(PAUSES_PER_PLATEAU)).min(LONGEST_PLATEAU);
     }
 
