@@ -24,6 +24,8 @@ pub struct Verdict {
     pub rule: Option<Arc<Rule>>,
     /// The provider's hint, else the rule's `wait`. At most `Timeout::NEVER`.
     pub wait: Option<Duration>,
+    /// No wait was asked for, and `wait` is only the reset of a limit that is spent.
+    pub wait_is_refill: bool,
     /// The provider may have acted.
     pub processed: bool,
     /// Another attempt might succeed. Whether one is safe is for [`Self::may_resend`] to say.
@@ -37,6 +39,7 @@ impl Verdict {
         class: Class::Success,
         rule: None,
         wait: None,
+        wait_is_refill: false,
         processed: true,
         retryable: false,
         message: None,
@@ -122,11 +125,13 @@ fn conclude(
         let verdict = Verdict { rule: rule.cloned(), ..Verdict::SUCCESS };
         return Judgement { verdict, hint: None };
     }
-    let hint = wait::hint(route, evidence, now);
+    let found = wait::hint(route, evidence, now);
+    let hint = found.map(|hint| hint.wait);
     let verdict = Verdict {
         class,
         rule: rule.cloned(),
         wait: hint.or(rule.and_then(|rule| rule.wait)),
+        wait_is_refill: found.is_some_and(|hint| hint.is_refill),
         processed: rule.and_then(|rule| rule.processed).unwrap_or(class == Class::Transient),
         retryable: matches!(class, Class::Transient | Class::Throttled)
             && rule.is_none_or(|rule| rule.retry)

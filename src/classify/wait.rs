@@ -61,12 +61,18 @@ fn read_allowances(route: &Route, headers: &HeaderMap, clock: &Clock) -> Allowan
         .collect()
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Hint {
+    pub wait: Duration,
+    pub is_refill: bool,
+}
+
 /// How long the provider asks a caller to wait, from the most exact source that can be read.
 pub(super) fn hint(
     route: &Route,
     evidence: &Evidence,
     now: &dyn Fn() -> SystemTime,
-) -> Option<Duration> {
+) -> Option<Hint> {
     let headers = evidence.headers();
     let clock = Clock::new(headers, now);
     let values = |name| headers.get_all(name).into_iter().map(|value| value.as_bytes());
@@ -82,7 +88,8 @@ pub(super) fn hint(
     (values(RETRY_AFTER_MS).filter_map(in_milliseconds).max())
         .or_else(|| values(RETRY_AFTER).filter_map(|value| clock.wait(value)).max())
         .or_else(from_preset)
-        .or_else(from_spent_limit)
+        .map(|wait| Hint { wait, is_refill: false })
+        .or_else(|| from_spent_limit().map(|wait| Hint { wait, is_refill: true }))
 }
 
 /// The provider's clock, which may differ from ours. It is read only if a clock time turns up.

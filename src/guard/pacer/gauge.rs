@@ -174,7 +174,7 @@ impl Gauge {
         }
         let brim = allowance.limit.filter(|&limit| limit >= allowance.remaining);
         let held = (remaining + call).min(brim.map_or(f64::MAX, |brim| brim as f64));
-        self.refill.depth = self.refill.depth.max(held);
+        self.refill.glimpse(reading, held);
         self.catch_up(now, call);
         if is_news {
             self.follow(now, sent, reading, traffic);

@@ -98,6 +98,15 @@ impl Refill {
         }
     }
 
+    /// Takes in what any reading shows, in whatever order it comes. `held` is its guess at `depth`.
+    pub fn glimpse(&mut self, reading: Reading, held: f64) {
+        self.depth = self.depth.max(held);
+        if self.depth - reading.remaining <= reading.call {
+            self.reset_of_one = self.reset_of_one.max(reading.reset);
+        }
+        self.longest_reset = self.longest_reset.max(reading.reset);
+    }
+
     /// Takes in the next reading in the order sent, while calls are paced at `rate`, if at all.
     pub fn read(&mut self, reading: Reading, rate: Option<f64>) -> Finding {
         let Reading { call, remaining, .. } = reading;
@@ -142,7 +151,7 @@ impl Refill {
         }
     }
 
-    /// Follows what `reset` does as the limit is used. Returns whether `remaining` has held up.
+    /// Follows the rise and fall of `remaining`. Returns whether it has held up.
     fn note_shape(&mut self, reading: Reading) -> bool {
         let before = self.last.replace(reading).map_or(0.0, |last| last.remaining);
         let has_held_up = reading.remaining >= before;
@@ -152,10 +161,6 @@ impl Refill {
                 self.presumed_windows = self.presumed_windows.saturating_sub(1);
             }
         }
-        if self.depth - reading.remaining <= reading.call {
-            self.reset_of_one = self.reset_of_one.max(reading.reset);
-        }
-        self.longest_reset = self.longest_reset.max(reading.reset);
         has_held_up
     }
 

@@ -73,6 +73,7 @@ impl Attempt {
             class: if callers_fault { Class::Permanent } else { Class::Transient },
             rule: None,
             wait: None,
+            wait_is_refill: false,
             processed: error.delivery == Delivery::MaybeSent,
             retryable: !callers_fault,
             message: None,
