@@ -43,15 +43,16 @@ async fn many_large_uploads_to_a_slow_reader_stay_within_one_budget() {
     let policy = Policy::api(&upstream, "").set("limits: { replay: 16MiB, buffer: 32MiB }");
     let seawall = policy.start().await;
     let upload = seawall.post("/api/upload").body(noise(10 * MIB));
-    let uploads = Vec::from_iter((0..200).map(|n| match n % 2 {
+    // Many more would fill the kernel's socket buffers, and stall the tests beside this one.
+    let uploads = Vec::from_iter((0..50).map(|n| match n % 2 {
         0 => upload.clone().spawn(),
         _ => upload.clone().chunked().spawn(),
     }));
 
-    seawall.metric_reaches("seawall_in_flight", 200).await;
+    seawall.metric_reaches("seawall_in_flight", 50).await;
     assert!(seawall.metric("seawall_buffered_bytes").await <= (32 * MIB) as f64);
     #[cfg(target_os = "linux")]
-    assert!(seawall.peak_memory() < 256 * MIB, "{} MiB", seawall.peak_memory() / MIB);
+    assert!(seawall.peak_memory() < 160 * MIB, "{} MiB", seawall.peak_memory() / MIB);
 
     for upload in uploads {
         upload.hang_up().await;

@@ -170,3 +170,14 @@ impl Wire {
         }
     }
 }
+
+impl Drop for Wire {
+    /// A process that another test is just starting holds a copy of every socket for a moment,
+    /// so closing alone could tell the peer late.
+    fn drop(&mut self) {
+        let socket = socket2::SockRef::from(self.socket.tcp());
+        if socket.linger().is_ok_and(|linger| linger.is_none()) {
+            let _ = socket.shutdown(std::net::Shutdown::Write);
+        }
+    }
+}
