@@ -84,6 +84,9 @@ class Server:
         """A number from /proc/PID/status: `Threads`, or `VmRSS` and `VmHWM` in KiB."""
         return _number(self._proc / "status", field)
 
+    def descriptors(self) -> int:
+        return len(list((self._proc / "fd").iterdir()))
+
     def wake_ups(self) -> int:
         threads = self._proc.glob("task/*/status")
         return sum(_number(thread, "voluntary_ctxt_switches") for thread in threads)
