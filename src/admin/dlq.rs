@@ -184,6 +184,10 @@ pub fn add_gauges(scrape: &mut Scrape, server: &Server) {
     ] {
         scrape.gauge(name, help, &[], value);
     }
+    if let Some(Time(millis)) = census.lost_data_at {
+        let help = "When Redis was last found to have lost data.";
+        scrape.gauge("seawall_store_data_loss_timestamp_seconds", help, &[], millis as f64 / 1e3);
+    }
 
     let names = snapshot.policy.upstreams.iter().map(|upstream| upstream.name.to_string());
     let mut backlogs = BTreeMap::from_iter(names.map(|name| (name, Backlog::default())));

@@ -128,6 +128,12 @@ impl Scalar for ProxyUrl {
 #[derive(Clone)]
 pub struct RedisUrl(pub Secret);
 
+impl RedisUrl {
+    pub fn has_tls(&self) -> bool {
+        parse_url(self.0.expose(), &["rediss", "valkeys"]).is_ok()
+    }
+}
+
 impl Scalar for RedisUrl {
     const EXPECTED: &str = "a URL such as redis://host:6379";
 

@@ -182,6 +182,25 @@ fn read_preset(provider: &At<Provider>, reader: &mut Reader) -> Option<At<Upstre
     Some(keys)
 }
 
+fn store_backend(store: &StoreKeys, reader: &mut Reader) -> Backend {
+    let (path, redis) = (unless_off(&store.path), unless_off(&store.redis));
+    if let Some(redis) = store.redis.as_ref().filter(|_| redis.is_some() && path.is_some()) {
+        reader.report(redis.node.mark, "the store is either `redis` or a `path`; remove one");
+    }
+    if let Some(prefix) = store.prefix.as_ref().filter(|_| store.redis.is_none()) {
+        reader.report(prefix.node.mark, "a prefix is for Redis; add `redis`, or remove this");
+    }
+    let has_tls = redis.as_ref().is_some_and(address::RedisUrl::has_tls);
+    if let Some(tls) = store.tls.as_ref().filter(|tls| tls.on && !has_tls) {
+        reader.report(tls.node.mark, "this needs a `redis` URL that begins with rediss://");
+    }
+    redis.map_or(Backend::Sqlite { path }, |url| Backend::Redis {
+        url: url.0,
+        prefix: value(&store.prefix).map_or("seawall".into(), |prefix| prefix.0),
+        tls: route::tls(store.tls.as_ref(), reader).unwrap_or_default(),
+    })
+}
+
 fn policy(
     keys: &ProcessKeys,
     upstreams: Vec<Arc<Upstream>>,
@@ -192,10 +211,7 @@ fn policy(
         (keys.shutdown.as_ref()?, keys.log.as_ref()?, keys.store.as_ref()?);
     let allow = keys.allow.clone().unwrap_or_default();
     let bytes = |size: u64| usize::try_from(size).unwrap_or(usize::MAX);
-    let path = unless_off(&store.path);
-    if let Some(redis) = store.redis.as_ref().filter(|redis| redis.0.is_some() && path.is_some()) {
-        reader.report(redis.node.mark, "the store is either `redis` or a `path`; remove one");
-    }
+    let backend = store_backend(store, reader);
     Some(Policy {
         listen: value(&keys.listen)?,
         admin: Admin { listen: value(&admin.listen)?, token: unless_off(&admin.token) },
@@ -215,11 +231,7 @@ fn policy(
             grace: value(&shutdown.grace)?.0,
         },
         log: Log { level: value(&log.level)?, user_id_header: unless_off(&log.user_id_header) },
-        store: Store {
-            backend: unless_off(&store.redis)
-                .map_or(Backend::Sqlite { path }, |redis| Backend::Redis { url: redis.0 }),
-            max_size: value(&store.max_size)?.0,
-        },
+        store: Store { backend, max_size: value(&store.max_size)?.0 },
         sentry_dsn: keys.sentry.as_ref().and_then(|sentry| value(&sentry.dsn)).map(|dsn| dsn.0),
         workers: value(&keys.workers)?.0.and_then(|count| NonZeroUsize::new(count.0 as usize)),
         by_name: upstreams

@@ -90,11 +90,12 @@ pub struct Store {
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Backend {
     /// With no path, the user's state folder.
-    Sqlite {
-        path: Option<PathBuf>,
-    },
+    Sqlite { path: Option<PathBuf> },
     Redis {
         url: Secret,
+        /// Begins the name of every key and channel.
+        prefix: Arc<str>,
+        tls: Tls,
     },
 }
 

@@ -6,7 +6,7 @@ use http::{HeaderMap, uri::Authority};
 
 use super::{
     address::{BaseUrl, key_fits},
-    layer::{Layered, Stack, if_on},
+    layer::{Layered, Stack, Switch, if_on},
     pattern::Pattern,
     problem::suggest,
     read::{At, OrAuto, OrOff, items, unless_off, value},
@@ -167,13 +167,13 @@ fn target(layer: &Layer, reader: &mut Reader) -> Option<Target> {
         authority: url.authority,
         base_path: url.base_path.to_string(),
         http2: value(&layer.http2)?,
-        tls: tls(layer, reader).unwrap_or_default(),
+        tls: tls(layer.tls.as_ref(), reader).unwrap_or_default(),
         proxy,
     })
 }
 
-fn tls(layer: &Layer, reader: &mut Reader) -> Option<Tls> {
-    let block = layer.tls.as_ref().filter(|tls| tls.on)?;
+pub fn tls(block: Option<&Switch<TlsKeys>>, reader: &mut Reader) -> Option<Tls> {
+    let block = block.filter(|tls| tls.on)?;
     let (chain, key) = (unless_off(&block.keys.cert_file), unless_off(&block.keys.key_file));
     let mut client = None;
     if chain.is_some() || key.is_some() {

@@ -131,6 +131,10 @@ layered! {
         path: At<OrOff<PathBuf>>,
         /// A Redis that all replicas share, in place of SQLite.
         redis: At<OrOff<RedisUrl>>,
+        /// Begins every Redis key, so that fleets can share a server. Unset, `seawall`.
+        prefix: At<Name>,
+        /// For a rediss:// URL. Here, `ca_file` is trusted in place of the system's roots.
+        tls: Switch<TlsKeys>,
         /// The most that is stored.
         max_size: At<Size<1, { 16_384 * GIB }>>,
     }

@@ -65,6 +65,7 @@ pub struct Census {
     pub backlog: Vec<Backlog>,
     /// Bytes.
     pub used: u64,
+    pub lost_data_at: Option<Time>,
 }
 
 impl Queue {
@@ -130,7 +131,8 @@ impl Queue {
         loop {
             let upkeep = store.maintain(Time::now()).await;
             if let Ok(upkeep) = upkeep {
-                self.census.lock().used = upkeep.used;
+                let mut census = self.census.lock();
+                (census.used, census.lost_data_at) = (upkeep.used, upkeep.lost_data_at);
                 // A dead replica's jobs may have come back.
                 self.changed.notify_one();
             }

@@ -96,13 +96,17 @@ pub enum Room {
 
 impl Room {
     pub fn allows(self, used: u64, capacity: u64) -> bool {
+        self.limit(capacity).is_none_or(|limit| used <= limit)
+    }
+
+    pub fn limit(self, capacity: u64) -> Option<u64> {
         let percent = match self {
             Self::Spare => 50,
             Self::NewWork => 80,
             Self::Answer => 95,
-            Self::Outcome => return true,
+            Self::Outcome => return None,
         };
-        used <= capacity / 100 * percent
+        Some(capacity / 100 * percent)
     }
 }
 
@@ -306,6 +310,8 @@ pub struct Upkeep {
     pub used: u64,
     /// Whether new work would be taken.
     pub has_room: bool,
+    /// When this owner last found that the store had lost what it once confirmed.
+    pub lost_data_at: Option<Time>,
 }
 
 impl fmt::Display for JobId {

@@ -16,7 +16,7 @@ pub trait Site {
 
 /// Makes a test of each behaviour, on a new site from the expression. Attributes go on each test.
 macro_rules! behaviour_suite {
-    ($(#[$attribute:meta])* $site:expr) => {
+    ($site:expr $(, #[$attribute:meta])*) => {
         $crate::store::behaviour::behaviour_suite!(@each [$(#[$attribute])*] $site;
             a_key_is_pending_then_kept_then_free
             one_of_many_racing_claims_wins

@@ -29,6 +29,11 @@ pub enum OpenError {
     WrongKey(String),
     #[error("the store at {0} has no key file; set {KEY_VARIABLE} to the key it was made with")]
     NoKey(String),
+    #[error(
+        "a store in Redis needs {KEY_VARIABLE}, the same on every replica; \
+         make one with `openssl rand -hex 32`"
+    )]
+    NoSharedKey,
     #[error("{0} must hold 64 hex digits, such as `openssl rand -hex 32` prints")]
     BadKey(String),
     #[error(

@@ -11,7 +11,11 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Error, MasterKey, OpenError, Store, sqlite::Sqlite};
+use super::{
+    Error, MasterKey, OpenError, Store,
+    redis::{Link, Redis},
+    sqlite::Sqlite,
+};
 use crate::policy::{self, Policy};
 
 /// How long a failure to open stands for the calls that follow it.
@@ -111,8 +115,10 @@ async fn connect(settings: &policy::Store) -> Result<Store, OpenError> {
             let (backend, key) = opening.await.map_err(|it| OpenError::unusable(place, it))??;
             Ok(Store::new(Box::new(backend), key))
         }
-        policy::Backend::Redis { .. } => {
-            Err(OpenError::unusable("`store.redis`", "this build has no Redis backend"))
+        policy::Backend::Redis { url, prefix, tls } => {
+            let key = key.ok_or(OpenError::NoSharedKey)?;
+            let link = Link::new(url, prefix, tls)?;
+            Ok(Store::new(Box::new(Redis::open(link, key.clone(), max_size).await?), key))
         }
     }
 }

@@ -148,6 +148,9 @@ fn bad_upstreams_and_addresses() {
         ("upstreams: [a]".into(), "found a list"),
         ("retry: { attempts: 1 }".into(), "belongs under `defaults`"),
         ("store: { path: a, redis: 'redis://b' }".into(), "remove one"),
+        ("store: { prefix: a }".into(), "add `redis`"),
+        ("store: { redis: 'redis://b', prefix: '{a}' }".into(), "expected a name"),
+        ("store: { redis: 'redis://b', tls: { ca_file: off } }".into(), "begins with rediss://"),
         ("limits: { head: 64 }".into(), "expected a size from 1.0 KiB"),
         ("defaults: { breaker: { per: path.x } }".into(), "no `match` here has"),
     ]);

@@ -10,7 +10,9 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, ToRedisArgs, Value, cmd};
+use redis::{
+    Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, RetryMethod, ToRedisArgs, Value, cmd,
+};
 use tokio::{
     runtime,
     sync::{mpsc, watch},
@@ -19,7 +21,7 @@ use tokio::{
 
 use super::dial::{Connection, Dialer};
 use crate::{
-    policy::{self, Tls},
+    policy::{self, Secret, Tls},
     store::{Error, OpenError},
 };
 
@@ -39,13 +41,19 @@ pub enum Fault {
     Unreachable(String),
     #[error("Redis does not let seawall in: {0}")]
     Denied(String),
-    #[error("Redis is out of memory")]
+    #[error("Redis has no room")]
     Full,
     #[error("Redis refused a command: {0}")]
     Refused(String),
     /// The only kind after which the command may have run, or may yet.
     #[error("Redis did not answer: {0}")]
     Unanswered(String),
+}
+
+impl Fault {
+    pub(super) fn misshapen() -> Self {
+        Self::Unanswered("a reply of another shape".into())
+    }
 }
 
 impl From<Fault> for Error {
@@ -100,15 +108,19 @@ enum State {
 impl Link {
     /// `None` unless the store is Redis. Needs a runtime, and connects to nothing yet.
     pub fn to(store: &policy::Store) -> Result<Option<Self>, OpenError> {
-        let policy::Backend::Redis { url } = &store.backend else { return Ok(None) };
-        let dialer = Dialer::new(url, &Tls::default())
-            .map_err(|cause| OpenError::unusable("`store.redis`", cause))?;
-        Ok(Some(Self(Arc::new(Shared {
+        let policy::Backend::Redis { url, prefix, tls } = &store.backend else { return Ok(None) };
+        Self::new(url, prefix, tls).map(Some)
+    }
+
+    pub fn new(url: &Secret, prefix: &str, tls: &Tls) -> Result<Self, OpenError> {
+        let dialer =
+            Dialer::new(url, tls).map_err(|cause| OpenError::unusable("`store.redis`", cause))?;
+        Ok(Self(Arc::new(Shared {
             dialer,
-            prefix: "seawall".into(),
+            prefix: prefix.into(),
             state: watch::Sender::new(State::Unused),
             runtime: runtime::Handle::current(),
-        }))))
+        })))
     }
 
     /// The host and port, for messages.
@@ -187,7 +199,7 @@ impl Link {
             }
             reply => reply?,
         };
-        T::from_redis_value(reply).map_err(|_| Fault::Unanswered("a reply of another shape".into()))
+        T::from_redis_value(reply).map_err(|_| Fault::misshapen())
     }
 
     async fn attempt<F: Future<Output = RedisResult<Value>>>(
@@ -208,6 +220,7 @@ impl Link {
             }
         };
         let cause = self.0.describe(&error);
+        let is_passing = !matches!(error.retry_method(), RetryMethod::NoRetry);
         Err(match (error.code(), &*connection) {
             (Some("OOM"), _) => Fault::Full,
             // After a failover, the server's name leads to the new primary.
@@ -216,9 +229,7 @@ impl Link {
                 Fault::Refused(cause)
             }
             // The Cluster client gives these up after tries of its own, of which one may have run.
-            (Some("CLUSTERDOWN" | "LOADING" | "TRYAGAIN"), Connection::Cluster(_)) => {
-                Fault::Unanswered(cause)
-            }
+            (Some(_), Connection::Cluster(_)) if is_passing => Fault::Unanswered(cause),
             (Some(_), _) => Fault::Refused(cause),
             (None, _) => {
                 self.redial_if(is_in_use, State::Connecting);

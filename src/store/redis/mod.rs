@@ -1,6 +1,153 @@
 //! The store that a fleet shares, in Redis or Valkey.
+//!
+//! Every change is one Lua script (`lua/`), which may run twice or arrive late without harm. Jobs
+//! and leases share one Cluster slot; idempotency keys are spread over sixteen others.
 
 mod dial;
+mod jobs;
+mod keys;
+mod letters;
 mod link;
+mod parts;
+mod survey;
+#[cfg(test)]
+mod tests;
+mod upkeep;
 
+use std::sync::atomic::AtomicU64;
+
+use async_trait::async_trait;
+use bytes::Bytes;
 pub use link::{Fault, Heard, Link, Script};
+use parking_lot::Mutex;
+
+use self::{
+    parts::Parts,
+    upkeep::{Standing, Trouble},
+};
+use super::{Error, MasterKey, OpenError, Time, backend::*, seal::random};
+
+pub struct Redis {
+    link: Link,
+    parts: Parts,
+    key: MasterKey,
+    /// Names this process among the replicas.
+    owner: String,
+    /// Numbers the takes, so that one which arrives late can be told.
+    takes: AtomicU64,
+    standing: Mutex<Standing>,
+}
+
+impl Redis {
+    /// Refuses a server that answers and is unfit. One that is away is checked when it comes.
+    pub async fn open(link: Link, key: MasterKey, max_size: u64) -> Result<Self, OpenError> {
+        let store = Self {
+            parts: Parts::new(&link, max_size),
+            link,
+            key,
+            owner: hex::encode(random::<8>()),
+            takes: AtomicU64::new(0),
+            standing: Mutex::default(),
+        };
+        match store.keep_up(Time::now()).await {
+            Err(Trouble::Unfit(refusal)) => Err(refusal),
+            Err(Trouble::Link(denial @ Fault::Denied(_))) => {
+                Err(OpenError::unusable(store.link.address(), denial))
+            }
+            Ok(_) | Err(Trouble::Link(_)) => Ok(store),
+        }
+    }
+
+    fn checked(&self) -> Result<&Self, Error> {
+        self.standing.lock().admits_access().map(|()| self)
+    }
+
+    fn checked_for_new_work(&self) -> Result<&Self, Error> {
+        self.standing.lock().admits_new_work().map(|()| self)
+    }
+}
+
+#[async_trait]
+impl Backend for Redis {
+    async fn claim(&self, claim: Claim, now: Time) -> Result<Option<Held>, Error> {
+        self.checked_for_new_work()?.claim_key(claim, now).await
+    }
+
+    async fn settle(&self, key: KeyId, ticket: Ticket, how: Settlement) -> Result<(), Error> {
+        self.checked()?.settle_key(key, ticket, &how).await
+    }
+
+    async fn forget(&self, name: Hash, scope: Option<Hash>) -> Result<u64, Error> {
+        self.checked()?.forget_keys(name, scope).await
+    }
+
+    async fn insert(
+        &self,
+        job: JobRow,
+        claim: Option<(Claim, Bytes)>,
+        room: Room,
+        now: Time,
+    ) -> Result<Option<Held>, Error> {
+        let store = self.checked_for_new_work()?;
+        match claim {
+            Some(claim) => store.insert_keyed(&job, claim, room, now).await,
+            None => store.insert_job(&job, room, None).await.map(|()| None),
+        }
+    }
+
+    async fn take(
+        &self,
+        upstream: &str,
+        limit: usize,
+        ticket: Ticket,
+        now: Time,
+    ) -> Result<Taken, Error> {
+        self.checked()?.take_jobs(upstream, limit, ticket, now).await
+    }
+
+    async fn update(&self, from: Ticket, change: Change, room: Room) -> Result<bool, Error> {
+        self.checked()?.update_job(from, &change, room).await
+    }
+
+    async fn job(&self, id: JobId, with_request: bool) -> Result<Option<JobRow>, Error> {
+        self.checked()?.get_job(id, with_request).await
+    }
+
+    async fn dead_letters(
+        &self,
+        filter: Filter,
+        after: Option<Cursor>,
+        limit: usize,
+    ) -> Result<Vec<JobHead>, Error> {
+        self.checked()?.page_letters(&filter, after, limit).await
+    }
+
+    async fn count_dead_letters(&self, filter: Filter) -> Result<u64, Error> {
+        self.checked()?.count_letters(&filter).await
+    }
+
+    async fn delete_dead_letters(&self, ids: Vec<JobId>) -> Result<u64, Error> {
+        self.checked()?.delete_letters(&ids).await
+    }
+
+    async fn backlog(&self) -> Result<Vec<Backlog>, Error> {
+        self.checked()?.count_backlog().await
+    }
+
+    async fn maintain(&self, now: Time) -> Result<Upkeep, Error> {
+        self.keep_up(now).await.map_err(|trouble| Error::Failed(trouble.to_string()))
+    }
+}
+
+/// A ticket goes to Lua as text, since Lua's numbers hold only 53 bits.
+mod text {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(ticket: &i64, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(ticket)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<i64, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
+    }
+}

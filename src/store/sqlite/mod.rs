@@ -197,7 +197,8 @@ impl Backend for Sqlite {
             let again_in = if writer.sweep(now)? { Duration::ZERO } else { SWEEP_EVERY };
             let used = writer.used();
             // With a page to spare: a store that is full to the byte takes nothing.
-            Ok(Upkeep { again_in, used, has_room: writer.allows(Room::NewWork, used + PAGE_SIZE) })
+            let has_room = writer.allows(Room::NewWork, used + PAGE_SIZE);
+            Ok(Upkeep { again_in, used, has_room, lost_data_at: None })
         })
         .await
     }

@@ -1,0 +1,142 @@
+//! Queued calls.
+
+use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Redis, letters, parts::script, text};
+use crate::store::{
+    Backlog, Error, JobHead, JobId, JobState, Ticket, Time,
+    backend::{Change, JobRow, Room, TAKE_BYTES, Taken},
+};
+
+/// What the scripts know of a job. They change its state and ticket here, and never in its head.
+#[derive(Serialize)]
+struct Entry<'a> {
+    #[serde(flatten)]
+    version: Version,
+    upstream: &'a str,
+    queued_at: i64,
+    at: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    keep_until: Option<i64>,
+    #[serde(flatten)]
+    filing: Option<letters::Filing>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Version {
+    state: u8,
+    #[serde(with = "text")]
+    ticket: i64,
+}
+
+impl<'a> Entry<'a> {
+    fn new(head: &'a JobHead, ticket: Ticket) -> Self {
+        Self {
+            version: Version { state: head.state as u8, ticket: ticket.0 },
+            upstream: &head.upstream,
+            queued_at: head.queued_at.0,
+            at: head.at.0,
+            keep_until: head.keep_until.map(|time| time.0),
+            filing: (head.state == JobState::Dead).then(|| letters::Filing::of(head)),
+        }
+    }
+}
+
+/// A job's entry, head, progress and request.
+type Fields = (Bytes, Bytes, Bytes, Option<Bytes>);
+/// An upstream, its depth and its oldest job.
+type Queue = (String, u64, Option<i64>);
+
+impl Redis {
+    pub(super) async fn insert_job(
+        &self,
+        job: &JobRow,
+        room: Room,
+        deadline: Option<i64>,
+    ) -> Result<(), Error> {
+        let args = json!({
+            "id": job.head.id, "entry": Entry::new(&job.head, job.ticket), "deadline": deadline,
+            "allowance": self.parts.allowance(&self.parts.jobs, room),
+        });
+        let head = json!(job.head).to_string();
+        let blobs = blobs(&head, &job.progress, job.request.as_ref());
+        let added: bool = self.parts.jobs.run(script!("jobs", "insert"), args, &blobs).await?;
+        added.then_some(()).ok_or_else(|| Error::Failed("the call reached Redis too late".into()))
+    }
+
+    pub(super) async fn update_job(
+        &self,
+        from: Ticket,
+        change: &Change,
+        room: Room,
+    ) -> Result<bool, Error> {
+        let args = json!({
+            "id": change.head.id, "entry": Entry::new(&change.head, change.ticket),
+            "from": from.0.to_string(), "allowance": self.parts.allowance(&self.parts.jobs, room),
+        });
+        let head = json!(change.head).to_string();
+        let blobs = blobs(&head, &change.progress, change.request.as_ref());
+        Ok(self.parts.jobs.run(script!("jobs", "update"), args, &blobs).await?)
+    }
+
+    pub(super) async fn take_jobs(
+        &self,
+        upstream: &str,
+        limit: usize,
+        ticket: Ticket,
+        now: Time,
+    ) -> Result<Taken, Error> {
+        let args = json!({
+            "upstream": upstream, "limit": limit, "bytes": TAKE_BYTES, "now": now.0,
+            "owner": self.owner, "ticket": ticket.0.to_string(),
+            "serial": self.takes.fetch_add(1, Relaxed) + 1,
+        });
+        let (rows, next_due): (Vec<Fields>, Option<i64>) =
+            self.parts.jobs.run(script!("jobs", "take"), args, &[]).await?;
+        let jobs = rows.into_iter().map(read_row).collect::<Result<_, _>>()?;
+        Ok(Taken { jobs, next_due: next_due.map(Time) })
+    }
+
+    pub(super) async fn get_job(
+        &self,
+        id: JobId,
+        with_request: bool,
+    ) -> Result<Option<JobRow>, Error> {
+        let args = json!({ "id": id, "with_request": with_request });
+        let row: Option<Fields> = self.parts.jobs.run(script!("jobs", "get"), args, &[]).await?;
+        row.map(read_row).transpose()
+    }
+
+    pub(super) async fn count_backlog(&self) -> Result<Vec<Backlog>, Error> {
+        let (queues, dead): (Vec<Queue>, BTreeMap<String, u64>) =
+            self.parts.jobs.run(script!("jobs", "backlog"), json!({}), &[]).await?;
+        let mut upstreams = BTreeMap::<String, Backlog>::new();
+        for (upstream, depth, oldest) in queues {
+            let entry = upstreams.entry(upstream).or_default();
+            (entry.depth, entry.oldest) = (depth, oldest.map(Time));
+        }
+        for (upstream, count) in dead {
+            upstreams.entry(upstream).or_default().dead = count;
+        }
+        Ok(upstreams.into_iter().map(|(upstream, rest)| Backlog { upstream, ..rest }).collect())
+    }
+}
+
+fn blobs<'a>(head: &'a str, progress: &'a [u8], request: Option<&'a Bytes>) -> Vec<&'a [u8]> {
+    [head.as_bytes(), progress].into_iter().chain(request.map(|it| &it[..])).collect()
+}
+
+fn read_row((entry, head, progress, request): Fields) -> Result<JobRow, Error> {
+    let version: Version = serde_json::from_slice(&entry).map_err(|_| Error::Damaged)?;
+    let state = JobState::from_repr(version.state).ok_or(Error::Damaged)?;
+    let head = JobHead { state, ..read_head(&head)? };
+    Ok(JobRow { head, ticket: Ticket(version.ticket), progress, request })
+}
+
+pub fn read_head(json: &[u8]) -> Result<JobHead, Error> {
+    serde_json::from_slice(json).map_err(|_| Error::Damaged)
+}

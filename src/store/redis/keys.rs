@@ -1,0 +1,224 @@
+//! Idempotency keys.
+//!
+//! A key and its job are in different slots, so no script can write both. An enqueue first takes
+//! the key provisionally, and adding the job is what commits it. Whoever meets a provisional key
+//! looks for the job: if that is there the key stands, and if its deadline has passed it is free.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Redis, parts::script, text};
+use crate::store::{
+    Error, Hash, JobId, KeyId, Ticket, Time,
+    backend::{Claim, Held, JobRow, KeyState, Room, Settlement},
+};
+
+/// From the lease clock as last seen to the deadline for adding a key's job, in milliseconds.
+const ENQUEUE_WITHIN: i64 = 10_000;
+/// A key that has changed hands this often in one claim is as good as pending.
+const MAX_LOOKS: usize = 4;
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    #[serde(with = "text")]
+    ticket: i64,
+    fingerprint: String,
+    #[serde(skip_deserializing)]
+    expires: i64,
+    /// Until it is settled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    owner: Option<String>,
+    /// While it is provisional.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    enqueue: Option<Enqueue>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Enqueue {
+    pub job: JobId,
+    /// On the lease clock.
+    pub deadline: i64,
+}
+
+pub enum Taking {
+    Ours(Option<Enqueue>),
+    Held(Held),
+}
+
+/// What a sweep of one part found.
+pub struct Swept {
+    pub has_more: bool,
+    pub was_new: bool,
+}
+
+impl Redis {
+    pub(super) async fn claim_key(&self, claim: Claim, now: Time) -> Result<Option<Held>, Error> {
+        Ok(match self.take_key(claim, None, now).await? {
+            Taking::Ours(_) => None,
+            Taking::Held(held) => Some(held),
+        })
+    }
+
+    pub(super) async fn insert_keyed(
+        &self,
+        job: &JobRow,
+        (claim, result): (Claim, Bytes),
+        room: Room,
+        now: Time,
+    ) -> Result<Option<Held>, Error> {
+        let taking = self.take_key(claim, Some((self.enqueue_of(job.head.id), &result)), now).await;
+        let deadline = match taking.map_err(nothing_was_added)? {
+            Taking::Held(held) => return Ok(Some(held)),
+            Taking::Ours(None) => return Ok(None),
+            Taking::Ours(Some(enqueue)) => enqueue.deadline,
+        };
+        let added = self.insert_job(job, room, Some(deadline)).await;
+        if !matches!(added, Err(Error::Unsure(_))) {
+            // If this fails, the next call under the key comes to the same conclusion.
+            let _ = self.conclude(claim.key, claim.ticket.0, added.is_ok()).await;
+        }
+        added.map(|()| None)
+    }
+
+    pub(super) fn enqueue_of(&self, job: JobId) -> Enqueue {
+        Enqueue { job, deadline: self.standing.lock().lease_clock.saturating_add(ENQUEUE_WITHIN) }
+    }
+
+    pub(super) async fn take_key(
+        &self,
+        claim: Claim,
+        enqueue: Option<(Enqueue, &[u8])>,
+        now: Time,
+    ) -> Result<Taking, Error> {
+        let (enqueue, result) = enqueue.unzip();
+        let part = self.parts.of_key(claim.key.name);
+        let ours = Record {
+            ticket: claim.ticket.0,
+            fingerprint: hex::encode(claim.fingerprint),
+            expires: claim.expires.0,
+            owner: enqueue.is_none().then(|| self.owner.clone()),
+            enqueue,
+        };
+        let mut dead = Vec::new();
+        for _ in 0..MAX_LOOKS {
+            let allowance = self.parts.allowance(part, Room::NewWork);
+            let args = json!({
+                "id": id(claim.key), "record": ours, "now": now.0, "dead": dead,
+                "allowance": allowance,
+            });
+            let reply: Option<(String, Option<Bytes>)> =
+                part.run(script!("keys", "claim"), args, result.as_slice()).await?;
+            let (record, result) = reply.ok_or(Error::Failed("the claim was given up".into()))?;
+            let record: Record = serde_json::from_str(&record).map_err(|_| Error::Damaged)?;
+            if record.ticket == ours.ticket {
+                return Ok(Taking::Ours(record.enqueue));
+            }
+            let settled = result.map_or(KeyState::Unknown, KeyState::Kept);
+            let state = match (record.owner, record.enqueue) {
+                (Some(owner), _) => {
+                    dead = self.dead_among(vec![owner]).await?;
+                    dead.is_empty().then_some(KeyState::Pending)
+                }
+                (None, Some(enqueue)) => match self.was_added(enqueue).await? {
+                    None => Some(KeyState::Pending),
+                    Some(added) => {
+                        self.conclude(claim.key, record.ticket, added).await?;
+                        None
+                    }
+                },
+                (None, None) => Some(settled),
+            };
+            if let Some(state) = state {
+                let fingerprint = hex::FromHex::from_hex(record.fingerprint);
+                let fingerprint = fingerprint.map_err(|_| Error::Damaged)?;
+                return Ok(Taking::Held(Held { fingerprint, state }));
+            }
+        }
+        Ok(Taking::Held(Held { fingerprint: claim.fingerprint, state: KeyState::Pending }))
+    }
+
+    /// `None` while it still may be.
+    async fn was_added(&self, enqueue: Enqueue) -> Result<Option<bool>, Error> {
+        let args = json!({ "id": enqueue.job });
+        let (is_there, clock): (bool, i64) =
+            self.parts.jobs.run(script!("jobs", "was_added"), args, &[]).await?;
+        Ok((is_there || clock > enqueue.deadline).then_some(is_there))
+    }
+
+    async fn conclude(&self, key: KeyId, ticket: i64, added: bool) -> Result<(), Error> {
+        let args = json!({ "id": id(key), "ticket": ticket.to_string(), "added": added });
+        Ok(self.parts.of_key(key.name).run(script!("keys", "conclude"), args, &[]).await?)
+    }
+
+    pub(super) async fn settle_key(
+        &self,
+        key: KeyId,
+        ticket: Ticket,
+        how: &Settlement,
+    ) -> Result<(), Error> {
+        let (expires, result, room) = match how {
+            Settlement::Free => (None, None, Room::Outcome),
+            Settlement::Unknown { expires } => (Some(expires.0), None, Room::Outcome),
+            Settlement::Keep { result, expires, room } => {
+                (Some(expires.0), Some(&result[..]), *room)
+            }
+        };
+        let part = self.parts.of_key(key.name);
+        let args = json!({
+            "id": id(key), "ticket": ticket.0.to_string(), "expires": expires,
+            "allowance": self.parts.allowance(part, room),
+        });
+        Ok(part.run(script!("keys", "settle"), args, result.as_slice()).await?)
+    }
+
+    pub(super) async fn forget_keys(&self, name: Hash, scope: Option<Hash>) -> Result<u64, Error> {
+        let forget = |dead: Vec<String>| {
+            let args =
+                json!({ "name": hex::encode(name), "scope": scope.map(hex::encode), "dead": dead });
+            self.parts.of_key(name).run::<(u64, Vec<String>)>(script!("keys", "forget"), args, &[])
+        };
+        let (freed, owners) = forget(Vec::new()).await?;
+        let dead = self.dead_among(owners).await?;
+        Ok(freed + if dead.is_empty() { 0 } else { forget(dead).await?.0 })
+    }
+
+    pub(super) async fn sweep_keys(
+        &self,
+        part: usize,
+        limit: usize,
+        now: Time,
+    ) -> Result<Swept, Error> {
+        let sweep = |dead: Option<Vec<String>>| {
+            let args = json!({ "now": now.0, "limit": limit, "dead": dead });
+            let script = script!("keys", "sweep");
+            self.parts.keys[part].run::<(bool, bool, Vec<String>)>(script, args, &[])
+        };
+        let (has_more, was_new, owners) = sweep(None).await?;
+        if !owners.is_empty() {
+            sweep(Some(self.dead_among(owners).await?)).await?;
+        }
+        Ok(Swept { has_more, was_new })
+    }
+
+    async fn dead_among(&self, mut owners: Vec<String>) -> Result<Vec<String>, Error> {
+        owners.retain(|owner| *owner != self.owner);
+        if owners.is_empty() {
+            return Ok(owners);
+        }
+        let args = json!({ "owners": owners });
+        Ok(self.parts.jobs.run(script!("jobs", "dead_owners"), args, &[]).await?)
+    }
+}
+
+fn id(key: KeyId) -> String {
+    hex::encode(key.to_bytes())
+}
+
+/// A provisional key whose job never comes frees itself, so there is nothing to be unsure of.
+fn nothing_was_added(error: Error) -> Error {
+    match error {
+        Error::Unsure(cause) => Error::Failed(cause),
+        other => other,
+    }
+}

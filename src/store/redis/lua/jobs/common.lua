@@ -1,0 +1,111 @@
+-- Queued calls, dead letters and the leases of their owners.
+
+local QUEUED, SENDING, DONE, DEAD = 0, 1, 2, 3
+-- In milliseconds of the lease clock; see beat.lua.
+local LEASE = 15000
+
+local owners, endings = base .. 'owners', base .. 'endings'
+local upstreams, kinds, dead_counts = base .. 'upstreams', base .. 'kinds', base .. 'dead-counts'
+
+local function job_key(id) return base .. 'job:' .. id end
+local function due(upstream) return base .. 'due:' .. upstream end
+local function undelivered(upstream) return base .. 'undelivered:' .. upstream end
+local function held(owner) return base .. 'held:' .. owner end
+local function last_takes(owner) return base .. 'takes:' .. owner end
+local function letters(kind) return base .. 'letters:' .. kind end
+
+local function lease_clock()
+  return tonumber(call('HGET', meta, 'clock')) or 0
+end
+
+-- A job's `entry` is all that the scripts need to know of it.
+local function read(id)
+  local json = call('HGET', job_key(id), 'entry')
+  return json and cjson.decode(json)
+end
+
+local function is_undelivered(entry)
+  return entry and entry.state <= SENDING
+end
+
+local function leave_indexes(id, entry)
+  if entry.keep_until then call('ZREM', endings, id) end
+  if entry.state == QUEUED then
+    call('ZREM', due(entry.upstream), id)
+  elseif entry.state == SENDING then
+    call('SREM', held(entry.owner), id)
+  elseif entry.state == DEAD then
+    call('ZREM', letters(entry.kind), entry.position)
+    if call('EXISTS', letters(entry.kind)) == 0 then call('SREM', kinds, entry.kind) end
+    if call('HINCRBY', dead_counts, entry.upstream, -1) == 0 then
+      call('HDEL', dead_counts, entry.upstream)
+    end
+  end
+end
+
+local function enter_indexes(id, entry)
+  if entry.keep_until then call('ZADD', endings, entry.keep_until, id) end
+  if entry.state == QUEUED then
+    call('ZADD', due(entry.upstream), entry.at, id)
+  elseif entry.state == SENDING then
+    call('SADD', held(entry.owner), id)
+  elseif entry.state == DEAD then
+    call('ZADD', letters(entry.kind), 0, entry.position)
+    call('SADD', kinds, entry.kind)
+    call('HINCRBY', dead_counts, entry.upstream, 1)
+  end
+end
+
+local function size(entry)
+  return entry and OVERHEAD + entry.progress_size + entry.request_size or 0
+end
+
+-- Replaces entry `old` with `new`, either of which may be nil, and sets further fields of the job.
+local function change(id, old, new, ...)
+  if new then
+    call('HSET', job_key(id), 'entry', cjson.encode(new), ...)
+  else
+    call('UNLINK', job_key(id))
+  end
+  if not (old and new and old.state == SENDING and new.state == SENDING) then
+    if old then leave_indexes(id, old) end
+    if new then enter_indexes(id, new) end
+  end
+  if is_undelivered(new) and not (is_undelivered(old) and old.queued_at == new.queued_at) then
+    call('ZADD', undelivered(new.upstream), new.queued_at, id)
+    call('SADD', upstreams, new.upstream)
+  elseif is_undelivered(old) and not is_undelivered(new) then
+    call('ZREM', undelivered(old.upstream), id)
+    if call('EXISTS', undelivered(old.upstream)) == 0 then call('SREM', upstreams, old.upstream) end
+  end
+  account(size(new) - size(old))
+end
+
+-- Writes `args.entry` with the head, the progress and perhaps the request in ARGV[2] to ARGV[4].
+local function put(old)
+  local entry, head, progress, request = args.entry, ARGV[2], ARGV[3], ARGV[4]
+  entry.progress_size = #progress
+  entry.request_size = request and #request or old and old.request_size or 0
+  if entry.state == DONE then request, entry.request_size = nil, 0 end
+  if entry.state == SENDING then entry.owner = old.owner end
+  if size(entry) > size(old) and not fits(size(entry) - size(old)) then return FULL end
+  if old and not args.allowance then even_at_maxmemory() end
+
+  local fields = { 'head', head, 'progress', progress, request and 'request', request }
+  change(args.id, old, entry, unpack(fields, 1, request and 6 or 4))
+  if entry.state == DONE then call('HDEL', job_key(args.id), 'request') end
+  return true
+end
+
+local function hand_over(id, old, state, ticket, owner)
+  local new = {}
+  for name, value in pairs(old) do new[name] = value end
+  new.state, new.ticket, new.owner = state, ticket, owner
+  change(id, old, new)
+end
+
+local function row(id, with_request)
+  local fields = { 'entry', 'head', 'progress', with_request and 'request' or '' }
+  local values = call('HMGET', job_key(id), unpack(fields))
+  return values[1] and values
+end

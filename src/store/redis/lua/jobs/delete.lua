@@ -1,0 +1,11 @@
+-- Deletes those of the jobs that are dead, and counts them.
+
+local deleted = 0
+for _, id in ipairs(args.ids) do
+  local entry = read(id)
+  if entry and entry.state == DEAD then
+    change(id, entry, nil)
+    deleted = deleted + 1
+  end
+end
+return deleted

@@ -1,0 +1,3 @@
+-- Replies with one job, or nil.
+
+return row(args.id, args.with_request)

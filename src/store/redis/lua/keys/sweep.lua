@@ -1,0 +1,21 @@
+-- Deletes expired keys. Replies with whether there may be more, whether the part had never been
+-- swept, and the owners of expired claims, which stay for as long as those owners live.
+
+local LOOK_AGAIN_AFTER = 60000
+
+even_at_maxmemory()
+local ids = call('ZRANGEBYSCORE', expiries, '-inf', args.now, 'LIMIT', 0, args.limit)
+local owners = {}
+for _, id in ipairs(ids) do
+  local record = read(id)
+  if not record then
+    call('ZREM', expiries, id)
+  elseif not record.owner then
+    remove(id, record)
+  elseif args.dead then
+    call('ZADD', expiries, args.now + LOOK_AGAIN_AFTER, id)
+  else
+    table.insert(owners, record.owner)
+  end
+end
+return { #ids == args.limit, call('HSETNX', meta, 'swept', 1), owners }
