@@ -19,7 +19,7 @@ const TOKEN_VARIABLE: &str = "SEAWALL_ADMIN_TOKEN";
 #[derive(clap::Args)]
 #[command(next_help_heading = "Admin API")]
 pub struct AdminArgs {
-    /// seawall's admin port. A token is read from SEAWALL_ADMIN_TOKEN
+    /// seawall's admin port: a URL, HOST:PORT or PORT. A token is read from SEAWALL_ADMIN_TOKEN
     #[arg(long, global = true, value_name = "URL", default_value = "http://127.0.0.1:7411")]
     #[arg(env = "SEAWALL_ADMIN", hide_env_values = true)]
     admin: String,
@@ -35,9 +35,7 @@ pub struct Admin {
 
 impl AdminArgs {
     pub fn connect(&self) -> anyhow::Result<Admin> {
-        // `admin.listen` has no scheme, and gets copied here.
-        let scheme = if self.admin.contains("://") { "" } else { "http://" };
-        let mut client = Client::new(&format!("{scheme}{}", self.admin)).context("--admin")?;
+        let mut client = Client::new(&admin_url(&self.admin)).context("--admin")?;
         if let Some(token) = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty()) {
             client = client.with_bearer(&token).context(TOKEN_VARIABLE)?;
         }
@@ -109,6 +107,15 @@ impl Admin {
     }
 }
 
+/// Also takes what `admin.listen` does. In a URL, a port alone would be read as an IPv4 address.
+fn admin_url(given: &str) -> String {
+    match given.trim() {
+        url if url.contains("://") => url.into(),
+        port if port.parse::<u64>().is_ok() => format!("http://127.0.0.1:{port}"),
+        address => format!("http://{address}"),
+    }
+}
+
 pub fn runtime() -> std::io::Result<Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
@@ -143,6 +150,13 @@ pub fn upstream_path(upstream: &str, action: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_port_alone_is_on_loopback() {
+        for given in ["7411", " 7411\n", "127.0.0.1:7411", "http://127.0.0.1:7411"] {
+            assert_eq!(admin_url(given), "http://127.0.0.1:7411");
+        }
+    }
 
     #[test]
     fn escapes_what_a_terminal_would_obey_and_nothing_else() {

@@ -5,10 +5,13 @@ use std::{
     fs,
     io::{self, Write},
     num::NonZeroU32,
+    str::FromStr,
 };
 
 use anyhow::{Context, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indexmap::IndexMap;
+use strum::VariantArray;
 
 use super::client::{Admin, AdminArgs, plain, table};
 use crate::{
@@ -41,7 +44,10 @@ enum Command {
         filter: FilterArgs,
     },
     /// Show one, with its history and without its credentials
-    Show { id: JobId },
+    Show {
+        /// As `seawall dlq list` prints it
+        id: JobId,
+    },
     /// Queue dead letters again
     Replay {
         /// Also send those that may already have happened
@@ -62,6 +68,7 @@ enum Command {
 
 #[derive(clap::Args)]
 struct Which {
+    /// As `seawall dlq list` prints them. Or give filters, or --all
     #[arg(conflicts_with_all = ["all", "FilterArgs"])]
     ids: Vec<JobId>,
     /// Every dead letter
@@ -83,17 +90,20 @@ struct FilterArgs {
     /// Died before this
     #[arg(long, value_name = "TIME", value_parser = time)]
     until: Option<Time>,
+    /// Of this upstream
     #[arg(long)]
     upstream: Option<String>,
+    /// Of this route
     #[arg(long)]
     route: Option<String>,
-    /// transient, throttled, permanent, business or critical
-    #[arg(long)]
+    /// Whose last failure was of this class
+    #[arg(long, value_parser = one_of(Class::VARIANTS))]
     class: Option<Class>,
+    /// Whose last answer matched this rule
     #[arg(long)]
     rule: Option<String>,
-    /// refused, exhausted, expired or outcome_unknown
-    #[arg(long)]
+    /// That died for this reason
+    #[arg(long, value_parser = one_of(&REASONS))]
     reason: Option<Reason>,
 }
 
@@ -104,7 +114,8 @@ pub fn run(Args { command, admin: args }: &Args) -> anyhow::Result<()> {
             let filter = serde_urlencoded::to_string(Filter::from(filter))?;
             let paging =
                 serde_urlencoded::to_string(Paging { limit: Some(*limit), after: *after })?;
-            args.print(admin.get(&format!("/api/dlq?{paging}&{filter}"))?, describe_page)
+            let page = admin.get(&format!("/api/dlq?{paging}&{filter}"))?;
+            args.print(page, |page| describe_page(page, !filter.is_empty()))
         }
         Command::Show { id } => args.print(admin.get(&format!("/api/dlq/{id}"))?, describe_letter),
         Command::Replay { include_unknown, rate, header, which } => {
@@ -173,6 +184,18 @@ impl From<&FilterArgs> for Filter {
     }
 }
 
+const REASONS: [Reason; 4] =
+    [Reason::Refused, Reason::Exhausted, Reason::Expired, Reason::OutcomeUnknown];
+
+/// Has the help, the errors and the completions list the choices.
+fn one_of<T>(choices: &[T]) -> impl TypedValueParser<Value = T> + use<T>
+where
+    T: Copy + Into<&'static str> + FromStr<Err = strum::ParseError> + Send + Sync + 'static,
+{
+    let names = choices.iter().copied().map(Into::<&'static str>::into);
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<T>())
+}
+
 fn time(text: &str) -> Result<Time, &'static str> {
     let by_age = || Some(Time::now().minus(humantime::parse_duration(text).ok()?));
     let time = text.parse::<jiff::Timestamp>().ok().map(Time::from).or_else(by_age);
@@ -204,9 +227,9 @@ fn row(Summary { id, upstream, route, died_at, death, .. }: Summary) -> [String;
     [id.to_string(), format!("{died_at:.0}"), upstream, route, reason, class, rule]
 }
 
-fn describe_page(Page { letters, total, next }: Page) -> String {
+fn describe_page(Page { letters, total, next }: Page, is_filtered: bool) -> String {
     if letters.is_empty() {
-        return "No dead letters.\n".into();
+        return if is_filtered { "No dead letter matches.\n" } else { "No dead letters.\n" }.into();
     }
     let of_total = total.map(|total| format!("{} of {total}. ", letters.len())).unwrap_or_default();
     let more = next.map(|next| format!("\n{of_total}For more, add --after {next}\n"));

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::client::{AdminArgs, plain, table};
 use crate::{
     admin::status::{Facts, Health, Status, Throttle, UpstreamStatus},
+    policy::suggest,
     proxy::Switch,
     words::{counted, grouped, percent, span},
 };
@@ -25,8 +26,10 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     if let Some(name) = &args.upstream
         && let Some(upstreams) = status.get_mut("upstreams").and_then(Value::as_array_mut)
     {
+        let names = upstreams.iter().filter_map(|upstream| upstream["name"].as_str());
+        let advice = suggest(name, names);
         upstreams.retain(|upstream| upstream["name"] == *name);
-        ensure!(!upstreams.is_empty(), "no upstream is named {name}");
+        ensure!(!upstreams.is_empty(), "no upstream is named `{name}`; {}", plain(&advice));
     }
     args.admin.print(status, |status| describe(&status, args.upstream.is_some()))
 }
