@@ -23,6 +23,17 @@ impl Sources<'_> {
         self.defaults.into_iter().chain(bodies.flat_map(|keys| keys.layers()))
     }
 
+    /// The headers with a word such as `$KEY`, which was probably meant as a variable.
+    pub fn headers_with_bare_variables(&self) -> BTreeSet<&str> {
+        let is_bare = |word: &[u8]| {
+            matches!(word, [b'$', b'A'..=b'Z', rest @ ..]
+                if rest.iter().all(|b| matches!(b, b'A'..=b'Z' | b'0'..=b'9' | b'_')))
+        };
+        let headers = self.layers().flat_map(|layer| &layer.headers).flat_map(|it| it.map.iter());
+        let suspects = headers.filter(|(_, it)| it.as_bytes().split(|b| *b == b' ').any(is_bare));
+        suspects.map(|(name, _)| name.as_str()).collect()
+    }
+
     /// The keys of `defaults` that do not apply because the preset sets them.
     pub fn shadowed(&self) -> Vec<String> {
         let (Some(defaults), Some(preset)) = (self.defaults, self.preset) else {
@@ -109,7 +120,10 @@ pub fn failovers(policy: &Policy, upstreams: &[Sources], names: &[&str], reader:
             };
             let is_used = leads_to.get(name).is_some_and(|targets| targets.contains(other));
             if !names.contains(&other) && !reader.has_unreadable_files() {
-                let advice = suggest(other, names.iter().copied().filter(|known| *known != name));
+                let advice = match names {
+                    [_] => "add it under `upstreams`".into(),
+                    _ => suggest(other, names.iter().copied().filter(|known| *known != name)),
+                };
                 reader.report(fallback.node.mark, format!("no upstream has this name; {advice}"));
             } else if is_used && reaches(&leads_to, other, name) {
                 let message = format!(

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use super::{
     document::Document,
-    read::At,
+    read::{At, same_key},
     reader::{Author, Reader, Variables},
+    tree::Node,
     upstream::Sources,
     written::UpstreamKeys,
     *,
@@ -90,7 +91,23 @@ impl<'a> Inspection<'a> {
                 keys.join(", ").escape_debug()
             ))
         });
-        shadows.chain(self.absent_secrets()).collect()
+        let bare_variables = sources.iter().flat_map(|sources| {
+            sources.headers_with_bare_variables().into_iter().map(|header| {
+                let name = sources.name;
+                format!("{name}: the header {header} is sent with its `$`; a variable is ${{NAME}}")
+            })
+        });
+        let doubled_paths = sources.iter().filter_map(|sources| self.doubled_path(sources));
+        shadows.chain(bare_variables).chain(doubled_paths).chain(self.absent_secrets()).collect()
+    }
+
+    /// A note on a `url` that was copied from an SDK's settings, with the SDK's part of the path.
+    fn doubled_path(&self, sources: &Sources) -> Option<String> {
+        let (name, url) = (sources.name, sources.user.body.layer.url.as_ref()?);
+        let sdk_path = &self.policy.upstream(name)?.sdk_path;
+        (!sdk_path.is_empty() && url.base_path.ends_with(sdk_path.as_str())).then(|| {
+            format!("{name}: callers add {sdk_path} themselves, so take it off the end of `url`")
+        })
     }
 
     /// A note on the variables and files that were missing, if any were.
@@ -151,6 +168,21 @@ fn read(input: Input, reader: &mut Reader) -> Result<Option<Document>, Problem> 
             files.iter().filter_map(|file| reader.open(file)).collect()
         }
     };
-    roots.iter().for_each(|root| document.add_file(root, reader));
+    for root in &roots {
+        if looks_like_a_preset(root) {
+            let message = "this is one upstream's body, as in a preset. Name it in a policy, with \
+                           `upstreams: { NAME: { provider: ./presets/FILE } }`, and check that";
+            reader.report(root.mark, message);
+        } else {
+            document.add_file(root, reader);
+        }
+    }
     Ok(Some(document))
+}
+
+fn looks_like_a_preset(root: &Node) -> bool {
+    let has = |name: &str| {
+        root.entries().iter().any(|(key, _)| same_key(key.written().unwrap_or_default(), name))
+    };
+    !has("upstreams") && ["url", "routes", "examples"].into_iter().any(has)
 }

@@ -86,8 +86,10 @@ pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> S
         let name = name.to_lowercase();
         let within = name.len().min(unknown.len()) > 3
             && (unknown.contains(&name) || name.contains(&unknown));
+        // `base_url` for `url`, and `retries` for `retry`.
+        let akin = unknown.split(['_', '-']).any(|word| word.replace("ies", "y") == name);
         let edits = strsim::normalized_damerau_levenshtein(&unknown, &name);
-        if within { edits.max(0.6) } else { edits }
+        if within || akin { edits.max(0.6) } else { edits }
     };
     let best = known.iter().rev().map(|name| (likeness(name), name));
     match best.max_by(|a, b| a.0.total_cmp(&b.0)) {

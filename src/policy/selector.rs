@@ -80,7 +80,8 @@ impl FromStr for Selector {
                 return Err(format!("name the field, as in {kind}.NAME"));
             }
             (kind, _) => {
-                return Err(format!("its first word is unknown; {}", suggest(kind, KINDS)));
+                let advice = suggest(kind, KINDS);
+                return Err(format!("begin with its kind, as in json.error.code; {advice}"));
             }
         })
     }

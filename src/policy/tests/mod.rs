@@ -1,6 +1,7 @@
 mod errors;
 mod forms;
 mod layers;
+mod mistakes;
 mod properties;
 mod routing;
 mod shipped;
