@@ -190,8 +190,10 @@ impl Admission {
         };
         let rule = attempt.verdict.rule.as_deref();
         if throttled && rule.is_none_or(|rule| rule.pause == Pause::Scope) {
-            pacer
-                .update(|p| p.throttled(now, *sent, attempt.wait(), &allowances, &policy.throttle));
+            // A mere reset is among the allowances, where the pacer weighs it for itself.
+            let is_left_to_pacer = attempt.verdict.wait_is_refill && !allowances.is_empty();
+            let asked = attempt.wait().filter(|_| !is_left_to_pacer);
+            pacer.update(|pacer| pacer.throttled(now, *sent, asked, &allowances, &policy.throttle));
             pacer.turn_away_hopeless(now);
             return;
         }
