@@ -10,7 +10,8 @@ import yaml
 
 from harness import ROOT, seawall_binary
 
-PACKAGE = tomllib.loads((ROOT / "Cargo.toml").read_text())["package"]
+MANIFEST = tomllib.loads((ROOT / "Cargo.toml").read_text())
+PACKAGE = MANIFEST["package"]
 
 
 def test_the_workflow_passes_actionlint():
@@ -30,7 +31,7 @@ def test_the_images_default_policy_passes_check():
     subprocess.run([seawall_binary(), "check", ROOT / "examples/compose/policy"], check=True)
 
 
-def test_the_crate_and_the_images_context_hold_all_that_the_build_embeds():
+def test_the_crate_and_the_images_context_hold_all_that_the_build_reads():
     embedding = re.compile(r'include_(?:str|bytes)!\(\s*(?:concat!\(\s*)?"([^"]+)"')
     needed = {
         (source.parent / path).resolve().relative_to(ROOT).parts[0]
@@ -39,6 +40,8 @@ def test_the_crate_and_the_images_context_hold_all_that_the_build_embeds():
         for path in embedding.findall(source.read_text())
     }
     assert "policies" in needed
+    # Cargo refuses a manifest that names a target whose source is missing.
+    needed |= {f"benches/{bench['name']}" for bench in MANIFEST.get("bench", [])}
     assert {f"/{name}" for name in needed} <= set(PACKAGE["include"])
     assert {f"!{name}" for name in needed} <= set((ROOT / ".dockerignore").read_text().split())
 
