@@ -24,12 +24,12 @@ pub(super) fn in_body<'a>(headers: &HeaderMap, body: &'a [u8], name: &str, visit
 pub(super) fn in_pairs<'a>(text: &'a [u8], name: &str, visit: Visit<'_, 'a>) {
     let mut start = 0;
     for end in memchr::memchr_iter(b'&', text).chain([text.len()]) {
-        let mut halves = text[start..end].splitn(2, |&byte| byte == b'=');
+        let pair = &text[start..end];
         start = end + 1;
         // An escaped byte takes three, so a longer key cannot be this name.
-        let key = halves.next().filter(|key| key.len() <= 3 * name.len());
-        if key.is_some_and(|key| *unescaped(key) == *name.as_bytes()) {
-            visit(unescaped(halves.next().unwrap_or_default()));
+        let length = pair.iter().take(3 * name.len() + 1).take_while(|&&byte| byte != b'=').count();
+        if *unescaped(&pair[..length]) == *name.as_bytes() {
+            visit(unescaped(pair.get(length + 1..).unwrap_or_default()));
         }
     }
 }
