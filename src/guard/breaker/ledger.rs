@@ -34,6 +34,8 @@ pub struct Ledger {
     front: u64,
     /// Failed calls in a row just before `front`.
     failed_before: u32,
+    /// The last-sent call that succeeded. Failures sent before it are old news.
+    last_success: Option<u64>,
     pub open_calls: u32,
 }
 
@@ -52,12 +54,19 @@ impl Ledger {
         if outcome != Outcome::Failing {
             self.open_calls -= 1;
         }
+        if outcome == Outcome::Success {
+            self.last_success = self.last_success.max(Some(call));
+        }
         let Some(at) = call.checked_sub(self.front).map(|at| at as usize) else {
             return Run::default();
         };
         self.marks[at] = Some(outcome);
         let is_failure = matches!(outcome, Outcome::Failing | Outcome::Failed);
-        let run = if is_failure { self.run_around(at) } else { Run::default() };
+        let run = if is_failure && Some(call) > self.last_success {
+            self.run_around(at)
+        } else {
+            Run::default()
+        };
         while !matches!(self.marks.front(), None | Some(None | Some(Outcome::Failing))) {
             self.drop_front();
         }
@@ -87,8 +96,7 @@ impl Ledger {
                 Some(Outcome::Failing) => run.failing += 1,
                 Some(Outcome::Failed) => run.failed += 1,
                 Some(Outcome::Neutral) => {}
-                Some(Outcome::Success) => return Run::default(),
-                None => break,
+                Some(Outcome::Success) | None => break,
             }
         }
         run
