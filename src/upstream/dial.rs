@@ -49,6 +49,7 @@ pub trait Dial: Send + Sync {
 
 pub struct Network {
     target: Target,
+    resolver: Resolver,
     tcp: HttpConnector<Resolver>,
     tls: OnceLock<rustls::ClientConfig>,
     own_ports: Arc<[SocketAddr]>,
@@ -57,7 +58,8 @@ pub struct Network {
 impl Network {
     /// `own_ports` are seawall's listeners, which no call may loop back into.
     pub fn new(target: Target, own_ports: Arc<[SocketAddr]>) -> Self {
-        let mut tcp = HttpConnector::new_with_resolver(Resolver::default());
+        let resolver = Resolver::default();
+        let mut tcp = HttpConnector::new_with_resolver(resolver.clone());
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_keepalive(Some(KEEPALIVE_AFTER));
@@ -65,7 +67,7 @@ impl Network {
         tcp.set_keepalive_retries(Some(3));
         #[cfg(target_os = "linux")]
         tcp.set_tcp_user_timeout(Some(2 * KEEPALIVE_AFTER));
-        Self { target, tcp, tls: OnceLock::new(), own_ports }
+        Self { target, resolver, tcp, tls: OnceLock::new(), own_ports }
     }
 
     async fn connect(&self) -> Result<TcpStream, BoxError> {
@@ -127,7 +129,9 @@ impl Network {
 #[async_trait]
 impl Dial for Network {
     async fn dial(&self, protocols: Protocols) -> Result<Dialed, BoxError> {
+        let trial = self.resolver.begin_trial();
         let stream = self.connect().await?;
+        trial.succeeded();
         self.refuse_loop(&stream)?;
         let stream = Socket::new(stream);
         if !self.target.https {

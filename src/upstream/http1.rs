@@ -72,7 +72,11 @@ impl<F: Future<Output = Answered>> Future for Sending<F> {
 impl Http1 {
     pub async fn handshake(io: Box<dyn Io>, pool: Weak<Pool>) -> hyper::Result<Box<Self>> {
         let mut builder = http1::Builder::new();
-        builder.max_buf_size(BUFFER);
+        // A proxy mends these two and passes the answer on (RFC 9112, sections 5.1 and 5.2).
+        builder
+            .allow_spaces_after_header_name_in_responses(true)
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .max_buf_size(BUFFER);
         let (sender, connection) = builder.handshake(TokioIo::new(io)).await?;
         let now = Instant::now();
         Ok(Box::new(Self {

@@ -25,6 +25,8 @@ const PING_AFTER: Duration = Duration::from_secs(15);
 const STREAM_WINDOW: u32 = 256 << 10;
 /// So wide that callers who read slowly cannot stall the other streams.
 const CONNECTION_WINDOW: u32 = 1 << 30;
+/// As over HTTP/1.1. hyper's own bound is 16 KiB.
+const LARGEST_HEAD: u32 = 128 << 10;
 const SETTINGS_POLL: Duration = Duration::from_millis(2);
 
 type Dispatcher = http2::Connection<TokioIo<Box<dyn Io>>, RequestBody, TokioExecutor>;
@@ -53,6 +55,7 @@ impl Http2 {
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .initial_max_send_streams(0)
+            .max_header_list_size(LARGEST_HEAD)
             .handshake(TokioIo::new(io))
             .await?;
         let dispatcher = Arc::new(Mutex::new(dispatcher));

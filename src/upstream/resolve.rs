@@ -3,11 +3,17 @@
 //! A look-up holds a thread until the system gives up on it, whatever our timeouts say. Sharing
 //! one between all who ask means that a dead name costs one thread. Nothing is cached, so a name
 //! that moves is followed by the next connection.
+//!
+//! The connector tries a name's addresses in order, and a silent one takes all of its time. So
+//! after a connection fails to open, the next starts one address further on.
 
 use std::{
     io,
     net::{SocketAddr, ToSocketAddrs},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     task::{Context, Poll},
 };
 
@@ -24,6 +30,43 @@ type LookUp = Shared<BoxFuture<'static, Result<Addresses, Arc<io::Error>>>>;
 #[derive(Clone, Default)]
 pub struct Resolver {
     running: Arc<Mutex<Option<LookUp>>>,
+    passed_over: Arc<AtomicUsize>,
+}
+
+/// A connection that is being opened. Dropped before it is open, it passes over the first address.
+pub struct Trial<'r> {
+    passed_over: &'r AtomicUsize,
+    at_start: Option<usize>,
+}
+
+impl Resolver {
+    pub fn begin_trial(&self) -> Trial<'_> {
+        Trial { passed_over: &self.passed_over, at_start: Some(self.passed_over.load(Relaxed)) }
+    }
+}
+
+impl Trial<'_> {
+    pub fn succeeded(mut self) {
+        self.at_start = None;
+    }
+}
+
+impl Drop for Trial<'_> {
+    fn drop(&mut self) {
+        // All who failed at the same address move on by one together.
+        if let Some(count) = self.at_start {
+            self.passed_over.fetch_max(count + 1, Relaxed);
+        }
+    }
+}
+
+/// The first address's family stays first: the connector races the other against it anyway.
+fn rotated(found: Addresses, passed_over: usize) -> Addresses {
+    let mut addresses = Vec::from_iter(found);
+    if let Some(family) = addresses.chunk_by_mut(|a, b| a.is_ipv4() == b.is_ipv4()).next() {
+        family.rotate_left(passed_over % family.len());
+    }
+    addresses.into_iter()
 }
 
 impl tower::Service<Name> for Resolver {
@@ -36,15 +79,36 @@ impl tower::Service<Name> for Resolver {
     }
 
     fn call(&mut self, name: Name) -> LookUp {
-        let running = Arc::clone(&self.running);
+        let Self { running, passed_over } = self.clone();
         let start = || {
             let look_up = tokio::task::spawn_blocking(move || {
                 let found = (name.as_str(), 0).to_socket_addrs();
                 running.lock().take();
-                found
+                found.map(|found| rotated(found, passed_over.load(Relaxed)))
             });
             async { look_up.await? }.map_err(Arc::new).boxed().shared()
         };
         self.running.lock().get_or_insert_with(start).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn connections_that_fail_together_pass_over_one_address() {
+        let resolver = Resolver::default();
+        let ports = || {
+            let found = ["127.0.0.1:1", "127.0.0.1:2", "[::1]:3"].map(|it| it.parse().unwrap());
+            let order = rotated(Vec::from(found).into_iter(), resolver.passed_over.load(Relaxed));
+            Vec::from_iter(order.map(|address| address.port()))
+        };
+        resolver.begin_trial().succeeded();
+        assert_eq!(ports(), [1, 2, 3]);
+        drop([resolver.begin_trial(), resolver.begin_trial()]);
+        assert_eq!(ports(), [2, 1, 3]);
+        drop(resolver.begin_trial());
+        assert_eq!(ports(), [1, 2, 3]);
     }
 }
