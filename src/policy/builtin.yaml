@@ -35,7 +35,13 @@ defaults:
     - header.cookie
     - header.x-auth-token
     - header.x-access-token
+    - header.apikey
+    - header.x-api-token
+    - header.private-token
+    - header.x-goog-api-key
+    - header.ocp-apim-subscription-key
     - query.api_key
+    - query.apikey
     - query.key
     - query.access_token
   code_from: [json.error.code, json.code]

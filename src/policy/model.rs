@@ -5,6 +5,7 @@ use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Du
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, Method, StatusCode,
+    header::SET_COOKIE,
     uri::{Authority, PathAndQuery},
 };
 
@@ -273,12 +274,14 @@ pub struct Canned {
 }
 
 impl Canned {
-    /// A copy to keep. What hyper hands over points into a connection's whole read buffer.
+    /// A copy to give to later callers, so without the cookies that were set for this one.
+    /// What hyper hands over points into a connection's whole read buffer.
     pub fn copy_of(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
         let copy = |(name, value): (&HeaderName, &http::HeaderValue)| {
             Some((name.clone(), value.as_bytes().try_into().ok()?))
         };
-        let headers = headers.iter().filter_map(copy).collect();
+        let headers =
+            headers.iter().filter(|(name, _)| *name != SET_COOKIE).filter_map(copy).collect();
         Self { status, headers, body: Bytes::copy_from_slice(body) }
     }
 

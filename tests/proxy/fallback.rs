@@ -269,7 +269,7 @@ async fn a_models_name_cannot_steer_the_failover_path() {
 async fn a_query_that_may_hold_a_credential_neither_crosses_nor_is_altered() {
     let first = Upstream::down();
     let (seawall, spare) = with_spare(&first, "breaker: off").await;
-    for name in ["apikey", "client_secret", "authToken", "page_token"] {
+    for name in ["appkey", "client_secret", "authToken", "page_token"] {
         assert_eq!(seawall.get(&format!("/api/x?{name}=1")).await.status, 502, "{name}");
     }
     seawall.get("/api/x?keyword=1&author=2&max_tokens=3").await;

@@ -137,3 +137,12 @@ async fn an_empty_balance_stops_reaching_the_provider() {
     }
     assert_eq!(upstream.count(), 3);
 }
+
+#[tokio::test]
+async fn one_callers_new_cookie_is_not_given_to_the_next() {
+    let upstream = Upstream::always(status(422).header("set-cookie", "session=first"));
+    let seawall = Seawall::before(&upstream, &rule("{ for: 1h }")).await;
+    assert_eq!(seawall.post("/api/x").await.header("set-cookie"), Some("session=first"));
+    let next = seawall.post("/api/x").await;
+    assert_eq!((next.source(), next.header("set-cookie")), (Some("memory"), None));
+}

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, StatusCode,
-    header::{ACCEPT_ENCODING, AGE, CACHE_CONTROL, SET_COOKIE, VARY},
+    header::{ACCEPT_ENCODING, AGE, CACHE_CONTROL, VARY},
 };
 use quick_cache::{Weighter, sync::Cache};
 use tokio::time::Instant;
@@ -80,8 +80,7 @@ impl LastGood {
         };
 
         let values = values(&call.headers, &varies_by);
-        let mut head = Canned::copy_of(answer.status(), answer.headers(), &[]);
-        head.headers.remove(SET_COOKIE);
+        let head = Canned::copy_of(answer.status(), answer.headers(), &[]);
         let this = Arc::clone(self);
         let keep = move |body: Bytes| {
             let answer = Canned { body, ..head };
