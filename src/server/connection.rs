@@ -123,7 +123,7 @@ fn fit_to_connection(
     if wants_no_body && version == Version::HTTP_2 {
         *response.body_mut() = Body::default();
     }
-    let holds_provider = matches!(response.body(), Body::Flowing(_));
+    let holds_provider = !matches!(response.body(), Body::Whole(_));
     let patience = (holds_provider && version == Version::HTTP_2)
         .then(|| proxy.snapshot().policy.limits.slow_caller);
     response.map(|body| match patience {

@@ -161,9 +161,11 @@ impl Socket {
         let response = crate::proxy::refusal_response(None, &mut HeaderMap::new(), refusal);
         let body = response.body().in_hand();
         let (status, length) = (response.status(), body.len());
-        let head = format!(
-            "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n"
-        );
+        let mut head = format!("HTTP/1.1 {status}\r\n");
+        for (name, value) in response.headers() {
+            head += &format!("{name}: {}\r\n", value.to_str().unwrap_or_default());
+        }
+        head += &format!("connection: close\r\ncontent-length: {length}\r\n\r\n");
         let _ =
             self.stream.try_write_vectored(&[IoSlice::new(head.as_bytes()), IoSlice::new(body)]);
     }

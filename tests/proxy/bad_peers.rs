@@ -239,6 +239,18 @@ async fn an_http2_caller_that_grants_no_window_is_dropped_too() {
 }
 
 #[tokio::test]
+async fn a_keyed_write_is_settled_though_its_http2_caller_grants_no_window() {
+    let upstream = Upstream::always(chunked(200).then(chunk(noise(4 * MIB))).then(end()));
+    let seawall = Policy::api(&upstream, "dedupe: {}").set(IMPATIENT).start().await;
+    let mut wire = bare_http2(&seawall).await;
+    let post = b"\x83\x86\x04\x06/api/x\x01\x09localhost";
+    let flags = Frame::END_HEADERS | Frame::END_STREAM;
+    wire.write(Frame::encode(Frame::HEADERS, flags, 1, post)).await.unwrap();
+    upstream.has_seen(1).await;
+    assert_eq!(seawall.post("/api/x").await.source(), Some("replay"));
+}
+
+#[tokio::test]
 async fn it_recovers_from_running_out_of_descriptors() {
     let upstream = Upstream::always(ok(""));
     let policy = Policy::api(&upstream, "{ retry: off, breaker: { failures: 1, open_for: 1h } }");
@@ -268,4 +280,16 @@ async fn an_attempt_that_times_out_waiting_for_an_upload_blames_no_upstream() {
 
     seawall.metric_reaches("seawall_attempts_total", 1).await;
     assert_eq!(seawall.breaker().await, "closed");
+}
+
+#[tokio::test]
+async fn the_refusal_of_a_stalled_head_has_the_usual_headers() {
+    let upstream = Upstream::always(ok(""));
+    let seawall = impatient(&upstream).await;
+    let mut wire = Wire::connect(seawall.address).await;
+    wire.write("GET /api/x HTTP/1.1\r\n").await.unwrap();
+    let answer = wire.answer("GET").await.unwrap();
+    answer.assert_error(408, "slow_caller");
+    assert_eq!((answer.class(), answer.attempts()), ("permanent", 0));
+    assert!(answer.header("x-correlation-id").is_some());
 }
