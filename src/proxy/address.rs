@@ -22,6 +22,8 @@ pub struct Address<'s> {
     pub upstream: &'s LiveUpstream,
     pub host: Option<Authority>,
     pub target: PathAndQuery,
+    /// No path followed the prefix.
+    pub is_bare: bool,
 }
 
 pub fn resolve<'s>(snapshot: &'s Snapshot, port: &Port, uri: &Uri) -> Result<Address<'s>, Refusal> {
@@ -47,9 +49,10 @@ pub fn resolve<'s>(snapshot: &'s Snapshot, port: &Port, uri: &Uri) -> Result<Add
         },
         (Some(_), None) => return Err(unknown(snapshot)),
     };
-    let target = if rest.starts_with('/') { rest.parse() } else { format!("/{rest}").parse() };
+    let is_bare = !rest.starts_with('/');
+    let target = if is_bare { format!("/{rest}").parse() } else { rest.parse() };
     let target = target.map_err(|_| Code::BadRequest.because("The path is not a valid one."))?;
-    Ok(Address { upstream, host, target })
+    Ok(Address { upstream, host, target, is_bare })
 }
 
 /// Servers differ in what they take for `..`, so every spelling is refused.

@@ -22,6 +22,9 @@ use crate::{
     upstream::{Pool, RequestBody},
 };
 
+/// The most that `http::Uri` holds.
+const LONGEST_TARGET: usize = u16::MAX as usize - 1;
+
 pub struct Call {
     pub route: Arc<LiveRoute>,
     /// The one of the upstream's `hosts` that the caller named, if any.
@@ -29,6 +32,8 @@ pub struct Call {
     pub method: Method,
     /// The path and query, without the prefix that named the upstream.
     pub target: PathAndQuery,
+    /// No path followed the prefix, so the call is for the base path itself, as a webhook's is.
+    pub(super) is_bare: bool,
     /// What goes to the provider, but for the policy's `headers`.
     pub headers: HeaderMap,
     pub payload: Payload,
@@ -87,6 +92,7 @@ impl Call {
             host,
             method,
             target,
+            is_bare: false,
             headers,
             payload,
             id,
@@ -121,7 +127,8 @@ impl Call {
     pub fn identity(&self, view: &RequestView) -> Digest {
         let target = self.pool.target();
         let (upstream, address) = (&*self.route.upstream.name, target.authority.as_str());
-        let parts = [upstream, address, &target.base_path, self.host_name(), self.method.as_str()];
+        let (base, slash) = (&target.base_path, if self.is_bare { "" } else { "/" });
+        let parts = [upstream, address, base, slash, self.host_name(), self.method.as_str()];
         Digest::of(parts.map(str::as_bytes)).and(&view.credential().0.to_le_bytes())
     }
 
@@ -138,6 +145,16 @@ impl Call {
 
     pub(super) fn host_name(&self) -> &str {
         self.host.as_ref().map_or("", Authority::as_str)
+    }
+
+    /// What followed the prefix, as the caller wrote it.
+    pub(super) fn rest(&self) -> &str {
+        &self.target.as_str()[usize::from(self.is_bare)..]
+    }
+
+    /// Whether the base path and the call's own make a URI together. If not, it must not be sent.
+    pub(super) fn fits_base_path(&self) -> bool {
+        self.pool.target().base_path.len() + self.target.as_str().len() <= LONGEST_TARGET
     }
 
     fn time_allowed(&self) -> Duration {
@@ -185,7 +202,7 @@ impl Call {
         let mut request = Request::new(self.payload.body());
         *request.method_mut() = self.method.clone();
         let base = &self.pool.target().base_path;
-        let joined = (!base.is_empty()).then(|| format!("{base}{}", self.target).try_into().ok());
+        let joined = (!base.is_empty()).then(|| [base, self.rest()].concat().try_into().ok());
         *request.uri_mut() = joined.flatten().unwrap_or_else(|| self.target.clone().into());
 
         let headers = request.headers_mut();
@@ -193,7 +210,7 @@ impl Call {
         for (name, value) in self.route.policy.headers.iter() {
             headers.insert(name, value.clone());
         }
-        self.payload.frame(headers);
+        self.payload.frame(&self.method, headers);
         if let Some(trace) = &self.trace {
             trace.propagate(headers);
         }

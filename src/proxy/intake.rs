@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use http::{
-    HeaderMap, HeaderValue, Request, Response, Version,
+    HeaderMap, HeaderValue, Method, Request, Response, Version,
     header::{EXPECT, HOST, LOCATION, TE, TRANSFER_ENCODING, UPGRADE},
     request::Parts,
 };
@@ -137,6 +137,7 @@ fn accept(
     let route = proxy.route(address.upstream, &head.method, address.target.path());
     let wishes = no_room
         .map_or_else(|| address::check_stays_inside(address.target.path()), Err)
+        .and_then(|()| check_method(&head.method, &route))
         .and_then(|()| Wishes::read(head, policy.limits.head));
     let wishes = match wishes {
         Ok(wishes) => wishes,
@@ -161,8 +162,19 @@ fn accept(
     let call = Call::new(proxy, route, address.host, method, address.target, headers, empty);
     let mut call = Box::new(call);
     (call.priority, call.timeout) = (wishes.priority, wishes.timeout);
-    (call.user, call.upgrade) = (user, upgrade);
+    (call.user, call.upgrade, call.is_bare) = (user, upgrade, address.is_bare);
     Ok(call)
+}
+
+fn check_method(method: &Method, route: &LiveRoute) -> Result<(), Refusal> {
+    let why = match *method {
+        Method::CONNECT => "seawall opens no tunnels. Set it as the SDK's base URL instead.",
+        Method::TRACE if !route.policy.headers.is_empty() => {
+            "TRACE is refused here: its answer would show the headers that the policy adds."
+        }
+        _ => return Ok(()),
+    };
+    Err(Code::BadRequest.because(why))
 }
 
 /// What a request's headers ask of seawall itself.

@@ -100,6 +100,12 @@ impl Outcome {
     pub fn status(&self) -> StatusCode {
         self.result.as_ref().map_or_else(|refusal| refusal.code.status(), Response::status)
     }
+
+    /// The provider did not act, and asks for the same call at another address. A 302 or 303 is
+    /// also how a server says where the result is.
+    pub fn is_sent_elsewhere(&self) -> bool {
+        self.rule.is_none() && matches!(self.status().as_u16(), 301 | 307 | 308)
+    }
 }
 
 impl From<Refusal> for Outcome {

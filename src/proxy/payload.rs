@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderValue,
+    HeaderMap, HeaderValue, Method,
     header::{CONTENT_LENGTH, TRANSFER_ENCODING},
 };
 use http_body::{Body, Frame};
@@ -148,10 +148,17 @@ impl Payload {
         }
     }
 
-    /// Without this, hyper would send a GET of unknown length with no body at all.
-    pub(super) fn frame(&self, headers: &mut HeaderMap) {
-        if self.bytes().is_none() && !headers.contains_key(CONTENT_LENGTH) {
-            headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    /// Without this, hyper would send a GET of unknown length with no body at all, and an empty
+    /// POST with no length, which some servers refuse with 411.
+    pub(super) fn frame(&self, method: &Method, headers: &mut HeaderMap) {
+        let takes_body = || matches!(*method, Method::POST | Method::PUT | Method::PATCH);
+        let (name, value) = match self.bytes() {
+            None => (TRANSFER_ENCODING, "chunked"),
+            Some(bytes) if bytes.is_empty() && takes_body() => (CONTENT_LENGTH, "0"),
+            Some(_) => return,
+        };
+        if !headers.contains_key(CONTENT_LENGTH) {
+            headers.insert(name, HeaderValue::from_static(value));
         }
     }
 

@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-use super::{Call, Outcome, Proxy, attempt, fallback, remembered};
+use super::{Call, Code, Outcome, Proxy, attempt, fallback, remembered, report};
 
 pub async fn run(proxy: &Arc<Proxy>, call: &Call) -> Outcome {
     let outcome = deliver(proxy, call).await;
@@ -21,6 +21,10 @@ pub async fn run(proxy: &Arc<Proxy>, call: &Call) -> Outcome {
 
 /// The call's own upstream's answer, with no fallback.
 pub async fn deliver(proxy: &Proxy, call: &Call) -> Outcome {
+    if !call.fits_base_path() {
+        let message = "With the upstream's base path, the path and query are over 64 KiB.";
+        return report::refused(call, Code::HeadTooLarge.because(message));
+    }
     if let Some(refusal) = remembered::recall(proxy, call) {
         return refusal;
     }

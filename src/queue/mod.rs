@@ -50,6 +50,8 @@ pub trait Courier: Send + Sync {
 }
 
 pub struct Queue {
+    /// What was queued earlier may have been queued under another policy.
+    pub started: Time,
     store: store::Handle,
     /// What wakes each upstream's lane.
     lanes: Mutex<HashMap<String, Arc<Notify>>>,
@@ -71,7 +73,7 @@ pub struct Census {
 impl Queue {
     pub fn new(store: store::Handle) -> Self {
         let (lanes, changed, census, stop, tasks) = Default::default();
-        Self { store, lanes, changed, census, stop, tasks }
+        Self { started: Time::now(), store, lanes, changed, census, stop, tasks }
     }
 
     pub fn census(&self) -> Census {
@@ -168,8 +170,9 @@ impl Routed {
     }
 
     pub fn of(upstream: &Upstream, request: &Request) -> Option<Self> {
+        let target = format!("{}{}", if request.is_bare() { "/" } else { "" }, request.target);
         let (method, target): (Method, PathAndQuery) =
-            (request.method.parse().ok()?, request.target.parse().ok()?);
+            (request.method.parse().ok()?, target.parse().ok()?);
         let route = upstream.routes.get(upstream.route_index(&method, target.path()))?.clone();
         Some(Self { route, method, target })
     }

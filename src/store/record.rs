@@ -51,6 +51,8 @@ pub struct Progress {
     /// A keyed hash of the credential that may read the job's state.
     pub caller: Hash,
     pub correlation_id: String,
+    /// In the default store, the upstream's host and port when the call was accepted.
+    pub address: Option<String>,
     pub expires: Time,
     /// Rounds since it was accepted or last replayed.
     pub rounds: u32,
@@ -79,6 +81,13 @@ pub struct Round {
     /// seawall's own error code, if it did not.
     pub error: Option<String>,
     pub unknown: bool,
+}
+
+impl Request {
+    /// No path followed the upstream's prefix.
+    pub fn is_bare(&self) -> bool {
+        !self.target.starts_with('/')
+    }
 }
 
 impl Answer {

@@ -70,6 +70,7 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
         },
         ticket: Ticket(number.into()),
         progress: Progress {
+            address: None,
             caller: [2; 16],
             correlation_id: MARKER.into(),
             expires: NOW,

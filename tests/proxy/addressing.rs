@@ -191,3 +191,36 @@ async fn a_redirect_is_passed_on_and_leads_back_through_seawall() {
     }
     assert_eq!((upstream.count(), outsider.connections()), (7, 0));
 }
+
+#[tokio::test]
+async fn a_path_too_long_to_join_to_the_base_path_is_not_sent_without_it() {
+    let upstream = Upstream::always(ok(""));
+    let url = format!("url: {}/{}", upstream.url(), "base".repeat(100));
+    let seawall = Seawall::before(&upstream, &url).await;
+    let answer = seawall.get(&format!("/api/secret?{}", "x".repeat(65_300))).await;
+    answer.assert_error(431, "head_too_large");
+    assert_eq!(upstream.connections(), 0);
+}
+
+#[tokio::test]
+async fn the_prefix_alone_names_the_url_itself() {
+    let upstream = Upstream::always(ok(""));
+    let settings = format!("{{ url: {}/hook, queue: {{}} }}", upstream.url());
+    let seawall = Seawall::before(&upstream, &settings).await;
+    for target in ["/api", "/api?x=1", "/api/"] {
+        seawall.post(target).await;
+    }
+    crate::queue::enqueue(seawall.post("/api")).await;
+    upstream.has_seen(4).await;
+    assert_eq!(upstream.targets(), ["/hook", "/hook?x=1", "/hook/", "/hook"]);
+}
+
+#[tokio::test]
+async fn no_method_opens_a_tunnel_or_echoes_the_policys_headers() {
+    let upstream = Upstream::always(ok(""));
+    let seawall = Seawall::before(&upstream, "headers: { x-api-key: secret }").await;
+    for method in ["CONNECT", "TRACE"] {
+        seawall.call(method, "/api/x").await.assert_error(400, "bad_request");
+    }
+    assert_eq!(upstream.connections(), 0);
+}

@@ -221,3 +221,25 @@ async fn a_callers_fair_timeout_still_counts() {
     seawall.get("/api/hang").header("seawall-timeout", "500ms").await;
     assert_eq!(seawall.breaker().await, "open");
 }
+
+#[tokio::test]
+async fn time_spent_in_line_is_not_held_against_the_upstream() {
+    let upstream = Upstream::in_turn([events().then(chunk("data: 1\n\n")).then(hold()), hold()]);
+    let settings = "{ concurrency: { max: 1 }, timeout: { total: 2s }, breaker: { failures: 1 } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    let stream = seawall.get("/api/stream").open().await;
+    let late = seawall.line_up(seawall.get("/api/late")).await;
+    sleep(ms(1400)).await;
+    drop(stream);
+    assert!(late.await.status >= 503);
+    assert_eq!(seawall.breaker().await, "closed");
+}
+
+#[tokio::test]
+async fn a_last_attempt_with_no_time_does_not_excuse_the_earlier_ones() {
+    let upstream = obedient();
+    let settings = "{ timeout: { attempt: 1s, total: 1300ms }, breaker: { failures: 1 } }";
+    let seawall = Seawall::before(&upstream, settings).await;
+    seawall.get("/api/hang").await;
+    assert_eq!(seawall.breaker().await, "open");
+}

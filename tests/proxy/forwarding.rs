@@ -214,3 +214,31 @@ async fn trailers_pass_even_after_an_empty_body() {
     let answer = Seawall::before(&upstream, "").await.get("/api/x").header("te", "trailers").await;
     assert_eq!(only(&answer.trailers, "x-status"), Some("5"));
 }
+
+#[tokio::test]
+async fn an_empty_write_states_its_length_however_it_came() {
+    let upstream = Upstream::always(ok(""));
+    let seawall = Seawall::before(&upstream, "").await;
+    seawall.post("/api/x").chunked().await;
+    assert_eq!(upstream.last().header("content-length"), Some("0"));
+    seawall.get("/api/x").await;
+    assert_eq!(upstream.last().header("content-length"), None);
+}
+
+#[tokio::test]
+async fn an_answer_with_old_fashioned_headers_is_mended() {
+    let head = "HTTP/1.1 201 Created\r\nx-a : 1\r\nx-b: 2\r\n 3\r\ncontent-length: 0\r\n\r\n";
+    let upstream = Upstream::always(raw(head));
+    let seawall = Seawall::before(&upstream, "").await;
+    let answer = seawall.post("/api/x").await;
+    assert_eq!(answer.status, 201);
+    assert_eq!((answer.header("x-a"), answer.header("x-b")), (Some("1"), Some("2 3")));
+}
+
+#[tokio::test]
+async fn a_large_head_passes_over_http2_too() {
+    let policy = "p".repeat(20 * KIB);
+    let upstream = Upstream::always(ok("").header("x-policy", &policy)).http2(10);
+    let seawall = Seawall::before(&upstream, "http2: true").await;
+    assert_eq!(seawall.post("/api/x").await.header("x-policy"), Some(&*policy));
+}

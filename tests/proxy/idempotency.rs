@@ -296,3 +296,43 @@ async fn dedupe_keeps_accounts_apart() {
         assert_eq!(charge.await.text(), number);
     }
 }
+
+#[tokio::test]
+async fn a_redirect_can_be_followed_under_the_same_key() {
+    let upstream = Upstream::with(|seen| match &*seen.target {
+        "/orders" => status(307).header("location", "/orders/"),
+        _ => status(303).header("location", "/orders/1"),
+    });
+    let seawall = Seawall::before(&upstream, KEYED).await;
+    let call = write(&seawall, "k");
+    let target = call.clone().await.header("location").unwrap().into();
+    let followed = Call { target, ..call };
+    for source in [None, Some("replay")] {
+        let answer = followed.clone().await;
+        assert_eq!((answer.status, answer.source()), (303, source));
+    }
+}
+
+#[tokio::test]
+async fn a_repeat_that_gets_its_key_too_late_is_not_sent() {
+    let upstream = Upstream::in_turn([hold(), ok("")]);
+    let seawall = Seawall::before(&upstream, KEYED).await;
+    let _first = write(&seawall, "k").spawn();
+    let held = upstream.held().await;
+    let repeat = seawall.line_up(write(&seawall, "k").header("seawall-timeout", "1500ms")).await;
+    sleep(ms(1050)).await;
+    held.send(status(400));
+    assert!(repeat.await.status >= 500);
+    assert_eq!(upstream.count(), 1);
+}
+
+#[tokio::test]
+async fn the_usual_names_for_an_api_key_keep_callers_apart() {
+    let upstream = numbering();
+    let seawall = Seawall::before(&upstream, KEYED).await;
+    for name in ["apikey", "private-token", "x-goog-api-key", "ocp-apim-subscription-key"] {
+        for caller in ["mine", "yours"] {
+            assert_eq!(write(&seawall, "k").header(name, caller).await.source(), None, "{name}");
+        }
+    }
+}

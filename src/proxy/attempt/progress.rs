@@ -74,10 +74,11 @@ impl Progress {
             Next::RetryAt(at) => Some(at - now),
             Next::Stop(_) => None,
         };
-        if attempt.result.as_ref().is_err_and(|error| error.excused) {
-            admission.standing.excuse();
-        } else {
+        // A call that ends on an excused attempt counts by its earlier ones, as its standing drops.
+        if !attempt.result.as_ref().is_err_and(|error| error.excused) {
             admission.standing.record(verdict.class, verdict.rule.as_deref(), delay.is_some());
+        } else if delay.is_some() {
+            admission.standing.excuse();
         }
         report::attempted(call, self.sends, &attempt, delay);
         self.failed_attempts.push(FailedAttempt {

@@ -1,6 +1,6 @@
 //! Gets a connection, sends the request and waits for the head of the answer.
 
-use std::{io, pin::pin};
+use std::{io, ops::Range, pin::pin};
 
 use http::Response;
 use tokio::time::{Instant, timeout_at};
@@ -26,7 +26,8 @@ pub async fn for_head(
                 let deadline =
                     (began + timeout.connect.min(timeout.attempt)).min(call.last_start());
                 let opening = Box::pin(pool.open(protocols, deadline)).await;
-                let connection = opening.map_err(|error| excuse(error, call, call.last_start()))?;
+                let connection =
+                    opening.map_err(|error| excuse(error, call, began..call.last_start()))?;
                 if is_paused() {
                     connection.release();
                     return Ok(None);
@@ -48,7 +49,9 @@ pub async fn for_head(
                 // The time for an answer starts again while a long upload is still being taken.
                 Err(_) => match call.payload.progressed().map(|at| at + timeout.attempt) {
                     Some(later) if later > ends => ends = later,
-                    _ if key == "total" => return Err(excuse(SendError::timeout(key), call, ends)),
+                    _ if key == "total" => {
+                        return Err(excuse(SendError::timeout(key), call, began..ends));
+                    }
                     _ => return Err(SendError::timeout(key)),
                 },
             }
@@ -64,11 +67,11 @@ pub async fn for_head(
     }
 }
 
-/// A caller whose own time ran out at `end` must not open the breaker for all, if that time was
-/// far less than the policy gives the provider.
-fn excuse(mut error: SendError, call: &Call, end: Instant) -> SendError {
+/// An attempt that ran out of far less time than the policy gives the provider must not open the
+/// breaker for all: its caller was hasty, or the call had spent its time in line.
+fn excuse(mut error: SendError, call: &Call, given: Range<Instant>) -> SendError {
     let policy = &call.route.policy.timeout;
-    let is_hasty = call.timeout.is_some_and(|own| own < policy.attempt.min(policy.total) / 3);
-    error.excused |= is_hasty && Instant::now() >= end;
+    let is_short = given.end - given.start < policy.attempt.min(policy.total) / 3;
+    error.excused |= is_short && Instant::now() >= given.end;
     error
 }

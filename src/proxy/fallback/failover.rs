@@ -65,8 +65,8 @@ fn translate(proxy: &Proxy, call: &Call, spare: &Failover) -> Option<Call> {
         proxy.route(proxy.snapshot().upstream(&spare.upstream)?, &call.method, target.path());
     let moved = Call::new(proxy, route, None, call.method.clone(), target, headers, body.into());
     let (user, abandoned) = (call.user.clone(), call.abandoned.clone());
-    let clearance = call.clearance.clone();
-    Some(Call { priority: call.priority, timeout, user, abandoned, clearance, ..moved })
+    let (clearance, is_bare) = (call.clearance.clone(), call.is_bare && spare.path.is_none());
+    Some(Call { priority: call.priority, timeout, user, abandoned, clearance, is_bare, ..moved })
         .filter(|_| call.upgrade.is_none())
 }
 

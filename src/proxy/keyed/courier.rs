@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
-use super::{copy, once};
+use super::{copy, key, once};
 use crate::{
     classify,
     policy::Class,
@@ -27,16 +27,20 @@ impl Courier for Arc<Proxy> {
         clearance: Arc<Clearance>,
         give_up: CancellationToken,
     ) -> Delivery {
-        let Some(call) = restore(self, &job.head.upstream, request) else {
+        let Some(call) = restore(self, job, request) else {
             // A reload, or a replica with a newer policy, may yet know it.
             return Delivery::turned_back(Code::UnknownUpstream.into(), Time::now());
         };
         let (abandoned, clearance) = (Some(give_up), Some(clearance));
         let call = Arc::new(Call { priority: Priority::Low, abandoned, clearance, ..call });
-        let outcome = match job.progress.key.filter(|_| job.progress.holds_key.is_none()) {
+        let mut outcome = match job.progress.key.filter(|_| job.progress.holds_key.is_none()) {
             Some(key) => once::send(self, &call, key, false).await,
             None => pipeline::run(self, &call).await,
         };
+        // Nobody is there to follow the redirect, so the call has not been delivered.
+        if outcome.is_sent_elsewhere() {
+            outcome.class = Class::Permanent;
+        }
 
         report::concluded(&call, &outcome);
         let mut delivery = describe(&call, &outcome);
@@ -54,16 +58,23 @@ impl Courier for Arc<Proxy> {
 }
 
 /// `None` if today's policy does not serve the call's upstream or host.
-fn restore(proxy: &Proxy, upstream: &str, request: Request) -> Option<Call> {
+fn restore(proxy: &Proxy, job: &Job, request: Request) -> Option<Call> {
     let snapshot = proxy.snapshot();
-    let upstream = snapshot.upstream(upstream)?;
+    let upstream = snapshot.upstream(&job.head.upstream)?;
+    // A new address from a reload is meant for the call, and so is one that it was replayed to.
+    let addresses = job.progress.address.as_deref().zip(key::address(proxy, &upstream.policy));
+    if job.head.queued_at < proxy.queue.started && addresses.is_some_and(|(was, is)| was != is) {
+        return None;
+    }
     let Routed { method, target, .. } = Routed::of(&upstream.policy, &request)?;
+    let is_bare = request.is_bare();
     let host = match request.host {
         Some(host) if !upstream.policy.allows_host(&host) => return None,
         host => host.map(|host| host.parse()).transpose().ok()?,
     };
     let route = proxy.route(upstream, &method, target.path());
-    Some(Call::new(proxy, route, host, method, target, request.headers, request.body.into()))
+    let call = Call::new(proxy, route, host, method, target, request.headers, request.body.into());
+    Some(Call { is_bare, ..call })
 }
 
 /// An outcome in the queue's terms.

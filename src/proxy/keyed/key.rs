@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderValue, header::CONTENT_TYPE};
 use super::whole_body;
 use crate::{
     classify::RequestView,
-    policy::{Dedupe, Effect, Handler, Idempotency, Route, Selector},
+    policy::{Dedupe, Effect, Handler, Idempotency, Route, Selector, Upstream},
     proxy::{Call, Code, Proxy, Refusal},
     store::{Hash, Key, KeyId, Store},
 };
@@ -61,12 +61,17 @@ pub async fn of(proxy: &Proxy, call: &Call) -> Result<Option<Key>, Refusal> {
     // Under its account, a key is found again after a rotation, and then fails on the fingerprint.
     let account_from = route.idempotency.as_ref().map_or(&[][..], |keys| &keys.account_from);
     let account = found(store, &view, account_from.iter());
-    // The default store also serves this user's other policies, whose `api` may be another one.
-    let home = upstream.routes.first().filter(|_| proxy.queue.store().is_default());
-    let address = home.map_or("", |route| route.target.authority.as_str());
+    let address = address(proxy, upstream).unwrap_or_default();
     let scope = store.hash([&account.unwrap_or(credential)[..], address.as_bytes()]);
     let fingerprint = store.hash([&credential[..], &content].into_iter().chain(place));
     Ok(Some(Key { id: KeyId { name, scope }, fingerprint, ttl }))
+}
+
+/// The default store also serves this user's other policies, whose `api` may be another one. So
+/// there, what is stored belongs to an upstream's address as well as to its name.
+pub fn address<'u>(proxy: &Proxy, upstream: &'u Upstream) -> Option<&'u str> {
+    let home = upstream.routes.first().filter(|_| proxy.queue.store().is_default())?;
+    Some(home.target.authority.as_str())
 }
 
 /// As much of a credential as a GET of a job's status can present.

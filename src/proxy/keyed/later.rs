@@ -34,7 +34,7 @@ pub fn is_asked(call: &Call) -> bool {
 
 pub async fn enqueue(proxy: &Arc<Proxy>, call: &Arc<Call>, key: Option<Key>) -> Outcome {
     let job = match proxy.queue.store().get().await {
-        Ok(store) => job(store, call, key),
+        Ok(store) => job(proxy, store, call, key),
         Err(error) => Err(error.into()),
     };
     let mut job = match job {
@@ -65,12 +65,13 @@ pub async fn enqueue(proxy: &Arc<Proxy>, call: &Arc<Call>, key: Option<Key>) -> 
     .await
 }
 
-pub fn job(store: &Store, call: &Call, key: Option<Key>) -> Result<Job, Refusal> {
+pub fn job(proxy: &Proxy, store: &Store, call: &Call, key: Option<Key>) -> Result<Job, Refusal> {
     let (upstream, route) = (&call.route.upstream.name, &call.route.policy);
     let caller = key::presentable(store, route, &call.view());
     let id = call.id.to_str().unwrap_or_default().to_owned();
     let mut job = queue::accepted(upstream, route, stored(call)?, caller, id, Time::now());
     job.progress.key = key;
+    job.progress.address = key::address(proxy, &call.route.upstream).map(str::to_owned);
     Ok(job)
 }
 

@@ -46,7 +46,7 @@ async fn record(
     key: Option<Key>,
     delivery: queue::Delivery,
 ) -> anyhow::Result<()> {
-    let job = later::job(proxy.queue.store().get().await?, call, key);
+    let job = later::job(proxy, proxy.queue.store().get().await?, call, key);
     let mut job = job.map_err(|_| anyhow::anyhow!("its body was not held; see limits.replay"))?;
     queue::failed(&mut job, delivery, Time::now());
     proxy.queue.add(job, None).await?;

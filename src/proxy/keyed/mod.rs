@@ -68,7 +68,7 @@ fn stored(call: &Call) -> Result<Request, Refusal> {
     Ok(Request {
         method: call.method.to_string(),
         host: call.host.as_ref().map(ToString::to_string),
-        target: call.target.to_string(),
+        target: call.rest().to_owned(),
         headers: call.headers.clone(),
         body: whole_body(call)?.clone(),
     })

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::{
     sync::oneshot,
-    time::{sleep, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -75,6 +75,8 @@ pub async fn acquire<F: Future<Output = Result<Claimed, Error>>>(
 
 const STILL_UNDER_WAY: &str =
     "The first call under this key is still under way. Repeat it later for its result.";
+const NO_TIME_LEFT: &str = "This call spent its time waiting for its key, so it was not sent. \
+    Repeat it under the same key.";
 const MAY_HAVE_HAPPENED: &str = "The provider may or may not have acted on an earlier copy of \
     this call, so it was not sent again. Check there; if it did not, use a new key.";
 const OTHER_REQUEST: &str = "This call matches an earlier one by key, but its request or \
@@ -92,12 +94,16 @@ impl Claim<'_> {
         let settled = CancellationToken::new();
         self.proxy.flights.0.lock().insert(self.key.id, settled.clone());
 
-        let mut outcome = pipeline::run(self.proxy, call).await;
+        let mut outcome = match Instant::now() <= call.last_start() {
+            true => pipeline::run(self.proxy, call).await,
+            false => report::refused(call, Code::Overloaded.because(NO_TIME_LEFT)),
+        };
         if keep_failure {
             outcome = letter::record_failure(self.proxy, call, Some(self.key), outcome).await;
         }
-        match (&mut outcome.result, outcome.class) {
-            (Ok(response), Class::Success) => match copy::take(response) {
+        let happened = outcome.class == Class::Success && !outcome.is_sent_elsewhere();
+        match &mut outcome.result {
+            Ok(response) if happened => match copy::take(response) {
                 copy::Taken::Whole(answer) => {
                     self.settle(store::Outcome::Happened(answer), || drop(reply.send(outcome)))
                         .await;

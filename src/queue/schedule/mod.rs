@@ -108,6 +108,7 @@ pub fn accepted(
     let progress = Progress {
         caller,
         correlation_id,
+        address: None,
         expires: now.plus(lifetime),
         rounds: 0,
         unknown: false,
