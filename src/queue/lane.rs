@@ -117,6 +117,11 @@ impl Lane {
         let Some((key, ticket)) = job.progress.key.zip(job.progress.holds_key.take()) else {
             return;
         };
+        // After a stall, another replica may have taken the job over and delivered it.
+        let stored = insist(|| self.store.job(job.head.id, false)).await;
+        if stored.is_none_or(|stored| stored.ticket != job.ticket) {
+            return;
+        }
         let fate = if job.progress.unknown { Outcome::Unknown } else { Outcome::DidNotHappen };
         insist(|| self.store.settle(&key, ticket, &fate, Time::now())).await;
     }
