@@ -6,6 +6,7 @@ pub mod admin;
 pub mod classify;
 pub mod cli;
 pub mod demo;
+pub mod fleet;
 pub mod guard;
 pub mod policy;
 pub mod proxy;

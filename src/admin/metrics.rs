@@ -31,6 +31,12 @@ fn gather(server: &Server) -> Scrape {
     ] {
         scrape.gauge(name, help, &[], value);
     }
+    if let Some(fleet) = &server.fleet {
+        let help = "1 while limits and news are being shared through Redis.";
+        scrape.gauge("seawall_fleet_up", help, &[], fleet.is_up().into());
+        let help = "Replicas that share this Redis, as last counted.";
+        scrape.gauge("seawall_fleet_replicas", help, &[], fleet.replicas().into());
+    }
     super::dlq::add_gauges(&mut scrape, server);
     server.proxy.snapshot().upstreams().for_each(|upstream| add_upstream(&mut scrape, upstream));
     scrape

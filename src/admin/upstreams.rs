@@ -41,6 +41,9 @@ pub struct Switched {
     pub upstream: String,
     pub switch: Switch,
     pub was: Switch,
+    /// With Redis, whether the other replicas have been told.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shared: Option<bool>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,10 +53,13 @@ pub struct Forget {
     pub key: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Forgotten {
     pub refusals: u64,
     pub keys: u64,
+    /// With Redis, whether the other replicas have been told to forget their refusals.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shared: Option<bool>,
 }
 
 impl FromRequestParts<Arc<Server>> for Named {
@@ -95,6 +101,7 @@ pub async fn history(
 }
 
 pub async fn set_switch(
+    State(server): State<Arc<Server>>,
     Named(upstream): Named,
     Extension(ends): Extension<Ends>,
     order: Result<Json<SetSwitch>, JsonRejection>,
@@ -108,7 +115,11 @@ pub async fn set_switch(
         was = <&str>::from(was),
         peer = %ends.peer,
     );
-    Ok(Json(Switched { upstream: upstream.name.to_string(), switch, was }))
+    let shared = match &server.fleet {
+        Some(fleet) => Some(fleet.set_switch(&upstream.name, switch).await),
+        None => None,
+    };
+    Ok(Json(Switched { upstream: upstream.name.to_string(), switch, was, shared }))
 }
 
 pub async fn forget(
@@ -117,16 +128,19 @@ pub async fn forget(
     Extension(ends): Extension<Ends>,
     order: Result<Json<Forget>, JsonRejection>,
 ) -> Result<Json<Forgotten>, ApiError> {
-    let mut forgotten = Forgotten { refusals: 0, keys: 0 };
+    let mut forgotten = Forgotten::default();
     if let Some(key) = &order?.key {
         let store = server.proxy.queue.store().get().await?;
         forgotten.keys = store.forget(&upstream.name, key).await?;
     } else {
+        if let Some(fleet) = &server.fleet {
+            forgotten.shared = Some(fleet.forget(&upstream.name).await);
+        }
         let name = Arc::clone(&upstream.name);
         let forget = move || server.proxy.memory.forget(&name, Instant::now()) as u64;
         forgotten.refusals = off_thread(forget).await?;
     }
-    let Forgotten { refusals, keys } = forgotten;
+    let Forgotten { refusals, keys, .. } = forgotten;
     tracing::warn!(message = "told to forget", upstream = &*upstream.name, refusals, keys, peer = %ends.peer);
     Ok(Json(forgotten))
 }

@@ -10,6 +10,7 @@ use http::{
     HeaderMap, HeaderName,
     header::{DATE, RETRY_AFTER},
 };
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::evidence::Evidence;
@@ -22,7 +23,7 @@ const EPOCH_MILLISECONDS: f64 = 1e12;
 const DAY: f64 = 86_400.0;
 
 /// One of a provider's limits, as an answer's headers report it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Allowance {
     /// The position in `throttle.limit_headers`, which tells two limits of one unit apart.
     pub index: usize,

@@ -32,12 +32,18 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     };
     let path = upstream_path(&args.upstream, "breaker");
     let answer = args.admin.connect()?.post(&path, &SetSwitch { switch })?;
-    args.admin.print(answer, |Switched { upstream, switch, .. }| {
-        let until = format!("until `seawall breaker auto {upstream}` or a restart");
-        match switch {
-            Switch::Open => format!("This seawall sends nothing to {upstream} {until}.\n"),
-            Switch::Closed => format!("This seawall sends every call to {upstream} {until}.\n"),
+    args.admin.print(answer, |Switched { upstream, switch, shared, .. }| {
+        let who = if shared == Some(true) { "The fleet" } else { "This seawall" };
+        let or_restart = if shared.is_none() { " or a restart" } else { "" };
+        let until = format!("until `seawall breaker auto {upstream}`{or_restart}");
+        let done = match switch {
+            Switch::Open => format!("{who} sends nothing to {upstream} {until}.\n"),
+            Switch::Closed => format!("{who} sends every call to {upstream} {until}.\n"),
             Switch::Auto => format!("The breakers of {upstream} decide for themselves.\n"),
+        };
+        match shared {
+            Some(false) => done + "Redis is away: the other replicas follow when it is back.\n",
+            _ => done,
         }
     })
 }

@@ -30,19 +30,28 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         Some(name) => vec![name.clone()],
         None => {
             let all = admin.get::<Status>("/api/status")?.upstreams.into_iter();
-            all.filter(|it| it.facts.remembered > 0).map(|it| it.name).collect()
+            // Other replicas may remember what this one does not.
+            all.map(|it| it.name).collect()
         }
     };
-    let (order, mut all) = (Forget { key: args.key.clone() }, Forgotten { refusals: 0, keys: 0 });
+    let (order, mut all) = (Forget { key: args.key.clone() }, Forgotten::default());
     for upstream in upstreams {
         let one: Forgotten = admin.post(&upstream_path(&upstream, "forget"), &order)?;
-        all = Forgotten { refusals: all.refusals + one.refusals, keys: all.keys + one.keys };
+        all = Forgotten {
+            refusals: all.refusals + one.refusals,
+            keys: all.keys + one.keys,
+            shared: all.shared.filter(|shared| !shared).or(one.shared),
+        };
     }
+    ensure!(
+        all.shared != Some(false),
+        "Redis is away, so only this replica has forgotten; try again when it is back"
+    );
     ensure!(
         args.key.is_none() || all.keys > 0,
         "no call with this key has an unknown outcome; a key with an answer is kept until it expires"
     );
-    args.admin.print(json!(all), |Forgotten { refusals, keys }| match keys {
+    args.admin.print(json!(all), |Forgotten { refusals, keys, .. }| match keys {
         0 => format!("Forgot {}.\n", counted(refusals, "remembered refusal")),
         _ => format!("Freed {}. The next repeat will be sent.\n", counted(keys, "key")),
     })

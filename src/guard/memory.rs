@@ -54,7 +54,7 @@ impl Memory {
         answer: impl FnOnce() -> Canned,
         now: Instant,
     ) -> bool {
-        let count = self.live(key, now).map_or(1, |entry| entry.count.saturating_add(1));
+        let count = self.count(key, now).saturating_add(1);
         let answer = (count >= rule.after).then(answer);
         let entry =
             Entry { upstream: Arc::clone(upstream), count, until: now + rule.lasts, answer };
@@ -62,8 +62,34 @@ impl Memory {
         count == rule.after
     }
 
-    pub fn succeeded(&self, key: Digest) {
-        self.entries.remove(&key);
+    /// Takes in what another replica has counted, unless more has been counted here.
+    pub fn adopt(
+        &self,
+        upstream: &Arc<str>,
+        key: Digest,
+        count: u32,
+        until: Instant,
+        answer: Option<Canned>,
+        now: Instant,
+    ) {
+        if count >= self.count(key, now) {
+            let entry = Entry { upstream: Arc::clone(upstream), count, until, answer };
+            self.entries.insert(key, Arc::new(entry));
+        }
+    }
+
+    /// The refusals with no success between.
+    pub fn count(&self, key: Digest, now: Instant) -> u32 {
+        self.live(key, now).map_or(0, |entry| entry.count)
+    }
+
+    /// True if that ended a run of refusals.
+    pub fn succeeded(&self, key: Digest) -> bool {
+        self.entries.remove(&key).is_some()
+    }
+
+    pub fn clear(&self) {
+        self.entries.clear();
     }
 
     /// Forgets all of one upstream's refusals, and says how many were being answered locally.

@@ -20,12 +20,12 @@ use tokio::time::Instant;
 
 use super::{
     ScopedBreaker, UpstreamState, Workload, admission::RouteGates, fallback::LastGood,
-    keyed::Flights,
+    keyed::Flights, peers::Peers,
 };
 use crate::{
     classify::Digest,
     guard::{BufferLimits, Memory, Scopes},
-    policy::{Policy, Route, Target, Upstream},
+    policy::{Backend, Policy, Route, Target, Upstream},
     queue::Queue,
     store,
     telemetry::RouteMetrics,
@@ -39,6 +39,8 @@ pub struct Proxy {
     pub workload: Workload,
     pub memory: Memory,
     pub queue: Arc<Queue>,
+    /// `None` without Redis.
+    pub peers: Option<Arc<Peers>>,
     pub(super) flights: Flights,
     pub(super) last_good: Arc<LastGood>,
     pools: Scopes<Pool>,
@@ -77,8 +79,10 @@ impl Proxy {
     ) -> Arc<Self> {
         let common_buffer = Arc::default();
         let store = store::Handle::new(policy.store.clone());
+        let peers = matches!(policy.store.backend, Backend::Redis { .. }).then(Arc::default);
         Arc::new(Self {
-            snapshot: ArcSwap::from_pointee(Snapshot::new(policy, None, &common_buffer)),
+            snapshot: ArcSwap::from_pointee(Snapshot::new(policy, None, &common_buffer, &peers)),
+            peers,
             workload: Workload::default(),
             memory: Memory::default(),
             queue: Arc::new(Queue::new(store)),
@@ -95,7 +99,8 @@ impl Proxy {
     }
 
     pub fn apply(&self, policy: Policy) {
-        let next = Arc::new(Snapshot::new(policy, Some(&self.snapshot()), &self.common_buffer));
+        let next = Snapshot::new(policy, Some(&self.snapshot()), &self.common_buffer, &self.peers);
+        let next = Arc::new(next);
         self.snapshot.store(Arc::clone(&next));
         for LiveUpstream { policy, state, .. } in next.upstreams() {
             ScopedBreaker::drop_orphans(&state.breakers, policy);
@@ -146,12 +151,21 @@ impl Proxy {
 }
 
 impl Snapshot {
-    fn new(policy: Policy, previous: Option<&Self>, common_buffer: &Arc<AtomicUsize>) -> Self {
+    fn new(
+        policy: Policy,
+        previous: Option<&Self>,
+        common_buffer: &Arc<AtomicUsize>,
+        peers: &Option<Arc<Peers>>,
+    ) -> Self {
         let buffer_limits = BufferLimits::new(policy.limits.buffer, policy.upstreams.len());
         let live = |upstream: &Arc<Upstream>| {
             let state = match previous.and_then(|previous| previous.upstream(&upstream.name)) {
                 Some(kept) => Arc::clone(&kept.state),
-                None => Arc::new(UpstreamState::new(&upstream.name, Arc::clone(common_buffer))),
+                None => Arc::new(UpstreamState::new(
+                    &upstream.name,
+                    Arc::clone(common_buffer),
+                    peers.clone(),
+                )),
             };
             let routes = upstream.routes.iter().map(|_| OnceLock::new()).collect();
             let live = LiveUpstream { policy: Arc::clone(upstream), state, buffer_limits, routes };

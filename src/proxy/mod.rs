@@ -16,6 +16,7 @@ mod keyed;
 mod live;
 mod outcome;
 mod payload;
+pub mod peers;
 pub mod pipeline;
 mod refusal;
 mod remembered;

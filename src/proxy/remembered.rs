@@ -5,7 +5,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use foldhash::HashMap;
@@ -14,7 +14,11 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::{Body, Call, Outcome, Proxy, Source, report};
+use super::{
+    Body, Call, Outcome, Proxy, Source, UpstreamState,
+    peers::{Event, Refused, Reply},
+    report,
+};
 use crate::{
     classify::{self, Answer, Digest, RequestView},
     policy::{Canned, Class, Remember, Rule, Selector},
@@ -42,7 +46,9 @@ pub fn recall(proxy: &Proxy, call: &Call) -> Option<Outcome> {
 
 pub fn learn(proxy: &Proxy, call: &Call, outcome: &Outcome) {
     if outcome.class == Class::Success {
-        keys_in_use(call).into_iter().for_each(|key| proxy.memory.succeeded(key));
+        for key in keys_in_use(call).into_iter().filter(|&key| proxy.memory.succeeded(key)) {
+            call.route.state.tell_peers(key, Duration::ZERO, || Event::Succeeded);
+        }
     } else if let (Some(rule), Ok(reply), None) = (&outcome.rule, &outcome.result, outcome.source)
         && let (Some(remember), Body::Whole(body)) = (&rule.remember, reply.body())
         && body.len() <= LARGEST_REPLY
@@ -53,11 +59,20 @@ pub fn learn(proxy: &Proxy, call: &Call, outcome: &Outcome) {
         if proxy.memory.refused(&state.name, key, remember, copy, now) {
             report::remembered(call, rule, remember.lasts);
         }
-        let mut until = state.remembering.until.lock();
-        let latest = until.entry(Arc::clone(&rule.name)).or_insert(now);
-        *latest = (*latest).max(now + remember.lasts);
-        state.remembering.any.store(true, Relaxed);
+        note_rule_in_use(state, &rule.name, now + remember.lasts);
+        state.tell_peers(key, remember.lasts, || {
+            let reply = proxy.memory.recall(key, now).map(Reply::new);
+            let (rule, count) = (rule.name.to_string(), proxy.memory.count(key, now));
+            Event::Refused(Refused { rule, count, reply })
+        });
     }
+}
+
+pub(super) fn note_rule_in_use(state: &UpstreamState, rule: &Arc<str>, until: Instant) {
+    let mut rules = state.remembering.until.lock();
+    let latest = rules.entry(Arc::clone(rule)).or_insert(until);
+    *latest = (*latest).max(until);
+    state.remembering.any.store(true, Relaxed);
 }
 
 fn keys_in_use(call: &Call) -> SmallVec<[Digest; 2]> {

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::{
     admission::{Gate, NarrowPauses, ScopedBreaker, Switch, SwitchCell},
+    peers::Peers,
     remembered::RulesInUse,
 };
 use crate::{
@@ -29,6 +30,8 @@ pub struct UpstreamState {
     pub(super) budget: Mutex<Budget>,
     pub(super) buffer: BufferShare,
     pub(super) remembering: RulesInUse,
+    /// `None` without Redis.
+    pub(super) peers: Option<Arc<Peers>>,
     pub waiting: Gauge,
     pub in_flight: Gauge,
 }
@@ -40,7 +43,11 @@ pub struct Gauge(AtomicUsize);
 pub struct Counted<'g>(&'g Gauge);
 
 impl UpstreamState {
-    pub(super) fn new(name: &Arc<str>, common_buffer: Arc<AtomicUsize>) -> Self {
+    pub(super) fn new(
+        name: &Arc<str>,
+        common_buffer: Arc<AtomicUsize>,
+        peers: Option<Arc<Peers>>,
+    ) -> Self {
         Self {
             name: Arc::clone(name),
             metrics: UpstreamMetrics::new(name),
@@ -53,6 +60,7 @@ impl UpstreamState {
             budget: Mutex::new(Budget::new(Instant::now())),
             buffer: BufferShare::new(common_buffer),
             remembering: RulesInUse::default(),
+            peers,
             waiting: Gauge::default(),
             in_flight: Gauge::default(),
         }

@@ -20,6 +20,7 @@ use tokio::net::TcpListener;
 pub use workers::Workers;
 
 use crate::{
+    fleet::Fleet,
     policy::Policy,
     proxy::{Port, Proxy},
     store,
@@ -28,6 +29,8 @@ use crate::{
 
 pub struct Server {
     pub proxy: Arc<Proxy>,
+    /// `None` without Redis.
+    pub fleet: Option<Arc<Fleet>>,
     pub workers: Workers,
     pub reload: parking_lot::Mutex<ReloadStatus>,
     pub addresses: Addresses,
@@ -67,20 +70,23 @@ impl Server {
 
         let own_ports = addresses.own_ports.iter().map(|(_, address)| *address);
         let own: Arc<[SocketAddr]> = own_ports.chain([addresses.proxy, addresses.admin]).collect();
+        let workers = Workers::start(policy.workers)?;
+        let proxy = Proxy::new(policy, move |target| {
+            Box::new(Network::new(target.clone(), Arc::clone(&own)))
+        });
+        if needs_store {
+            proxy.queue.store().open().await?;
+        }
         let server = Arc::new(Self {
-            workers: Workers::start(policy.workers)?,
-            proxy: Proxy::new(policy, move |target| {
-                Box::new(Network::new(target.clone(), Arc::clone(&own)))
-            }),
+            fleet: Fleet::join(&proxy).await?,
+            proxy,
+            workers,
             reload: Default::default(),
             addresses,
             started: std::time::SystemTime::now(),
             connections: AtomicUsize::new(0),
             accepting: Default::default(),
         });
-        if needs_store {
-            server.proxy.queue.store().open().await?;
-        }
         for (listener, upstream) in listeners {
             let port = Port { upstream, loopback: listener.local_addr()?.ip().is_loopback() };
             let accept = accept::run(Arc::clone(&server), listener, port);

@@ -89,6 +89,7 @@ impl Reloader {
                 let needs_restart = Vec::from_iter(changed.map(|(key, _)| key));
                 let (level, keys) = (policy.log.level, needs_restart.join(", "));
                 server.proxy.apply(policy);
+                server.fleet.iter().for_each(|fleet| fleet.apply_switches());
                 let applied_at = Some(SystemTime::now());
                 *server.reload.lock() = ReloadStatus { applied_at, problems: None, needs_restart };
                 log.set_level(level);

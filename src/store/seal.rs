@@ -47,7 +47,7 @@ impl MasterKey {
         Stamp { format: FORMAT, key_check: hex::encode(self.hash([b"key check".as_slice()])) }
     }
 
-    pub(super) fn hash<'a>(&self, parts: impl IntoIterator<Item = &'a [u8]>) -> Hash {
+    pub(crate) fn hash<'a>(&self, parts: impl IntoIterator<Item = &'a [u8]>) -> Hash {
         let mut context = hmac::Context::with_key(&self.hashing);
         for part in parts {
             context.update(&(part.len() as u64).to_le_bytes());
@@ -59,7 +59,7 @@ impl MasterKey {
     }
 
     /// Seals what `write` appends to the buffer that it is given.
-    pub(super) fn seal(
+    pub(crate) fn seal(
         &self,
         place: &[u8],
         write: impl FnOnce(&mut Vec<u8>) -> Result<(), Error>,
@@ -74,7 +74,7 @@ impl MasterKey {
         Ok(sealed.into())
     }
 
-    pub(super) fn open(&self, place: &[u8], sealed: Bytes) -> Result<Bytes, Error> {
+    pub(crate) fn open(&self, place: &[u8], sealed: Bytes) -> Result<Bytes, Error> {
         let mut sealed = Vec::from(sealed);
         let (salt, text) = sealed.split_at_mut_checked(SALT).ok_or(Error::Damaged)?;
         let (key, nonce) = self.record_key(salt)?;

@@ -23,6 +23,9 @@ use window::Window;
 use crate::policy::{self, Failures};
 
 const AUTO_FAILURES: std::ops::RangeInclusive<u32> = 5..=20;
+/// In place of those, for a while after another replica's breaker has opened.
+const WARNED_FAILURES: u32 = 2;
+const WARNING_LASTS: Duration = Duration::from_secs(30);
 const AUTO_OPEN_FIRST: Duration = Duration::from_secs(5);
 const AUTO_OPEN_LONGEST: Duration = Duration::from_secs(60);
 const EARLY_PROBE_EVERY: u32 = 40;
@@ -121,6 +124,7 @@ pub struct Breaker {
     failing: u32,
     /// With no call until this time, it closes and forgets its run.
     forget_at: Instant,
+    warned_until: Option<Instant>,
 }
 
 impl Breaker {
@@ -132,6 +136,7 @@ impl Breaker {
             window: Window::new(now),
             failing: 0,
             forget_at: now,
+            warned_until: None,
         }
     }
 
@@ -168,6 +173,12 @@ impl Breaker {
         Admit::Go
     }
 
+    /// Another replica's breaker has opened. The fault may be in its own network, so this one only
+    /// grows quicker to believe its own failures, and one success dismisses the warning.
+    pub fn warn(&mut self, now: Instant) {
+        self.warned_until = Some(now + WARNING_LASTS);
+    }
+
     /// Whether an admission still stands, for a call that has waited in line since.
     pub fn still_admits(&self, ticket: &Ticket) -> bool {
         ticket.generation == self.generation
@@ -189,6 +200,7 @@ impl Breaker {
         self.touch(now, policy);
         let Some(call) = call else { return self.record_probe(now, policy, probe?, outcome) };
 
+        self.warned_until.take_if(|until| outcome == Outcome::Success || now >= *until);
         let failing = outcome == Outcome::Failing;
         self.failing = self.failing + u32::from(failing) - u32::from(was_failing);
         if failing {
@@ -277,6 +289,7 @@ impl Breaker {
         match policy.failures {
             Failures::Off => None,
             Failures::Exactly(count) => Some(count),
+            Failures::Auto if self.warned_until.is_some() => Some(WARNED_FAILURES),
             Failures::Auto => {
                 let hopeful = u64::from(self.ledger.open_calls - self.failing);
                 let busy = self.window.fresh_successes() + hopeful;

@@ -218,3 +218,16 @@ fn a_breaker_that_nobody_calls_closes() {
     assert_eq!(rig.position(), Position::Closed);
     assert!(!rig.begin().is_probe());
 }
+
+#[test]
+fn a_warning_opens_nothing_but_shortens_the_run_until_a_success() {
+    let position_after = |outcomes: &[Outcome]| {
+        let mut rig = Rig::new();
+        rig.breaker.warn(rig.now);
+        rig.calls(outcomes);
+        rig.position()
+    };
+    assert_eq!(position_after(&[Failed]), Position::Closed);
+    assert_eq!(position_after(&[Failed, Failed]), Position::Open);
+    assert_eq!(position_after(&[Success, Failed, Failed]), Position::Closed);
+}

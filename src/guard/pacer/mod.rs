@@ -11,6 +11,7 @@
 
 mod crowd;
 mod gauge;
+mod overheard;
 mod pause;
 mod refill;
 mod search;
@@ -23,13 +24,13 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::Instant;
 
-pub use self::traffic::Sent;
 use self::{
     crowd::Crowd,
     gauge::Gauge,
     pause::{Clues, Pause},
     traffic::{Refusal, Traffic},
 };
+pub use self::{overheard::Lesson, traffic::Sent};
 use super::{Allowance, Blocked, Cost, Meter};
 use crate::policy::{Throttle, Unit};
 
@@ -228,12 +229,12 @@ fn gauge_for(
     &mut gauges[position]
 }
 
-fn seconds_between(earlier: Instant, later: Instant) -> f64 {
+pub(super) fn seconds_between(earlier: Instant, later: Instant) -> f64 {
     later.duration_since(earlier).as_secs_f64()
 }
 
 /// A computed wait as a duration. An absurd one comes out as a day, which any instant can add.
-fn seconds(seconds: f64) -> Duration {
+pub(super) fn seconds(seconds: f64) -> Duration {
     const DAY: Duration = Duration::from_hours(24);
     Duration::try_from_secs_f64(seconds.max(0.0)).map_or(DAY, |wait| wait.min(DAY))
 }

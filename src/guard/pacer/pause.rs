@@ -79,6 +79,12 @@ impl Pause {
         !is_straggler
     }
 
+    /// Another replica was refused. If it had to guess the wait, the next guess goes on from its.
+    pub fn overheard(&mut self, guess: Option<Duration>) {
+        self.scout = None;
+        self.guess = guess.unwrap_or(self.guess).clamp(SHORTEST_GUESS, LONGEST_GUESS);
+    }
+
     pub fn extend(&mut self, until: Instant) {
         self.until = self.until.max(until);
         self.next_release = self.until;

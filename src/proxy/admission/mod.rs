@@ -3,26 +3,39 @@
 
 mod gate;
 mod narrow;
+mod route_gates;
 mod standing;
 
-use std::{cmp::Reverse, sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use gate::{Candidate, TurnedAway};
 pub use gate::{Gate, Priority};
 pub use narrow::NarrowPauses;
+pub use route_gates::RouteGates;
 use smallvec::SmallVec;
 pub use standing::{ScopedBreaker, Standing, Switch, SwitchCell};
 use tokio::time::Instant;
 
-use super::{Call, Code, LiveRoute, Refusal, UpstreamState, attempt::Attempt};
+use super::{
+    Call, Code, LiveRoute, Refusal,
+    attempt::Attempt,
+    peers::{Event, Leased},
+};
 use crate::{
     classify::{self, Digest},
-    guard::{Bulkhead, Cost, Limiter, Meter, Pacer, Sent},
-    policy::{Class, Owned, Pause, RateLimit, Route, Unit},
+    guard::{Allowance, Bulkhead, Cost, Lesson, Limiter, Meter, Pacer, Sent, Terms},
+    policy::{Class, Pause},
 };
 
 /// In one line for a pause or a limit.
 const MOST_WAITING: usize = 100_000;
+/// However short `throttle.max_wait` is, a call may wait out [`crate::guard::Lease::ANSWER_WITHIN`].
+const LEASE_PATIENCE: Duration = Duration::from_millis(150);
+/// A pause that grows by less is no news to the other replicas.
+const NEWSWORTHY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Denied {
@@ -33,30 +46,25 @@ pub enum Denied {
     Abandoned,
 }
 
-/// Where a route's state is kept within its upstream's. A salt tells one block's scopes from
-/// another's, and stays the same across reloads for as long as the block does.
-pub struct RouteGates {
-    breaker_salt: Digest,
-    pacer_salt: Digest,
-    /// The narrowest first, so that a call which its own limit refuses takes nothing from a shared one.
-    limits: Vec<(Arc<RateLimit>, Digest)>,
-    bulkhead: Option<Arc<Gate<Bulkhead>>>,
-    counts_tokens: bool,
-}
-
 /// One call's gates, looked up once for all its attempts.
 pub struct Admission {
     pub standing: Standing,
     limits: SmallVec<[Limit; 2]>,
     pacer: Option<Arc<Gate<Pacer>>>,
+    pacer_scope: Digest,
     cost: Cost,
 }
 
 /// A configured limit, as two buckets alike. Calls wait at the first, where they hold no slot.
 /// The second keeps those that a pause or the slots held up since from leaving in a bunch.
 struct Limit {
-    entry: Arc<Gate<Limiter>>,
+    entry: Entry,
     exit: Arc<Gate<Limiter>>,
+}
+
+enum Entry {
+    Replica(Arc<Gate<Limiter>>),
+    Fleet(Arc<Gate<Leased>>),
 }
 
 /// An admitted attempt's place among the calls in flight.
@@ -64,35 +72,6 @@ pub struct Lease {
     route: Arc<LiveRoute>,
     paced: Option<(Arc<Gate<Pacer>>, Sent)>,
     has_slot: bool,
-}
-
-impl RouteGates {
-    pub fn new(route: &Route, state: &UpstreamState) -> Self {
-        fn salt<T>(owned: &Owned<T>, identity: impl std::fmt::Debug) -> Digest {
-            let owner = owned.route.as_deref().unwrap_or_default();
-            Digest::of([owner.as_bytes(), format!("{identity:?}").as_bytes()])
-        }
-        let address = route.target.authority.as_str();
-        let bulkhead = route.concurrency.as_ref().map(|slots| {
-            let make = || Gate::new(Bulkhead::new(slots.block.max));
-            let gate = state.bulkheads.get_or_make(salt(slots, ()), Instant::now(), make);
-            gate.update(|bulkhead| bulkhead.resize(slots.block.max));
-            gate
-        });
-        let salted =
-            |limit: &Owned<RateLimit>| (Arc::clone(&limit.block), salt(limit, &limit.block));
-        let mut limits = Vec::from_iter(route.rate_limits.iter().map(salted));
-        limits.sort_by_key(|(limit, _)| Reverse(limit.per.len()));
-        let configured = route.rate_limits.iter().map(|limit| limit.block.unit);
-        let reported = route.throttle.limit_headers.iter().filter(|_| route.throttle.learn);
-        Self {
-            breaker_salt: route.breaker.as_ref().map(|b| salt(b, address)).unwrap_or_default(),
-            pacer_salt: Digest::of([address.as_bytes()]),
-            limits,
-            bulkhead,
-            counts_tokens: configured.chain(reported.map(|h| h.counts)).any(|u| u == Unit::Tokens),
-        }
-    }
 }
 
 impl Admission {
@@ -103,11 +82,16 @@ impl Admission {
             let make = || Gate::new(Limiter::new(limit, now));
             let bucket = |scope| state.limiters.get_or_make(scope, now, make);
             let scope = salt.mix(view.digest(&limit.per));
-            Limit { entry: bucket(scope), exit: bucket(scope.and(b"exit")) }
+            let entry = match state.peers.as_ref().filter(|_| limit.fleet_wide) {
+                Some(peers) => Entry::Fleet(peers.lease(scope, Terms::of(limit), now)),
+                None => Entry::Replica(bucket(scope)),
+            };
+            Limit { entry, exit: bucket(scope.and(b"exit")) }
         });
+        let mut pacer_scope = gates.pacer_salt;
         let pacer = policy.throttle.shared.then(|| {
-            let scope = gates.pacer_salt.mix(view.digest(&policy.throttle.per));
-            state.pacers.get_or_make(scope, now, || Gate::new(Pacer::default()))
+            pacer_scope = pacer_scope.mix(view.digest(&policy.throttle.per));
+            state.pacers.get_or_make(pacer_scope, now, || Gate::new(Pacer::default()))
         });
         let breaker_salt = match &call.host {
             Some(host) if *host != policy.target.authority => {
@@ -119,6 +103,7 @@ impl Admission {
             standing: Standing::new(call, &view, breaker_salt),
             limits: limits.collect(),
             pacer,
+            pacer_scope,
             cost: Cost::of_call(if gates.counts_tokens { view.estimated_tokens() } else { 0 }),
         }
     }
@@ -165,7 +150,10 @@ impl Admission {
             if let Some(until) = self.paused_until(line.now).filter(|&at| at > line.deadline()) {
                 return Err(Denied::Rate { until });
             }
-            line.pass(&limit.entry).await?;
+            match &limit.entry {
+                Entry::Replica(gate) => line.pass(gate).await?,
+                Entry::Fleet(gate) => line.pass_lease(gate).await?,
+            }
         }
         let mut lease = Lease { route: Arc::clone(route), paced: None, has_slot: false };
         if let Some(pacer) = &self.pacer {
@@ -181,20 +169,29 @@ impl Admission {
     pub fn learn(&self, call: &Call, lease: &Lease, attempt: &Attempt, now: Instant) {
         let (Some((pacer, sent)), policy) = (&lease.paced, &call.route.policy) else { return };
         let throttled = attempt.verdict.class == Class::Throttled;
-        let allowances = match &attempt.result {
+        let mut allowances = match &attempt.result {
             Ok(answer) if policy.throttle.learn && !attempt.injected => {
                 classify::allowances(policy, answer.headers(), SystemTime::now)
             }
             Err(_) if !throttled => return,
             _ => SmallVec::new(),
         };
+        if let Some(peers) = &call.route.state.peers {
+            peers.share_out(self.pacer_scope, &mut allowances, now);
+        }
         let rule = attempt.verdict.rule.as_deref();
         if throttled && rule.is_none_or(|rule| rule.pause == Pause::Scope) {
             // A mere reset is among the allowances, where the pacer weighs it for itself.
             let is_left_to_pacer = attempt.verdict.wait_is_refill && !allowances.is_empty();
             let asked = attempt.wait().filter(|_| !is_left_to_pacer);
+            let known = self.paused_until(now).map_or(now, |until| until + NEWSWORTHY);
             pacer.update(|pacer| pacer.throttled(now, *sent, asked, &allowances, &policy.throttle));
             pacer.turn_away_hopeless(now);
+            if let Some(until) = self.paused_until(now).filter(|&until| until > known) {
+                let lesson = || self.lesson(&allowances, asked.is_none());
+                let event = || Event::Pause(policy.throttle.learn.then(lesson));
+                call.route.state.tell_peers(self.pacer_scope, until - now, event);
+            }
             return;
         }
         pacer.update(|pacer| pacer.answered(now, *sent, &allowances));
@@ -204,6 +201,7 @@ impl Admission {
             let wait =
                 attempt.wait().unwrap_or(policy.retry.base_delay).min(policy.throttle.max_wait);
             call.route.state.narrow_pauses.pause(scope, now, now + wait);
+            call.route.state.tell_peers(scope, wait, || Event::NarrowPause);
         }
     }
 
@@ -219,6 +217,11 @@ impl Admission {
 
     pub fn into_standing(self) -> Standing {
         self.standing
+    }
+
+    fn lesson(&self, allowances: &[Allowance], is_guess: bool) -> Lesson {
+        let tokens = self.cost.tokens.try_into().unwrap_or(u32::MAX);
+        Lesson { tokens, allowances: allowances.to_vec(), is_guess }
     }
 
     fn paused_until(&self, now: Instant) -> Option<Instant> {
@@ -245,12 +248,16 @@ impl Line<'_> {
         if let Some(receipt) = gate.try_pass(self.now, self.cost) {
             return Ok(receipt);
         }
-        let deadline = self.deadline();
-        let turned_away = |why| match why {
-            TurnedAway::TooLate(until) => Denied::Rate { until },
-            TurnedAway::LineFull => Denied::Slots,
-        };
-        Box::pin(self.wait(gate, deadline, MOST_WAITING, turned_away)).await
+        Box::pin(self.wait(gate, self.deadline(), MOST_WAITING, Denied::by_limit)).await
+    }
+
+    async fn pass_lease(&mut self, gate: &Gate<Leased>) -> Result<(), Denied> {
+        if gate.try_pass(self.now, self.cost).is_some() {
+            return Ok(());
+        }
+        let deadline = self.patience.max(self.now + LEASE_PATIENCE).min(self.call.wait_until());
+        gate.update(|leased| leased.lease.patience = deadline.duration_since(self.now));
+        Box::pin(self.wait(gate, deadline, MOST_WAITING, Denied::by_limit)).await
     }
 
     async fn take_slot(&mut self) -> Result<(), Denied> {
@@ -295,6 +302,13 @@ impl Drop for Lease {
 }
 
 impl Denied {
+    fn by_limit(why: TurnedAway) -> Self {
+        match why {
+            TurnedAway::TooLate(until) => Self::Rate { until },
+            TurnedAway::LineFull => Self::Slots,
+        }
+    }
+
     pub fn refusal(self) -> Refusal {
         let now = Instant::now();
         match self {

@@ -6,6 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicU8, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -15,9 +16,9 @@ use tokio::time::Instant;
 use super::Denied;
 use crate::{
     classify::{Digest, RequestView},
-    guard::{Admit, Breaker, Forgettable, Outcome, Scopes, Ticket},
+    guard::{Admit, Breaker, Change, Forgettable, Outcome, Scopes, Ticket},
     policy::{self, Class, Rule, Selector},
-    proxy::{Call, LiveRoute, report},
+    proxy::{Call, LiveRoute, peers::Event, report},
 };
 
 const LONGEST_LABEL: usize = 80;
@@ -143,6 +144,9 @@ impl Standing {
             scope.breaker.lock().record(Instant::now(), &policy.block, &mut self.ticket, outcome);
         if let Some(change) = change {
             report::breaker_changed(&self.route, change);
+            if change != Change::Closed {
+                self.route.state.tell_peers(scope.scope, Duration::ZERO, || Event::BreakerOpened);
+            }
         }
     }
 }

@@ -1,0 +1,87 @@
+//! Takes leases to their buckets and shares to their counts, many to a command.
+
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use redis::ToRedisArgs;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::Fleet;
+use crate::{
+    guard::{Census, Grant, Share},
+    proxy::peers::{Errand, Event, News},
+    store::redis::Script,
+};
+
+static LIMITS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("limits.lua")));
+static SHARES: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("shares.lua")));
+
+/// Keeps a script, during which Redis serves nobody else, to a few milliseconds.
+const MOST_IN_A_BATCH: usize = 256;
+/// Between commands, so that a flood of scopes makes them larger rather than more.
+const LEASE_GAP: Duration = Duration::from_millis(2);
+const SHARE_GAP: Duration = Duration::from_millis(20);
+
+impl Fleet {
+    pub(super) async fn renew_leases(self: Arc<Self>) {
+        loop {
+            let errands = self.peers.next_errands(MOST_IN_A_BATCH).await;
+            let keys = Vec::from_iter(errands.iter().map(|it| self.scope_key("limit", it.scope)));
+            let asks = json!(Vec::from_iter(errands.iter().map(|it| it.ask))).to_string();
+            let mut grants = self.run_batch::<(Grant, bool)>(&LIMITS, &keys, asks).await;
+            let now = Instant::now();
+            for errand in errands {
+                let grant = grants.next();
+                if let Some((grant, true)) = grant {
+                    self.tell_of_low_limit(&errand, grant.level, now);
+                }
+                errand.answer(grant.map(|(grant, _)| grant), now);
+            }
+            sleep(LEASE_GAP).await;
+        }
+    }
+
+    pub(super) async fn count_shares(self: Arc<Self>) {
+        loop {
+            let (shares, now) = (self.peers.next_shares(MOST_IN_A_BATCH).await, Instant::now());
+            let keys_of = |scope| ["users", "calls"].map(|kind| self.scope_key(kind, scope));
+            let keys = Vec::from_iter(shares.iter().flat_map(|(scope, _)| keys_of(*scope)));
+            let calls = Vec::from_iter(shares.iter().map(|(_, share)| share.lock().report(now)));
+            let args = (self.id, Share::MEMORY, calls);
+            let censuses = self.run_batch::<Census>(&SHARES, &keys, args).await;
+            for ((_, share), census) in shares.iter().zip(censuses) {
+                share.lock().counted(now, census);
+            }
+            sleep(SHARE_GAP).await;
+        }
+    }
+
+    fn tell_of_low_limit(&self, errand: &Errand, level: f64, now: Instant) {
+        let (terms, replicas) = (errand.ask.terms, self.replicas());
+        // Of a scarcer limit, nobody has any credit to lose.
+        if replicas > 1 && terms.has_enough_for_each(1.0, replicas) {
+            let (scope, event) = (errand.scope, Event::LimitLow { terms, level });
+            let news = News { upstream: String::new(), scope, lasts: Duration::ZERO, event };
+            self.peers.outbox.post(news, now);
+        }
+    }
+
+    /// One answer for each scope, or none at all.
+    async fn run_batch<T: DeserializeOwned>(
+        &self,
+        script: &Script,
+        keys: &[String],
+        args: impl ToRedisArgs + Send + Sync,
+    ) -> std::vec::IntoIter<T> {
+        if keys.is_empty() {
+            return Default::default();
+        }
+        let reply: Option<String> = self.noting(self.link.run(script, keys, args).await);
+        let answers = reply.and_then(|reply| serde_json::from_str::<Vec<T>>(&reply).ok());
+        answers.unwrap_or_default().into_iter()
+    }
+}

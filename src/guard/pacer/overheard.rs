@@ -1,0 +1,42 @@
+//! A refusal that another replica got.
+//!
+//! It shows that the provider's bucket was empty, as one of our own would. So each replica learns
+//! the rate that it was getting from the same refusals, and their rates add up to the limit.
+
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::{Pacer, gauge, traffic::Refusal};
+use crate::guard::{Allowance, Cost};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Lesson {
+    pub tokens: u32,
+    pub allowances: Vec<Allowance>,
+    /// The provider named no wait, so the next refusal should double this one.
+    pub is_guess: bool,
+}
+
+impl Pacer {
+    /// To be called before [`Self::pause`]: refusals during one pause are one piece of news.
+    pub fn overhear(&mut self, now: Instant, until: Instant, lesson: &Lesson) {
+        if self.paused_until(now).is_some() {
+            return;
+        }
+        // As if the next call had been sent, and refused at once.
+        let sent = self.traffic.send(now, Cost::of_call(lesson.tokens));
+        self.traffic.refund(sent);
+        self.traffic.finish();
+        let trouble = self.trouble(now);
+        trouble.pause.overheard(lesson.is_guess.then(|| until.duration_since(now)));
+        trouble.refusal.get_or_insert_with(|| Refusal::new(now, sent));
+        for allowance in lesson.allowances.iter().filter(|it| gauge::explains(it, sent)) {
+            let (header, unit) = (Some(allowance.index), allowance.unit);
+            super::gauge_for(&mut self.gauges, now, header, unit).blame(
+                now,
+                sent.serial,
+                allowance,
+            );
+        }
+    }
+}
