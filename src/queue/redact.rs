@@ -23,16 +23,18 @@ const SECRET_NAMES: [&str; 9] =
     ["auth", "cookie", "credential", "key", "passw", "secret", "session", "signature", "token"];
 
 /// Any other header may be a credential under a name of its own, so its value is masked.
-const PLAIN_HEADERS: [&str; 12] = [
+const PLAIN_HEADERS: [&str; 14] = [
     "accept",
     "accept-encoding",
     "content-encoding",
     "content-length",
     "content-type",
     "date",
+    "host",
     "idempotency-key",
     "request-id",
     "retry-after",
+    "server",
     "user-agent",
     "x-correlation-id",
     "x-request-id",

@@ -38,6 +38,7 @@ async fn a_call_is_accepted_delivered_and_reported_to_its_caller_alone() {
     assert!(held.request.body == noise(MIB));
     assert_eq!(held.request.target, "/orders?rush=1");
     assert_eq!(held.request.header("authorization"), Some("Bearer mine"));
+    assert_eq!(held.request.header("host"), Some(&*upstream.address.to_string()));
     assert_eq!(held.request.header("prefer"), Some("wait=5"));
     assert_eq!(status.clone().bearer("mine").await.json()["state"], "sending");
 

@@ -57,8 +57,8 @@ pub struct Writer {
     /// This process. Any other owner is dead, since the folder's lock is ours.
     pub owner: i64,
     max_size: u64,
-    /// `max_size`, or what the disk has room for if that is less.
-    capacity: Cell<u64>,
+    /// How large the disk would let the database grow.
+    reachable: Cell<u64>,
     /// The size of the file that is given up when something else fills the disk.
     reserve: Cell<u64>,
     /// Measured for each transaction, then raised by what it adds.
@@ -72,12 +72,12 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(db: Connection, folder: Folder, max_size: u64) -> Self {
-        let (capacity, reserve, used, refused, disk_full) = Default::default();
+        let (reachable, reserve, used, refused, disk_full) = Default::default();
         Self {
             db,
             owner: Ticket::random().0,
             max_size,
-            capacity,
+            reachable,
             reserve,
             used,
             refused,
@@ -168,12 +168,15 @@ impl Writer {
     }
 
     pub fn allows(&self, room: Room, used: u64) -> bool {
-        match self.disk_full.get() {
-            None => room.allows(used, self.capacity.get()),
-            Some(_) => {
-                matches!(room, Room::Answer | Room::Outcome) && room.allows(used, self.max_size)
-            }
-        }
+        // The log takes up to half the reserve's size.
+        let on_disk = self.reachable.get().saturating_sub(self.reserve.get() / 2);
+        let on_disk = match room {
+            Room::Spare | Room::NewWork if self.disk_full.get().is_some() => 0,
+            Room::Spare | Room::NewWork => on_disk,
+            // The reserve is there for accepted work.
+            Room::Answer | Room::Outcome => on_disk.saturating_add(self.reserve.get()),
+        };
+        room.allows(used, self.max_size.min(on_disk))
     }
 
     fn measure(&self) -> Result<(), Error> {
@@ -181,9 +184,7 @@ impl Writer {
         let (pages, free): (u32, u32) =
             (read("PRAGMA page_count")?, read("PRAGMA freelist_count")?);
         self.used.set(u64::from(pages.saturating_sub(free)) * PAGE_SIZE);
-        let reachable = self.folder.reachable_from(u64::from(pages) * PAGE_SIZE);
-        let for_the_log = self.reserve.get() / 2;
-        self.capacity.set(self.max_size.min(reachable.saturating_sub(for_the_log)));
+        self.reachable.set(self.folder.reachable_from(u64::from(pages) * PAGE_SIZE));
         Ok(())
     }
 
