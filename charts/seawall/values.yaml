@@ -28,6 +28,8 @@ store:
   keyFrom: {} # { name, key } in a Secret: 64 hex digits. Required with redis
   redis:
     urlFrom: {} # { name, key } in a Secret
+    prefix: "" # the release's own. Releases with one prefix are one fleet, and need the same upstreams
+    tls: {} # as the policy's store.tls, such as { ca_file: ./redis-ca.pem }
   volume:
     size: 3Gi
     storageClass: ""

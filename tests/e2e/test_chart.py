@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 import requests
+import trustme
 import yaml
 
 from harness import ROOT, free_port, is_listening, seawall_binary
@@ -17,7 +18,7 @@ OPENAI = {"openai": {"provider": "openai"}}
 CRM = {"url": "http://crm"}
 SECRETS = {
     "SEAWALL_ADMIN_TOKEN": "an-admin-token-for-the-tests",
-    "SEAWALL_REDIS_URL": "redis://127.0.0.1:1",
+    "SEAWALL_REDIS_URL": "rediss://127.0.0.1:1",
     "SEAWALL_STORE_KEY": "ab" * 32,
 }
 
@@ -131,6 +132,23 @@ def test_several_replicas_share_redis_and_take_secrets_from_secrets(tmp_path):
     assert rendered["Deployment"]["spec"]["strategy"]["rollingUpdate"] == {"maxUnavailable": 0}
     env = pod_of(rendered)["spec"]["containers"][0]["env"]
     assert {variable["name"] for variable in env if "valueFrom" in variable} == set(SECRETS)
+    assert_passes_check(rendered, tmp_path)
+
+
+def test_releases_that_share_a_redis_are_one_fleet_only_if_told():
+    def prefix(release, **redis):
+        store = {**REDIS, "redis": {**REDIS["redis"], **redis}}
+        rendered = objects(template(with_basics({"store": store}), release=release))
+        return policy_of(rendered)["store"]["prefix"]
+
+    assert prefix("shop") != prefix("billing")
+    assert prefix("shop", prefix="all") == prefix("billing", prefix="all") == "all"
+
+
+def test_redis_can_have_a_private_ca(tmp_path):
+    store = {**REDIS, "redis": {**REDIS["redis"], "tls": {"ca_file": "./ca.pem"}}}
+    rendered = render(store=store, files={"ca.pem": trustme.CA().cert_pem.bytes().decode()})
+    assert policy_of(rendered)["store"]["tls"] == {"ca_file": "./ca.pem"}
     assert_passes_check(rendered, tmp_path)
 
 

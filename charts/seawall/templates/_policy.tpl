@@ -14,7 +14,14 @@
   "grace" (printf "%ds" (int $values.shutdown.graceSeconds))) -}}
 
 {{- if eq $values.store.type "redis" -}}
-  {{- $_ = set $policy "store" (dict "redis" "${SEAWALL_REDIS_URL}" "max_size" $values.store.maxSize) -}}
+  {{- /* Replicas with one prefix take each other's queued calls, so each release has its own. */ -}}
+  {{- $prefix := printf "seawall:%s:%s" .Release.Namespace (include "seawall.name" .) -}}
+  {{- if gt (len $prefix) 100 }}{{ $prefix = print "seawall:" (sha256sum $prefix) }}{{ end -}}
+  {{- $_ = set $policy "store" (dict
+    "redis" "${SEAWALL_REDIS_URL}"
+    "prefix" ($values.store.redis.prefix | default $prefix)
+    "max_size" $values.store.maxSize) -}}
+  {{- with $values.store.redis.tls }}{{ $_ = set $policy.store "tls" . }}{{ end -}}
 {{- else if eq $values.store.type "volume" -}}
   {{- /* A folder of seawall's own, since the volume's root belongs to root. */ -}}
   {{- $_ = set $policy "store" (dict "path" "/var/lib/seawall/store" "max_size" $values.store.maxSize) -}}
