@@ -193,11 +193,6 @@ def test_no_callers_means_nobody_rather_than_everybody():
     ]
 
 
-def test_the_short_service_name_is_allowed_beside_the_users():
-    rendered = render(policy={"upstreams": OPENAI, "allow": {"hosts": "egress.example"}})
-    assert policy_of(rendered)["allow"]["hosts"] == ["egress.example", "shop-seawall.prod"]
-
-
 def test_kubernetes_waits_longer_than_seawall_takes_to_stop():
     rendered = render(shutdown={"graceSeconds": 600})
     assert policy_of(rendered)["shutdown"]["grace"] == "600s"

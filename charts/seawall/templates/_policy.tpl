@@ -27,15 +27,6 @@
   {{- $_ = set $policy "store" (dict "path" "/var/lib/seawall/store" "max_size" $values.store.maxSize) -}}
 {{- end -}}
 
-{{- if $shared -}}
-  {{- /* SERVICE.NAMESPACE looks like a public name, which seawall would refuse. */ -}}
-  {{- $allow := $policy.allow | default dict -}}
-  {{- $hosts := $allow.hosts | default list -}}
-  {{- if not (kindIs "slice" $hosts) }}{{ $hosts = list $hosts }}{{ end -}}
-  {{- $_ = set $allow "hosts" (append $hosts (printf "%s.%s" (include "seawall.name" .) .Release.Namespace)) -}}
-  {{- $_ = set $policy "allow" $allow -}}
-{{- end -}}
-
 {{- toYaml $policy -}}
 {{- end }}
 
