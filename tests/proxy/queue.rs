@@ -244,3 +244,33 @@ async fn a_default_answer_is_no_delivery() {
     reaches(seawall.get(&location), "done").await;
     assert_eq!(upstream.count(), 1);
 }
+
+#[tokio::test]
+async fn a_call_that_is_redirected_has_not_been_delivered() {
+    let upstream = Upstream::with(|seen| status(seen.target[1..].parse().unwrap()));
+    let seawall = Seawall::before(&upstream, QUEUED).await;
+    for (code, state) in [(301, "dead"), (307, "dead"), (308, "dead"), (303, "done")] {
+        let location = enqueue(seawall.post(&format!("/api/{code}"))).await;
+        assert_eq!(reaches(seawall.get(&location), state).await["response"]["status"], code);
+    }
+    assert_eq!(upstream.count(), 4);
+}
+
+#[tokio::test]
+async fn a_call_in_the_default_store_does_not_go_to_another_policys_namesake() {
+    let (own, namesake) = (Upstream::down(), Upstream::always(ok("")));
+    let settings = "{ queue: { base_delay: 100ms, rounds: 999 }, retry: off, breaker: off }";
+    let mut seawall = Seawall::before(&own, settings).await;
+    let location = enqueue(seawall.post("/api/orders")).await;
+    seawall.stop().await;
+
+    seawall.write_policy(&Policy::api(&namesake, settings).yaml());
+    seawall.restart().await;
+    let turned_back = async || seawall.get(&location).await.text().contains("unknown_upstream");
+    eventually("a round to be turned back", turned_back).await;
+
+    own.come_up();
+    seawall.reload(&Policy::api(&own, settings)).await;
+    reaches(seawall.get(&location), "done").await;
+    assert_eq!((own.count(), namesake.count()), (1, 0));
+}
