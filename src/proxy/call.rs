@@ -181,7 +181,10 @@ impl Call {
             Duration::try_from_secs_f64(if seconds == 0.0 { 1.0 } else { seconds }).ok()
         });
         let patience = stated.min().and_then(|patience| self.began.checked_add(patience));
-        patience.map_or(self.last_start(), |end| end.min(self.last_start()))
+        // In a long line, every call would otherwise get its turn just too late to be answered.
+        let for_the_answer = self.route.answer_time.with_margin().min(self.time_allowed() / 2);
+        let last = self.last_start().min(self.deadline() - for_the_answer);
+        patience.map_or(last, |end| end.min(last))
     }
 
     pub(super) fn is_abandoned(&self) -> bool {

@@ -19,8 +19,8 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 use tokio::time::Instant;
 
 use super::{
-    ScopedBreaker, UpstreamState, Workload, admission::RouteGates, fallback::LastGood,
-    keyed::Flights, peers::Peers,
+    ScopedBreaker, UpstreamState, Workload, admission::RouteGates, answer_time::AnswerTime,
+    fallback::LastGood, keyed::Flights, peers::Peers,
 };
 use crate::{
     classify::Digest,
@@ -69,6 +69,7 @@ pub struct LiveRoute {
     pub metrics: RouteMetrics,
     pub(super) buffer_limits: BufferLimits,
     pub(super) gates: RouteGates,
+    pub(super) answer_time: AnswerTime,
     pub(super) pool: Arc<Pool>,
 }
 
@@ -113,6 +114,7 @@ impl Proxy {
         let route = upstream.routes[index].get_or_init(|| {
             let (policy, state) = (&upstream.policy.routes[index], &upstream.state);
             Arc::new(LiveRoute {
+                answer_time: AnswerTime::default(),
                 metrics: state.metrics.route(&policy.name),
                 buffer_limits: upstream.buffer_limits,
                 gates: RouteGates::new(policy, state),

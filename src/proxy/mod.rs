@@ -3,6 +3,7 @@
 mod address;
 mod admission;
 mod answer;
+mod answer_time;
 mod attempt;
 mod body;
 pub mod browser;

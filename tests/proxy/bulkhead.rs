@@ -116,3 +116,23 @@ async fn a_batch_call_is_not_starved() {
     let order = served_in_order(&priorities).await;
     assert_eq!((&*order[0], &*order[39]), ("/high", "/high"));
 }
+
+#[tokio::test]
+async fn a_call_leaves_the_line_while_there_is_still_time_for_an_answer() {
+    let upstream = Upstream::always(hold());
+    let seawall = Seawall::before(&upstream, ONE_SLOT).await;
+    let first = seawall.get("/api/first").spawn();
+    let held = upstream.held().await;
+    let _second = seawall.line_up(seawall.get("/api/second")).await;
+    sleep(ms(800)).await;
+    held.send(ok(""));
+    first.await;
+
+    // Answers take 800 ms, so a turn that comes with 400 ms left is of no use.
+    let held = upstream.held().await;
+    let late = seawall.line_up(seawall.get("/api/late").header("seawall-timeout", "2s")).await;
+    sleep(ms(1600)).await;
+    held.send(ok(""));
+    late.await.assert_error(503, "overloaded");
+    assert_eq!(upstream.count(), 2);
+}

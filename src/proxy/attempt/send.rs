@@ -57,7 +57,12 @@ pub async fn for_head(
             }
         };
         match sent {
-            Ok(response) => return Ok(Some(response)),
+            Ok(response) => {
+                if call.route.state.waiting.get() > 0 && response.status().is_success() {
+                    call.route.answer_time.note(began.elapsed());
+                }
+                return Ok(Some(response));
+            }
             Err(Unsent::Failed(error)) => return Err(error),
             Err(Unsent::Closed) if opened.is_none() => {}
             Err(Unsent::Closed) => {
