@@ -13,6 +13,13 @@ const BYTES_PER_TOKEN: usize = 4;
 const TOKENS_PER_MEDIUM: usize = 1000;
 const SMALLEST_MEDIUM: usize = TOKENS_PER_MEDIUM * BYTES_PER_TOKEN;
 
+const MARKER: &[u8] = b"\"data";
+/// A long text is only sampled: a pass over megabytes costs as much as sending them. Every medium
+/// holds a whole sample.
+const SAMPLE: usize = 64;
+const STRIDE: usize = SMALLEST_MEDIUM - 2 * SAMPLE;
+const LONGEST_READ_WHOLE: usize = 64 << 10;
+
 static ESCAPE: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(br"\u"));
 
 pub(super) fn in_text(body: &[u8]) -> usize {
@@ -26,13 +33,33 @@ pub(super) fn in_text(body: &[u8]) -> usize {
 
 /// Some SDKs write a character of three bytes as an escape of six.
 fn text_length(text: &[u8]) -> usize {
-    text.len().saturating_sub(3 * ESCAPE.find_iter(text).count())
+    let count = |text| ESCAPE.find_iter(text).count();
+    let escapes = match text.len() {
+        ..=LONGEST_READ_WHOLE => count(text),
+        _ => samples(text).map(count).sum::<usize>() * STRIDE / (SAMPLE - 1),
+    };
+    text.len().saturating_sub(3 * escapes)
+}
+
+fn samples(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.chunks(STRIDE).filter_map(|chunk| chunk.get(..SAMPLE))
+}
+
+/// Whether some run of samples that look like base64 begins just after a marker.
+fn may_hold_medium(text: &[u8]) -> bool {
+    let mut was_dense = false;
+    samples(text).enumerate().skip(1).any(|(number, sample)| {
+        let is_dense =
+            sample.iter().all(|byte| byte.is_ascii_alphanumeric() || b"+/\\-_".contains(byte));
+        let begins = !std::mem::replace(&mut was_dense, is_dense) && is_dense;
+        let before = ((number - 1) * STRIDE).saturating_sub(SAMPLE)..number * STRIDE + SAMPLE;
+        begins && memmem::find(&text[before], MARKER).is_some()
+    })
 }
 
 /// Inline media are long strings of base64, in a `data:` URL or under the key `data`.
 fn split_at_medium(text: &[u8]) -> Option<(&[u8], &[u8])> {
-    const MARKER: &[u8] = b"\"data";
-    if text.len() < SMALLEST_MEDIUM {
+    if text.len() < SMALLEST_MEDIUM || (text.len() > LONGEST_READ_WHOLE && !may_hold_medium(text)) {
         return None;
     }
     memmem::find_iter(text, MARKER).find_map(|at| {

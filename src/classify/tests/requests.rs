@@ -129,5 +129,16 @@ fn tokens_are_a_quarter_of_the_text_or_what_is_reserved() {
     assert!(near(tokens(anthropic, prompt(&format!("data:image/png;base64,{base64}"))), 1000));
     assert!(near(tokens(anthropic, format!(r#"[{{"data": "{base64}"}}]"#)), 1000));
     assert!(near(tokens(anthropic, format!(r#"{{"data":"{}"}}"#, "one ".repeat(5000))), 5000));
+    // Long texts are sampled, wherever in them a medium falls.
+    let (prose, small) = ("one ".repeat(20_000), &base64[..4000]);
+    for shift in (0..4000).step_by(20) {
+        let before = &prose[..shift];
+        let body = format!(
+            r#"["{before}",{{"type":"image","source":{{"data":"{small}{small}"}}}},"{prose}"]"#
+        );
+        assert!(near(tokens(anthropic, body), 21_000 + shift as u32 / 4), "{shift}");
+    }
+    let escaped = tokens(anthropic, prompt(&r"\u4e2d".repeat(400_000)));
+    assert!((280_000..320_000).contains(&escaped), "{escaped}");
     assert_eq!(tokens(openai, base64), 0);
 }
