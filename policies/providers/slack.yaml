@@ -6,6 +6,7 @@ hosts: [slack.com, files.slack.com]
 identity: [header.authorization, form.token, header.cookie]
 timeout: { attempt: 25s, total: 25s } # the Python SDK quits at 30 s
 throttle: { per: [credential, path] } # each method has its own limit
+effect: write # any method can be called by GET, so only its name says that it reads
 idempotency: { handled_by: seawall }
 code_from: [json.error]
 request_id_from: [header.x-slack-req-id]
@@ -32,16 +33,12 @@ rules:
 routes:
   - name: post
     match: [/api/chat.postMessage, /api/chat.postEphemeral, /api/chat.meMessage]
-    effect: write # even by GET
     throttle: { per: [credential, path, json.channel, form.channel] } # about one a second in each channel
     rules:
       - name: channel_closed # until the app is invited, or the channel is restored
         when: { status: 200, json.ok: false, code: [channel_not_found, not_in_channel, is_archived] }
         class: permanent
         remember: { after: 3, for: 10s, by: [path, json.channel, form.channel] }
-  - name: create
-    match: [/api/chat.scheduleMessage, "/api/{family}.create", "/api/{family}.add"]
-    effect: write
   - name: read # the SDKs send these by POST too
     match:
       - /api/{family}.list
