@@ -18,6 +18,7 @@ mod search;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod trial;
 
 use std::time::Duration;
 
@@ -29,6 +30,7 @@ use self::{
     gauge::Gauge,
     pause::{Clues, Pause},
     traffic::{Refusal, Traffic},
+    trial::Trial,
 };
 pub use self::{overheard::Lesson, traffic::Sent};
 use super::{Allowance, Blocked, Cost, Meter};
@@ -49,6 +51,9 @@ pub struct Pacer {
 struct Trouble {
     pause: Pause,
     crowd: Crowd,
+    trial: Trial,
+    /// The unreported rate, while the trial has lifted it.
+    set_aside: Option<Gauge>,
     /// Judged only when the pause ends, since refusals come back in any order.
     refusal: Option<Refusal>,
 }
@@ -143,7 +148,13 @@ impl Pacer {
 
     fn trouble(&mut self, now: Instant) -> &mut Trouble {
         self.trouble.get_or_insert_with(|| {
-            Box::new(Trouble { pause: Pause::new(now), crowd: Crowd::new(now), refusal: None })
+            Box::new(Trouble {
+                pause: Pause::new(now),
+                crowd: Crowd::new(now),
+                trial: Trial::default(),
+                set_aside: None,
+                refusal: None,
+            })
         })
     }
 
@@ -157,7 +168,17 @@ impl Pacer {
         } else if self.trouble(now).crowd.explains(refusal, resumed) {
             self.gauges.retain(Gauge::is_reported);
         } else {
-            gauge_for(&mut self.gauges, now, None, Unit::Requests).ran_dry(refusal, resumed);
+            self.blame_unreported_rate(now, refusal, resumed);
+        }
+    }
+
+    fn blame_unreported_rate(&mut self, now: Instant, refusal: &Refusal, resumed: Instant) {
+        let Some(trouble) = &mut self.trouble else { return };
+        trouble.trial.refused(resumed, self.traffic.total().requests);
+        self.gauges.extend(trouble.set_aside.take());
+        gauge_for(&mut self.gauges, now, None, Unit::Requests).ran_dry(refusal, resumed);
+        if trouble.trial.has_lifted_pace() {
+            trouble.set_aside = self.gauges.extract_if(.., |gauge| !gauge.is_reported()).next();
         }
     }
 

@@ -21,6 +21,7 @@ const STORM: Provider = Provider {
     tokens: None,
     change: None,
     rival: 0.0,
+    stray: 0.0,
 };
 
 fn header_styles() -> impl Iterator<Item = Headers> {
@@ -142,6 +143,26 @@ fn a_limit_that_moves() {
 #[test]
 fn another_consumer() {
     check("shared", |provider, _| provider.rival = 0.4);
+}
+
+/// Three sends each must lose the cube of the share. From about 30% up, far more are lost.
+#[test]
+fn refusals_that_no_pace_prevents() {
+    for (stray, rate) in [(0.03, 100), (0.1, 40), (0.2, 10), (0.2, 30)] {
+        let provider = Provider {
+            rate: 1e6,
+            shape: Shape::Burst(1e6),
+            latency: 0.05,
+            retry_after: false,
+            stray,
+            ..STORM
+        };
+        let load = Load { calls: 60 * rate, over: 60.0, backoff: 1.0 };
+        let failed: usize = (0..12).map(|seed| play(provider, load, seed).failed).sum();
+        let lost = failed as f64 / (12 * load.calls) as f64;
+        println!("{stray} refused at {rate}/s: lost {lost:.4}");
+        assert!(lost <= stray.powi(3) + 0.005);
+    }
 }
 
 #[test]

@@ -43,6 +43,8 @@ pub struct Provider {
     pub change: Option<Change>,
     /// The share of the rate that another consumer takes.
     pub rival: f64,
+    /// The share of calls that are refused whatever the rate.
+    pub stray: f64,
 }
 
 impl Provider {

@@ -143,7 +143,9 @@ impl Simulator {
                 let gap = (0.5 + self.rng.f64()) / (self.provider.rival * self.provider.rate);
                 self.schedule(now + gap, Event::Rival);
             }
-            Event::Reach(call, sent) if self.limiter.admit(self.calls[call].size) => {
+            Event::Reach(call, sent)
+                if !self.is_stray() && self.limiter.admit(self.calls[call].size) =>
+            {
                 self.accept(now, call, sent);
             }
             Event::Reach(call, sent) => {
@@ -169,6 +171,10 @@ impl Simulator {
                 self.retry(now, call, hint.or(spent.and_then(|allowance| allowance.reset)));
             }
         }
+    }
+
+    fn is_stray(&mut self) -> bool {
+        self.provider.stray > 0.0 && self.rng.f64() < self.provider.stray
     }
 
     fn accept(&mut self, now: f64, call: usize, sent: Sent) {
