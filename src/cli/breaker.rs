@@ -9,6 +9,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     action: Action,
+    /// Its name in the policy
     upstream: String,
     #[command(flatten)]
     admin: AdminArgs,

@@ -52,6 +52,8 @@ pub struct Call {
     pub(super) addressed_as: Option<HeaderValue>,
     /// A queued call needs this for each send, once it has been admitted.
     pub clearance: Option<Arc<Clearance>>,
+    /// A person asked for it again, so the provider is asked again, whatever it said before.
+    pub(super) is_replay: bool,
     pub(super) upgrade: Option<Box<Upgrade>>,
     pub(super) pool: Arc<Pool>,
     pub(super) trace: Option<Arc<Trace>>,
@@ -103,6 +105,7 @@ impl Call {
             user: None,
             abandoned: None,
             clearance: None,
+            is_replay: false,
             upgrade: None,
             pool,
             trace,

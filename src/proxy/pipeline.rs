@@ -25,7 +25,9 @@ pub async fn deliver(proxy: &Proxy, call: &Call) -> Outcome {
         let message = "With the upstream's base path, the path and query are over 64 KiB.";
         return report::refused(call, Code::HeadTooLarge.because(message));
     }
-    if let Some(refusal) = remembered::recall(proxy, call) {
+    if !call.is_replay
+        && let Some(refusal) = remembered::recall(proxy, call)
+    {
         return refusal;
     }
     let outcome = attempt::until_settled(call).await;

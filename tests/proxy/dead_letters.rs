@@ -91,6 +91,20 @@ async fn a_letter_is_shown_without_credentials_and_stored_without_plain_text() {
 }
 
 #[tokio::test]
+async fn a_replay_is_not_answered_from_memory() {
+    let upstream = Upstream::in_turn([status(400), ok("done")]);
+    let rule =
+        "rules: [{ name: no, when: { status: 400 }, class: permanent, remember: { for: 1h } }]";
+    let seawall = Policy::api(&upstream, QUEUED).upstream("api", &upstream, rule).start().await;
+    let location = enqueue(seawall.post("/api/orders")).await;
+    let dead = reaches(seawall.get(&location), "dead").await;
+    assert_eq!(seawall.post("/api/orders").await.header("seawall-source"), Some("memory"));
+
+    dlq(&seawall, &["replay", dead["id"].as_str().unwrap()]).await.unwrap();
+    reaches(seawall.get(&location), "done").await;
+}
+
+#[tokio::test]
 async fn a_replay_is_paced_and_can_carry_a_new_credential() {
     let upstream = Upstream::with(|seen| match seen.header("authorization") {
         Some("Bearer new") => ok("done"),

@@ -74,7 +74,8 @@ fn restore(proxy: &Proxy, job: &Job, request: Request) -> Option<Call> {
     };
     let route = proxy.route(upstream, &method, target.path());
     let call = Call::new(proxy, route, host, method, target, request.headers, request.body.into());
-    Some(Call { is_bare, ..call })
+    let is_replay = job.progress.history.first().is_some_and(|first| first.at < job.head.queued_at);
+    Some(Call { is_bare, is_replay, ..call })
 }
 
 /// An outcome in the queue's terms.
