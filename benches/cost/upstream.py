@@ -72,10 +72,13 @@ def _locations(folder: Path, answer: Answer) -> str:
     reply = f"return {answer.status} '{answer.body.decode()}';"
     if not answer.after_whole_request:
         return f"location / {{ {reply} }}"
-    # Of the modules that every nginx has, only `mirror` reads a request without sending it on.
+    # nginx reads a whole request only in order to send it on, so it is sent where nobody listens.
     return f"""
-        location / {{ mirror /nowhere; try_files /none @reply; }}
-        location = /nowhere {{ return 204; }}
+        location / {{
+            proxy_pass http://unix:{folder}/nobody;
+            error_log stderr emerg;
+            error_page 502 = @reply;
+        }}
         location @reply {{ {reply} }}
     """
 
