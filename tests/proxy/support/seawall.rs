@@ -20,6 +20,8 @@ use super::*;
 
 pub const POLICY_FILE: &str = "policy.yaml";
 const BINARY: &str = env!("CARGO_BIN_EXE_seawall");
+/// Whatever a peer does, seawall must live within this. Past it, it aborts and the test fails.
+const MEMORY_CAP_KIB: usize = 512 << 10;
 
 pub struct Seawall {
     pub address: SocketAddr,
@@ -43,8 +45,9 @@ impl Seawall {
             fs::write(folder.path().join(name), contents).unwrap();
         }
         let limit = policy.descriptors.map(|n| format!("ulimit -n {n} &&")).unwrap_or_default();
+        let script = format!("ulimit -d {MEMORY_CAP_KIB} && {limit} exec \"$0\" run \"$1\"");
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", &format!("{limit} exec \"$0\" run \"$1\""), BINARY, path]);
+        command.args(["-c", &script, BINARY, path]);
         command.current_dir(folder.path()).env_clear().envs(policy.env.iter().cloned());
         command.env("HOME", folder.path()).env("XDG_STATE_HOME", folder.path().join("state"));
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
