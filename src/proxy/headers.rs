@@ -112,6 +112,6 @@ fn hexadecimal(bytes: [u8; 16]) -> HeaderValue {
 }
 
 /// A copy that does not keep the connection's whole read buffer alive.
-pub fn detach(value: &HeaderValue) -> HeaderValue {
+fn detach(value: &HeaderValue) -> HeaderValue {
     HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone())
 }

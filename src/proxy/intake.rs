@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, Either, FutureExt, ready};
 use http::{
     HeaderMap, HeaderValue, Method, Request, Response, Version,
     header::{EXPECT, HOST, LOCATION, TE, TRANSFER_ENCODING, UPGRADE},
@@ -76,12 +76,7 @@ impl Arrival {
                     let hung_up = report::HungUp::unless_answered(&call);
                     let outcome = pipeline::run(proxy, &call).await;
                     hung_up.answered();
-                    match respond(&call, port, outcome) {
-                        (response, None) => response,
-                        (response, Some(unread)) => {
-                            Box::pin(after_draining(response, unread)).await
-                        }
-                    }
+                    respond(&call, port, outcome).await
                 }
             }
         };
@@ -97,14 +92,15 @@ async fn answer_keyed(proxy: &Arc<Proxy>, port: &Port, call: Box<Call>) -> Respo
     let hung_up = report::HungUp::unless_answered(&call);
     let outcome = keyed::run(proxy, &call).await;
     hung_up.answered();
-    match respond(&call, port, outcome) {
-        (response, None) => response,
-        (response, Some(unread)) => after_draining(response, unread).await,
-    }
+    respond(&call, port, outcome).await
 }
 
-/// Also gives what the provider left unread of the request.
-fn respond(call: &Call, port: &Port, mut outcome: Outcome) -> (Response<Body>, Option<Incoming>) {
+/// Ready at once, unless the provider left some of the request unread.
+fn respond(
+    call: &Call,
+    port: &Port,
+    mut outcome: Outcome,
+) -> impl Future<Output = Response<Body>> + use<> {
     if let Ok(response) = &mut outcome.result
         && outcome.source != Some(Source::Failover)
         && response.extensions().get::<keyed::OwnLocation>().is_none()
@@ -115,12 +111,10 @@ fn respond(call: &Call, port: &Port, mut outcome: Outcome) -> (Response<Body>, O
     }
     let response = answer::finish(call, outcome);
     let is_over = matches!(response.body(), Body::Whole(_));
-    (response, is_over.then(|| call.payload.take_unread()).flatten())
-}
-
-async fn after_draining(response: Response<Body>, unread: Incoming) -> Response<Body> {
-    payload::drain(unread).await;
-    response
+    match is_over.then(|| call.payload.take_unread()).flatten() {
+        None => Either::Left(ready(response)),
+        Some(unread) => Either::Right(Box::pin(payload::drain(unread).map(|()| response))),
+    }
 }
 
 /// On success, takes the headers out of `head`.
