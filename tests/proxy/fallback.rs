@@ -154,6 +154,7 @@ async fn a_call_fails_over_without_the_first_upstreams_credentials() {
     let first = Upstream::always(status(503));
     let (seawall, spare) = with_spare(&first, "headers: { x-first-key: secret }").await;
     let call = seawall.get("/api/x?page=2&api_key=secret").bearer("secret");
+    let call = call.header("x-session-id", "secret").header("x-passwd", "secret");
     let answer = call.header("cookie", "s=secret").header("accept", "text/csv").await;
 
     assert_eq!((answer.text(), answer.source(), answer.attempts()), ("spare", Some("failover"), 4));

@@ -17,8 +17,18 @@ use crate::{
 
 /// A header with one of these in its name, or a query parameter so named, is taken for a
 /// credential, whether or not `identity` lists it.
-const SECRET_WORDS: [&str; 8] =
-    ["auth", "cookie", "credential", "key", "password", "secret", "signature", "token"];
+const SECRET_WORDS: [&str; 10] = [
+    "auth",
+    "cookie",
+    "credential",
+    "key",
+    "passwd",
+    "password",
+    "secret",
+    "session",
+    "signature",
+    "token",
+];
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// The spare's outcome if it is any better, and otherwise the first failure with the spare's sends added.
