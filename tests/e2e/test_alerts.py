@@ -187,6 +187,11 @@ def availability():
         yield never(alert, "a moment", gauge(name, (5, 1), (0.5, 0), (9, 1)))
     yield never("SeawallStoreDown", "no store", process((60, LONG_AGO)))
 
+    alert, name = "SeawallStoreLostData", "seawall_store_data_loss_timestamp_seconds"
+    lost = fleet(lambda pod: gauge(name, (5, GONE), (30, 5 * 60), pod=pod))
+    yield fires(alert, "one alert for a fleet", lost, at=5, quiet_at=(4.5, 21))
+    yield never(alert, "an old loss", gauge(name, (30, LONG_AGO)))
+
 
 def dead_letters():
     def letters(upstream, *spans, pod=0):

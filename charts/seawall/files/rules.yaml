@@ -196,6 +196,14 @@ groups:
           description: "Keyed writes and enqueues are refused. Replicas affected: {{ $value }}."
           runbook_url: docs/alerts.md#seawallstoredown
 
+      - alert: SeawallStoreLostData
+        expr: time() - max by (namespace, job) (seawall_store_data_loss_timestamp_seconds) < 15 * 60
+        labels: { severity: critical }
+        annotations:
+          summary: Redis has lost data that seawall stored
+          description: Queued calls may be gone, and a repeated write may be sent again.
+          runbook_url: docs/alerts.md#seawallstorelostdata
+
       # Replicas that share Redis all report the same letters, so they are not added up.
       - alert: SeawallDeadLetters
         expr: max by (namespace, job) (sum without (upstream) (seawall_dead_letters)) > 100
