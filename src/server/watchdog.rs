@@ -15,7 +15,6 @@ use std::{
 };
 
 use http::{HeaderMap, Version};
-use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -49,7 +48,7 @@ pub struct OpenCall {
 }
 
 pub struct Socket {
-    stream: TcpStream,
+    stream: tcp::Stream,
     caller: Arc<Caller>,
     stalls: u32,
     /// An answer that is not yet written holds off shutdown.
@@ -141,7 +140,7 @@ impl Watchdog {
 
 impl Socket {
     pub fn new(stream: TcpStream, caller: Arc<Caller>) -> Self {
-        Self { stream, caller, stalls: 0, unwritten: None }
+        Self { stream: tcp::Stream::new(stream), caller, stalls: 0, unwritten: None }
     }
 
     fn note_write<T>(&mut self, written: Poll<T>) -> Poll<T> {
@@ -155,7 +154,7 @@ impl Socket {
         written
     }
 
-    fn say_too_slow(&self) {
+    fn say_too_slow(&mut self, cx: &mut Context<'_>) {
         let refusal =
             Code::SlowCaller.because("The request's head took longer than limits.slow_caller.");
         let response = crate::proxy::refusal_response(None, &mut HeaderMap::new(), refusal);
@@ -166,15 +165,15 @@ impl Socket {
             head += &format!("{name}: {}\r\n", value.to_str().unwrap_or_default());
         }
         head += &format!("connection: close\r\ncontent-length: {length}\r\n\r\n");
-        let _ =
-            self.stream.try_write_vectored(&[IoSlice::new(head.as_bytes()), IoSlice::new(body)]);
+        let pieces = [IoSlice::new(head.as_bytes()), IoSlice::new(body)];
+        let _ = Pin::new(&mut self.stream).poll_write_vectored(cx, &pieces);
     }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
         if self.caller.must_reset.load(Relaxed) {
-            let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
+            self.stream.reset_on_close();
         }
     }
 }
@@ -186,7 +185,7 @@ impl AsyncRead for Socket {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.caller.timed_out.load(Relaxed) {
-            self.say_too_slow();
+            self.say_too_slow(cx);
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
         ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
@@ -212,7 +211,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = tcp::poll_write(&mut self.stream, cx, bufs);
+        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
         self.note_write(written)
     }
 
@@ -221,10 +220,12 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+        let flushed = Pin::new(&mut self.stream).poll_flush(cx);
+        self.note_write(flushed)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        let closed = Pin::new(&mut self.stream).poll_shutdown(cx);
+        self.note_write(closed)
     }
 }

@@ -6,6 +6,8 @@ use std::{future::pending, io, num::NonZeroUsize, sync::Arc, thread, time::Durat
 use futures_util::future::join_all;
 use tokio::runtime::{Builder, Handle};
 
+use crate::tcp;
+
 const WEDGED_AFTER: Duration = Duration::from_secs(3);
 
 pub struct Workers(Vec<Worker>);
@@ -22,6 +24,7 @@ impl Workers {
         let count = count.map_or_else(thread::available_parallelism, Ok)?;
         let start = |number| {
             let runtime = Builder::new_current_thread().enable_all().build()?;
+            runtime.spawn(tcp::send_after_each_turn());
             let worker = Worker { runtime: runtime.handle().clone(), load: Arc::default() };
             let thread = thread::Builder::new().name(format!("worker-{number}"));
             thread.spawn(move || runtime.block_on(pending::<()>()))?;

@@ -18,14 +18,21 @@ use tokio::{
 use crate::tcp;
 
 pub struct Socket {
-    stream: TcpStream,
-    broken: Option<ErrorKind>,
+    stream: tcp::Stream,
 }
 
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
-        Self { stream, broken: None }
+        Self { stream: tcp::Stream::new(stream) }
     }
+}
+
+/// Takes a write that the provider's close cut off for one that went through.
+fn unless_closed<T>(result: io::Result<T>, done: impl FnOnce() -> T) -> io::Result<T> {
+    result.or_else(|error| match error.kind() {
+        ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => Ok(done()),
+        _ => Err(error),
+    })
 }
 
 impl AsyncRead for Socket {
@@ -34,10 +41,7 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let room = buf.remaining();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
-        let broken = self.broken.filter(|_| buf.remaining() == room);
-        Poll::Ready(broken.map_or(Ok(()), |kind| Err(kind.into())))
+        Pin::new(&mut self.stream).poll_read(cx, buf)
     }
 }
 
@@ -55,15 +59,8 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Poll::Ready(match ready!(tcp::poll_write(&mut self.stream, cx, bufs)) {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
-            {
-                self.broken.get_or_insert(error.kind());
-                Ok(bufs.iter().map(|buf| buf.len()).sum())
-            }
-            written => written,
-        })
+        let written = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, bufs));
+        Poll::Ready(unless_closed(written, || bufs.iter().map(|buf| buf.len()).sum()))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -71,7 +68,7 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+        Pin::new(&mut self.stream).poll_flush(cx).map(|flushed| unless_closed(flushed, || ()))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -1,0 +1,144 @@
+//! A TCP stream whose small writes a busy worker sends together.
+//!
+//! As with any socket, a write that succeeds may not have left yet, and its failure shows later.
+
+#[cfg(test)]
+mod tests;
+mod turn;
+
+use std::{
+    io::{self, ErrorKind, IoSlice},
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Waker, ready},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use socket2::SockRef;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+pub use turn::send_after_each_turn;
+
+/// Up to here, joining the pieces for `send` costs less than `writev`'s way through the file layer.
+const MOST_JOINED: usize = 8 << 10;
+
+pub struct Stream(Arc<Mutex<Shared>>);
+
+/// The turn has a share in it, so that what is held goes out even if the stream is dropped.
+struct Shared {
+    socket: TcpStream,
+    /// Taken from the writer, and not yet by the kernel.
+    unsent: Vec<u8>,
+    /// While `unsent` waits for the end of the turn: who carries on if it cannot all be sent then.
+    held_for: Option<Waker>,
+    /// The kernel tells of a reset only once, and the reader must not take it for a clean end.
+    broken: Option<ErrorKind>,
+}
+
+impl Stream {
+    pub fn new(socket: TcpStream) -> Self {
+        let shared = Shared { socket, unsent: Vec::new(), held_for: None, broken: None };
+        Self(Arc::new(Mutex::new(shared)))
+    }
+
+    pub fn reset_on_close(&self) {
+        let _ = SockRef::from(&self.0.lock().socket).set_linger(Some(Duration::ZERO));
+    }
+}
+
+impl Shared {
+    fn send_held(&mut self) {
+        if let Some(writer) = self.held_for.take()
+            && !matches!(self.poll_send(&mut Context::from_waker(&writer)), Poll::Ready(Ok(())))
+        {
+            writer.wake();
+        }
+    }
+
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.held_for = None;
+        while !self.unsent.is_empty() && self.broken.is_none() {
+            match self.socket.try_write(&self.unsent).map_err(|error| error.kind()) {
+                Ok(sent) => self.unsent = self.unsent.split_off(sent),
+                Err(ErrorKind::WouldBlock) => ready!(self.socket.poll_write_ready(cx))?,
+                Err(kind) => self.broken = Some(kind),
+            }
+        }
+        Poll::Ready(self.check())
+    }
+
+    fn check(&self) -> io::Result<()> {
+        self.broken.map_or(Ok(()), |kind| Err(kind.into()))
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let mut shared = self.0.lock();
+        // A writer that flushed while its bytes were held may now wait only for the reply.
+        if !shared.unsent.is_empty() && shared.held_for.is_none() {
+            let _ = shared.poll_send(cx);
+        }
+        let room = buf.remaining();
+        ready!(Pin::new(&mut shared.socket).poll_read(cx, buf))?;
+        Poll::Ready(if buf.remaining() == room { shared.check() } else { Ok(()) })
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        turn::make_room();
+        let mut shared = self.0.lock();
+        let length = pieces.iter().map(|piece| piece.len()).sum();
+        if shared.held_for.is_none() || shared.unsent.len() + length > MOST_JOINED {
+            ready!(shared.poll_send(cx))?;
+        }
+        if length > MOST_JOINED {
+            let written = ready!(Pin::new(&mut shared.socket).poll_write_vectored(cx, pieces));
+            shared.broken = written.as_ref().err().map(io::Error::kind);
+            return Poll::Ready(written);
+        }
+        shared.unsent.reserve(length);
+        pieces.iter().for_each(|piece| shared.unsent.extend_from_slice(piece));
+        if shared.held_for.is_some() || turn::hold_if_busy(&self.0) {
+            shared.held_for = Some(cx.waker().clone());
+        } else if let Poll::Ready(sent) = shared.poll_send(cx) {
+            sent?;
+        }
+        Poll::Ready(Ok(length))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut shared = self.0.lock();
+        if shared.held_for.is_some() { Poll::Ready(Ok(())) } else { shared.poll_send(cx) }
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut shared = self.0.lock();
+        ready!(shared.poll_send(cx))?;
+        Pin::new(&mut shared.socket).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,76 @@
+//! One pass of a worker over the tasks that are ready, and the writes that wait for its end.
+//!
+//! A `send` to an idle peer wakes it, at the sender's cost, and evicts the sender's code from the
+//! caches. So a worker with many calls in hand serves them all, and then sends for them all.
+
+use std::{
+    cell::RefCell,
+    future::poll_fn,
+    mem,
+    sync::Arc,
+    task::{Poll, Waker},
+};
+
+use parking_lot::Mutex;
+
+use super::Shared;
+
+/// With fewer writes in a turn, holding them would only leave their peers idle for longer.
+pub(super) const BUSY: usize = 8;
+/// Bounds how long a write waits for others.
+pub(super) const MOST_HELD: usize = 64;
+
+thread_local! {
+    static TURN: RefCell<Turn> = RefCell::default();
+}
+
+#[derive(Default)]
+struct Turn {
+    sender: Option<Waker>,
+    writes: usize,
+    last_was_busy: bool,
+    held: Vec<Arc<Mutex<Shared>>>,
+}
+
+/// A task for a single-threaded runtime. On a thread without it, every write is sent at once.
+pub async fn send_after_each_turn() {
+    poll_fn(|cx| {
+        TURN.with_borrow_mut(|turn| {
+            turn.sender.get_or_insert_with(|| cx.waker().clone());
+            turn.last_was_busy = mem::take(&mut turn.writes) > BUSY;
+            turn.send();
+        });
+        Poll::Pending
+    })
+    .await
+}
+
+/// No stream may be locked by the caller.
+pub(super) fn make_room() {
+    TURN.with_borrow_mut(|turn| {
+        if turn.held.len() >= MOST_HELD {
+            turn.send();
+        }
+    });
+}
+
+/// Counts a write, and says whether it will be sent at the end of the turn.
+pub(super) fn hold_if_busy(stream: &Arc<Mutex<Shared>>) -> bool {
+    TURN.with_borrow_mut(|turn| {
+        let Some(sender) = &turn.sender else { return false };
+        if turn.writes == 0 {
+            // The scheduler is a queue, so the sender runs after every task that is ready now.
+            sender.wake_by_ref();
+        }
+        turn.writes += 1;
+        let is_busy = turn.last_was_busy || turn.writes > BUSY;
+        turn.held.extend(is_busy.then(|| Arc::clone(stream)));
+        is_busy
+    })
+}
+
+impl Turn {
+    fn send(&mut self) {
+        self.held.drain(..).for_each(|stream| stream.lock().send_held());
+    }
+}
