@@ -10,7 +10,7 @@ use std::borrow::Cow;
 use memchr::memchr;
 use smallvec::SmallVec;
 
-use super::without_mark;
+use super::{skip, without_mark};
 use crate::policy::Step;
 
 /// Takes each value found: a string decoded, anything else as written. Nulls are left out.
@@ -166,7 +166,7 @@ impl<'a> Cursor<'a> {
         let start = self.at;
         self.at += 1;
         match first {
-            b'"' => self.leave_string()?,
+            b'"' => self.at = skip::string(self.text, self.at)?,
             b'{' | b'[' => self.leave_container()?,
             b'-' | b'0'..=b'9' | b't' | b'f' | b'n' => {
                 // A number at the very end of the text may have lost digits.
@@ -178,36 +178,8 @@ impl<'a> Cursor<'a> {
         self.text.get(start..self.at)
     }
 
-    fn leave_string(&mut self) -> Option<()> {
-        loop {
-            let quote = self.at + memchr(b'"', self.text.get(self.at..)?)?;
-            let before = &self.text[..quote];
-            self.at = quote + 1;
-            if before.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
-                return Some(());
-            }
-            // Prose and code are full of escaped quotes, and stopping at each is slow.
-            while let Some(block) = self.text.get(self.at - 2..).and_then(<[u8]>::first_chunk)
-                && !may_end_string(block)
-            {
-                self.at += BLOCK;
-            }
-        }
-    }
-
     fn leave_container(&mut self) -> Option<()> {
-        let mut depth = 1usize;
-        while depth > 0 {
-            let byte = *self.text.get(self.at)?;
-            self.at += 1;
-            match byte {
-                b'"' => self.leave_string()?,
-                b'{' | b'[' => depth += 1,
-                b'}' | b']' => depth -= 1,
-                _ => {}
-            }
-        }
-        Some(())
+        skip::container(self.text, self.at).map(|end| self.at = end)
     }
 
     fn expect(&mut self, byte: u8) -> Option<()> {
@@ -220,16 +192,6 @@ impl<'a> Cursor<'a> {
         }
         self.text.get(self.at).copied()
     }
-}
-
-const BLOCK: usize = 64;
-
-/// Whether a block, given with the two bytes before it, has a quote that is not plainly escaped.
-/// It has no branches, so that it compiles to vector instructions.
-fn may_end_string(bytes: &[u8; BLOCK + 2]) -> bool {
-    (0..BLOCK).fold(false, |found, at| {
-        found | ((bytes[at + 2] == b'"') & ((bytes[at + 1] != b'\\') | (bytes[at] == b'\\')))
-    })
 }
 
 fn is_key(written: &[u8], name: &str) -> bool {

@@ -14,6 +14,7 @@ mod framer;
 mod json;
 mod request;
 mod scanner;
+mod skip;
 #[cfg(test)]
 mod tests;
 mod tokens;

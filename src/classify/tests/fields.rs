@@ -86,9 +86,17 @@ proptest! {
     }
 
     #[test]
-    fn a_long_string_ends_at_its_own_quote(text in r#"("a|a{1,70}){1,9}["\\]{0,3}"#) {
-        let document = serde_json::json!({ "a": text, "b": text, "c": "x".repeat(70) }).to_string();
-        prop_assert_eq!(found(document.as_bytes(), &keys("b")).0, [text.as_bytes()]);
+    fn long_values_end_where_they_should_however_they_fall_across_blocks(
+        text in r#"(["\\{\]]{1,4}|a{1,140}|\\{60,70}){1,9}"#,
+    ) {
+        for value in [Value::from(&*text), serde_json::json!([{ &text: [text] }, text, {}])] {
+            let written = value.to_string();
+            for offset in 0..64 {
+                let padded = written.replacen('"', &format!("\"{}", "x".repeat(offset)), 1);
+                let document = format!(r#"{{"a":{padded},"b":1,"c":{written}}}"#);
+                prop_assert_eq!(found(document.as_bytes(), &keys("b")).0, [b"1"]);
+            }
+        }
     }
 
     #[test]
