@@ -4,7 +4,7 @@
 use std::{future::pending, io, num::NonZeroUsize, sync::Arc, thread, time::Duration};
 
 use futures_util::future::join_all;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 
 use crate::tcp;
 
@@ -23,8 +23,7 @@ impl Workers {
     pub fn start(count: Option<NonZeroUsize>) -> io::Result<Self> {
         let count = count.map_or_else(thread::available_parallelism, Ok)?;
         let start = |number| {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
-            runtime.spawn(tcp::send_after_each_turn());
+            let runtime = tcp::runtime()?;
             let worker = Worker { runtime: runtime.handle().clone(), load: Arc::default() };
             let thread = thread::Builder::new().name(format!("worker-{number}"));
             thread.spawn(move || runtime.block_on(pending::<()>()))?;

@@ -20,7 +20,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
-pub use turn::send_after_each_turn;
+pub use turn::runtime;
 
 /// Up to here, joining the pieces for `send` costs less than `writev`'s way through the file layer.
 const MOST_JOINED: usize = 8 << 10;

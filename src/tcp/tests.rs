@@ -21,14 +21,13 @@ async fn connect() -> (Stream, std::net::TcpStream) {
     (Stream::new(socket), peer)
 }
 
-async fn start_sender() {
-    tokio::spawn(send_after_each_turn());
-    yield_now().await;
+fn on_a_worker(test: impl Future<Output = ()> + Send + 'static) {
+    let runtime = runtime().unwrap();
+    runtime.block_on(runtime.spawn(test)).unwrap();
 }
 
 /// Until the test next waits, small writes are held.
 async fn get_busy() {
-    start_sender().await;
     let (mut other, _peer) = connect().await;
     for _ in 0..BUSY {
         other.write_all(b".").await.unwrap();
@@ -56,80 +55,95 @@ fn fill(stream: &Stream) -> usize {
     std::iter::from_fn(|| shared.socket.try_write(&[0; 4096]).ok()).sum()
 }
 
-#[tokio::test]
-async fn a_quiet_worker_sends_at_once() {
-    start_sender().await;
-    let (mut stream, mut peer) = connect().await;
-    stream.write_all(b"now").await.unwrap();
-    // This blocks the only thread, so the turn has not ended.
-    peer.read_exact(&mut [0; 3]).unwrap();
-}
-
-#[tokio::test]
-async fn what_is_held_goes_out_even_if_the_stream_is_dropped() {
-    let (mut stream, peer) = connect().await;
-    get_busy().await;
-    stream.write_all(b"last ").await.unwrap();
-    stream.write_all(b"words").await.unwrap();
-    assert!(is_held(&stream));
-    assert_eq!(received(stream, peer).await, b"last words");
-}
-
-#[tokio::test]
-async fn a_large_write_and_a_shutdown_wait_for_what_is_held() {
-    let (mut stream, peer) = connect().await;
-    get_busy().await;
-    let pieces = [&b"head"[..], &[b'x'; MOST_JOINED + 1], b"tail"];
-    for piece in pieces {
-        stream.write_all(piece).await.unwrap();
-    }
-    assert!(is_held(&stream));
-    stream.shutdown().await.unwrap();
-    assert_eq!(received(stream, peer).await, pieces.concat());
-}
-
-#[tokio::test]
-async fn only_so_many_writes_wait_for_each_other() {
-    let mut pairs = Vec::new();
-    for _ in 0..=MOST_HELD {
-        pairs.push(connect().await);
-    }
-    get_busy().await;
-    for (stream, _) in &mut pairs {
-        stream.write_all(b".").await.unwrap();
-    }
-    assert_eq!(pairs.iter().position(|(stream, _)| is_held(stream)), Some(MOST_HELD));
-}
-
-#[tokio::test]
-async fn a_held_write_that_meets_a_full_socket_is_finished_while_its_writer_reads() {
-    let (mut stream, mut peer) = connect().await;
-    get_busy().await;
-    let filled = fill(&stream);
-    stream.write_all(b"ping").await.unwrap();
-    stream.flush().await.unwrap();
-    assert!(is_held(&stream));
-
-    let answering = thread::spawn(move || {
-        let mut all = vec![0; filled + 4];
-        peer.read_exact(&mut all).unwrap();
-        io::Write::write_all(&mut peer, &all[filled..]).unwrap();
+#[test]
+fn a_worker_that_has_gone_quiet_sends_at_once() {
+    on_a_worker(async {
+        get_busy().await;
+        for _ in 0..2 {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        let (mut stream, mut peer) = connect().await;
+        stream.write_all(b"now").await.unwrap();
+        // This blocks the only thread, so the turn has not ended.
+        peer.read_exact(&mut [0; 3]).unwrap();
     });
-    let mut echo = Vec::new();
-    stream.read_to_end(&mut echo).await.unwrap();
-    answering.join().unwrap();
-    assert_eq!(echo, b"ping");
 }
 
-#[tokio::test]
-async fn a_reset_that_a_held_write_finds_is_no_clean_end_for_the_reader() {
-    let (mut stream, peer) = connect().await;
-    SockRef::from(&peer).set_linger(Some(Duration::ZERO)).unwrap();
-    drop(peer);
-    get_busy().await;
-    stream.write_all(b"late").await.unwrap();
-    while is_held(&stream) {
-        yield_now().await;
-    }
-    assert_eq!(stream.read(&mut [0]).await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+#[test]
+fn what_is_held_goes_out_even_if_the_stream_is_dropped() {
+    on_a_worker(async {
+        let (mut stream, peer) = connect().await;
+        get_busy().await;
+        stream.write_all(b"last ").await.unwrap();
+        stream.write_all(b"words").await.unwrap();
+        assert!(is_held(&stream));
+        assert_eq!(received(stream, peer).await, b"last words");
+    });
+}
+
+#[test]
+fn a_large_write_and_a_shutdown_wait_for_what_is_held() {
+    on_a_worker(async {
+        let (mut stream, peer) = connect().await;
+        get_busy().await;
+        let pieces = [&b"head"[..], &[b'x'; MOST_JOINED + 1], b"tail"];
+        for piece in pieces {
+            stream.write_all(piece).await.unwrap();
+        }
+        assert!(is_held(&stream));
+        stream.shutdown().await.unwrap();
+        assert_eq!(received(stream, peer).await, pieces.concat());
+    });
+}
+
+#[test]
+fn only_so_many_writes_wait_for_each_other() {
+    on_a_worker(async {
+        let mut pairs = Vec::new();
+        for _ in 0..=MOST_HELD {
+            pairs.push(connect().await);
+        }
+        get_busy().await;
+        for (stream, _) in &mut pairs {
+            stream.write_all(b".").await.unwrap();
+        }
+        assert_eq!(pairs.iter().position(|(stream, _)| is_held(stream)), Some(MOST_HELD));
+    });
+}
+
+#[test]
+fn a_held_write_that_meets_a_full_socket_is_finished_while_its_writer_reads() {
+    on_a_worker(async {
+        let (mut stream, mut peer) = connect().await;
+        get_busy().await;
+        let filled = fill(&stream);
+        stream.write_all(b"ping").await.unwrap();
+        stream.flush().await.unwrap();
+        assert!(is_held(&stream));
+
+        let answering = thread::spawn(move || {
+            let mut all = vec![0; filled + 4];
+            peer.read_exact(&mut all).unwrap();
+            io::Write::write_all(&mut peer, &all[filled..]).unwrap();
+        });
+        let mut echo = Vec::new();
+        stream.read_to_end(&mut echo).await.unwrap();
+        answering.join().unwrap();
+        assert_eq!(echo, b"ping");
+    });
+}
+
+#[test]
+fn a_reset_that_a_held_write_finds_is_no_clean_end_for_the_reader() {
+    on_a_worker(async {
+        let (mut stream, peer) = connect().await;
+        SockRef::from(&peer).set_linger(Some(Duration::ZERO)).unwrap();
+        drop(peer);
+        get_busy().await;
+        stream.write_all(b"late").await.unwrap();
+        while is_held(&stream) {
+            yield_now().await;
+        }
+        assert_eq!(stream.read(&mut [0]).await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+    });
 }

@@ -6,12 +6,13 @@
 use std::{
     cell::RefCell,
     future::poll_fn,
-    mem,
+    io, mem,
     sync::Arc,
     task::{Poll, Waker},
 };
 
 use parking_lot::Mutex;
+use tokio::runtime::{Builder, Runtime};
 
 use super::Shared;
 
@@ -32,17 +33,19 @@ struct Turn {
     held: Vec<Arc<Mutex<Shared>>>,
 }
 
-/// A task for a single-threaded runtime. On a thread without it, every write is sent at once.
-pub async fn send_after_each_turn() {
-    poll_fn(|cx| {
+/// A runtime for one thread. On any other, every write is sent at once.
+pub fn runtime() -> io::Result<Runtime> {
+    let end = |turn: &mut Turn| turn.last_was_busy = mem::take(&mut turn.writes) > BUSY;
+    let mut builder = Builder::new_current_thread();
+    let runtime = builder.enable_all().on_thread_park(move || TURN.with_borrow_mut(end)).build()?;
+    runtime.spawn(poll_fn(|cx| {
         TURN.with_borrow_mut(|turn| {
             turn.sender.get_or_insert_with(|| cx.waker().clone());
-            turn.last_was_busy = mem::take(&mut turn.writes) > BUSY;
             turn.send();
         });
-        Poll::Pending
-    })
-    .await
+        Poll::<()>::Pending
+    }));
+    Ok(runtime)
 }
 
 /// No stream may be locked by the caller.
@@ -57,15 +60,15 @@ pub(super) fn make_room() {
 /// Counts a write, and says whether it will be sent at the end of the turn.
 pub(super) fn hold_if_busy(stream: &Arc<Mutex<Shared>>) -> bool {
     TURN.with_borrow_mut(|turn| {
-        let Some(sender) = &turn.sender else { return false };
-        if turn.writes == 0 {
+        turn.writes += 1;
+        let is_busy = turn.last_was_busy || turn.writes > BUSY;
+        let Some(sender) = turn.sender.as_ref().filter(|_| is_busy) else { return false };
+        if turn.held.is_empty() {
             // The scheduler is a queue, so the sender runs after every task that is ready now.
             sender.wake_by_ref();
         }
-        turn.writes += 1;
-        let is_busy = turn.last_was_busy || turn.writes > BUSY;
-        turn.held.extend(is_busy.then(|| Arc::clone(stream)));
-        is_busy
+        turn.held.push(Arc::clone(stream));
+        true
     })
 }
 
