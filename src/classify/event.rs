@@ -11,6 +11,7 @@ use super::{json, without_mark};
 use crate::policy::{Selector, Stream};
 
 static ERROR_KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\"error\""));
+static TYPE_KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\"type\""));
 
 pub(super) struct Event<'a> {
     name: Option<&'a [u8]>,
@@ -65,7 +66,8 @@ impl<'a> Event<'a> {
         names.iter().map(String::as_bytes).any(|wanted| match self.name {
             Some(name) if name != b"message" || wanted == b"message" => name == wanted,
             _ if data.starts_with(b"{") => {
-                memmem::find(data, wanted).is_some()
+                TYPE_KEY.find(data).is_some()
+                    && memmem::find(data, wanted).is_some()
                     && json::member(data, "type").is_some_and(|name| *name == *wanted)
             }
             _ => data == wanted,

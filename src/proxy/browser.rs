@@ -73,11 +73,8 @@ pub(super) fn allowed_origin(request: &Parts, allow: &Allow) -> Option<HeaderVal
 }
 
 fn without_port(authority: &str) -> &str {
-    match authority.strip_prefix('[') {
-        Some(ipv6) => ipv6.split(']').next(),
-        None => authority.split(':').next(),
-    }
-    .unwrap_or(authority)
+    let (rest, end) = authority.strip_prefix('[').map_or((authority, b':'), |ipv6| (ipv6, b']'));
+    rest.bytes().position(|byte| byte == end).map_or(rest, |length| &rest[..length])
 }
 
 fn ends_with(name: &str, suffix: &str) -> bool {

@@ -8,7 +8,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderValue, Method, Request, Response,
-    header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, USER_AGENT},
+    header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HOST, USER_AGENT},
 };
 use http_body_util::{BodyExt, Limited};
 use percent_encoding::percent_decode_str;
@@ -57,6 +57,7 @@ impl Client {
         }
         let network = Box::new(Network::new(target.clone(), Arc::default()));
         let pool = Arc::new(Pool::new(target, network));
+        headers.insert(HOST, pool.host().clone());
         Ok(Self { base, pool, headers, timeout: Duration::from_secs(30) })
     }
 

@@ -152,17 +152,14 @@ impl Pool {
         opened.map_err(|_| SendError::connect_timeout())?.map_err(|e| SendError::unreachable(&*e))
     }
 
-    /// Sends a request whose URI is a path and query.
+    /// Sends a request that has a `Host`, and whose URI is a path and query.
     pub fn send(
         &self,
         connection: Connection,
         mut request: Request<RequestBody>,
     ) -> impl Future<Output = Result<Response<ResponseBody>, Unsent>> + use<> {
         match connection.0 {
-            Kind::Http1(connection) => {
-                request.headers_mut().entry(HOST).or_insert_with(|| self.host.clone());
-                Either::Left(connection.send(request))
-            }
+            Kind::Http1(connection) => Either::Left(connection.send(request)),
             Kind::Http2(stream) => {
                 self.address_for_http2(&mut request);
                 Either::Right(Box::pin(stream.send(request)))

@@ -103,7 +103,7 @@ impl Pacer {
     }
 
     /// Must be called once for every receipt, however the call ended.
-    pub fn finished(&mut self, _now: Instant, _sent: Sent) {
+    pub fn finished(&mut self) {
         self.traffic.finish();
     }
 

@@ -289,8 +289,8 @@ impl Line<'_> {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some((pacer, sent)) = self.paced.take() {
-            pacer.update(|pacer| pacer.finished(Instant::now(), sent));
+        if let Some((pacer, _)) = &self.paced {
+            pacer.update(Pacer::finished);
         }
         if self.has_slot {
             self.route.state.in_flight.lower();

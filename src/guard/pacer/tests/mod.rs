@@ -59,12 +59,12 @@ impl Scope {
     fn succeed(&mut self, allowances: &[Allowance]) {
         let sent = self.send();
         self.pacer.answered(self.now, sent, allowances);
-        self.pacer.finished(self.now, sent);
+        self.pacer.finished();
     }
 
     fn refuse(&mut self, sent: Sent, hint: Option<Duration>) {
         self.pacer.throttled(self.now, sent, hint, &[], &policy());
-        self.pacer.finished(self.now, sent);
+        self.pacer.finished();
     }
 
     fn goes_at_once(&mut self, most: usize) -> usize {
@@ -134,7 +134,7 @@ fn looks_early_at_a_bucket_that_is_long_to_refill_but_waits_out_a_window() {
         for pause in pauses {
             let (sent, spent) = (scope.send(), [left(0, reset * MILLISECOND)]);
             scope.pacer.throttled(scope.now, sent, None, &spent, &policy());
-            scope.pacer.finished(scope.now, sent);
+            scope.pacer.finished();
             assert_eq!(scope.pacer.paused_until(scope.now), Some(scope.now + pause * MILLISECOND));
         }
     }
@@ -242,7 +242,7 @@ proptest! {
             } else {
                 scope.pacer.answered(scope.now, sent, &allowances);
             }
-            scope.pacer.finished(scope.now, sent);
+            scope.pacer.finished();
         }
     }
 }

@@ -161,11 +161,11 @@ impl Simulator {
                 let allowance =
                     if on_reply { self.provider.allowance(&self.limiter) } else { on_arrival };
                 self.pacer.answered(instant, sent, allowance.as_slice());
-                self.pacer.finished(instant, sent);
+                self.pacer.finished();
             }
             Event::Refuse(call, sent, hint, allowance) => {
                 self.pacer.throttled(instant, sent, hint, allowance.as_slice(), &policy());
-                self.pacer.finished(instant, sent);
+                self.pacer.finished();
                 self.outcome.refusals += 1;
                 let spent = allowance.filter(|allowance| allowance.remaining == 0);
                 self.retry(now, call, hint.or(spent.and_then(|allowance| allowance.reset)));
