@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
@@ -14,6 +14,7 @@ from payloads import KEY, PATH, REQUEST_HEADERS, chat_request
 class Load:
     method: str = "POST"
     body: bytes = field(default_factory=chat_request)
+    headers: Mapping[str, str] = field(default_factory=REQUEST_HEADERS.copy)
     #: Paths with their keys, called in rotation.
     targets: Sequence[tuple[str, str]] = ((PATH, KEY),)
     connections: int = 64
@@ -40,7 +41,7 @@ def send(port: int, load: Load) -> HTTPConnection:
     """Sends the first of a load's calls on a new connection."""
     path, key = load.targets[0]
     connection = HTTPConnection("127.0.0.1", port, timeout=60)
-    connection.request(load.method, path, load.body, {"authorization": key, **REQUEST_HEADERS})
+    connection.request(load.method, path, load.body, {"authorization": key, **load.headers})
     return connection
 
 
@@ -53,7 +54,7 @@ def call(port: int, load: Load) -> tuple[HTTPResponse, bytes]:
 
 
 def flood(port: int, load: Load, seconds: int, folder: Path) -> Tally:
-    headers = {"host": f"127.0.0.1:{port}", **REQUEST_HEADERS, "content-length": len(load.body)}
+    headers = {"host": f"127.0.0.1:{port}", **load.headers, "content-length": len(load.body)}
     shared = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     heads, body = folder / "heads", folder / "body"
     heads.write_text(

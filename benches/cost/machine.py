@@ -2,15 +2,19 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+_RECENT_PORTS: deque[int] = deque(maxlen=64)
 
 
 class BenchError(Exception):
@@ -23,8 +27,13 @@ def require(condition: bool, otherwise: str) -> None:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+    """The kernel may offer a port twice before its first taker has bound it."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = int(server.getsockname()[1])
+        if port not in _RECENT_PORTS:
+            _RECENT_PORTS.append(port)
+            return port
 
 
 def wait_until(condition: Callable[[], bool], what: str, every: float = 0.001) -> None:
@@ -52,8 +61,12 @@ class Server:
         self.port = port
         self._log = log
         self.started = time.perf_counter()
+        # Keeps seawall's default store out of the user's own folder.
+        env = {**os.environ, "XDG_STATE_HOME": str(log.parent)}
         with log.open("wb") as sink:
-            self._child = subprocess.Popen(command, cwd=log.parent, stdout=sink, stderr=sink)
+            self._child = subprocess.Popen(
+                command, cwd=log.parent, env=env, stdout=sink, stderr=sink
+            )
         self._proc = Path(f"/proc/{self._child.pid}")
 
     def __enter__(self) -> Self:
@@ -65,6 +78,10 @@ class Server:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        # A build that gathers a profile writes it only on a clean exit.
+        self._child.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(timeout=5)
         self._child.kill()
         self._child.wait()
         if error:

@@ -47,7 +47,6 @@ def write_policy(plan: Plan) -> Path:
     policy = {
         "listen": f"127.0.0.1:{plan.port}",
         "admin": {"listen": f"127.0.0.1:{plan.admin_port}"},
-        "store": {"path": "state"},
         "upstreams": {"openai": shared, **more},
     }
     return plan.write("policy.yaml", json.dumps(policy, indent=1))

@@ -65,7 +65,7 @@ def prompt(bench: Bench, *, size: int, connections: int) -> Figures:
 
 
 def download(bench: Bench) -> Figures:
-    load = Load("GET", b"", [("/openai/v1/files/file-1/content", KEY)], connections=4)
+    load = Load("GET", b"", targets=[("/openai/v1/files/file-1/content", KEY)], connections=4)
     return _cost_of_a_byte(bench, load, Answer(body=bytes(50_000_000)))
 
 
@@ -109,7 +109,7 @@ def many_credentials(bench: Bench) -> Figures:
 
 
 def _scrape(rig: Rig) -> None:
-    answer, page = call(rig.plan.admin_port, Load("GET", b"", [("/metrics", KEY)]))
+    answer, page = call(rig.plan.admin_port, Load("GET", b"", targets=[("/metrics", KEY)]))
     last_route = f'route="task-{ROUTES - 1}"'.encode()
     require(answer.status == 200 and last_route in page, f"unexpected metrics: {page[:300]!r}")
 
@@ -150,6 +150,13 @@ def scrape_and_reload(bench: Bench) -> Figures:
         }
 
 
+def _open_store(rig: Rig) -> None:
+    write = Load(headers={"idempotency-key": "first"}, targets=[("/openai/v1/batches", KEY)])
+    rig.check_one_call(write)
+    is_open = (rig.bench.folder / "seawall").is_dir()
+    require(is_open or rig.bench.proxy != "seawall", "a keyed write did not open the store")
+
+
 def footprint(bench: Bench) -> Figures:
     load = Load()
     with rigged(bench, Answer()) as rig:
@@ -157,16 +164,21 @@ def footprint(bench: Bench) -> Figures:
         ready = time.perf_counter() - rig.proxy.started
         at_start = rig.proxy.status("VmRSS")
         rig.measure(load)
+        peak, threads = rig.proxy.status("VmHWM"), rig.proxy.status("Threads")
         # Let the load's connections close before counting.
         time.sleep(1)
         wake_ups = rig.proxy.wake_ups()
         time.sleep(bench.seconds)
+        wake_ups = rig.proxy.wake_ups() - wake_ups
+        _open_store(rig)
+        rig.measure(load)
         return {
             "Start to first answer, ms": ready * 1e3,
             "MiB at start": at_start / 1024,
-            "Peak MiB": rig.proxy.status("VmHWM") / 1024,
-            "Threads": rig.proxy.status("Threads"),
-            "Idle wake-ups a second": (rig.proxy.wake_ups() - wake_ups) / bench.seconds,
+            "Peak MiB": peak / 1024,
+            "after a keyed write": rig.proxy.status("VmHWM") / 1024,
+            "Threads": threads,
+            "Idle wake-ups a second": wake_ups / bench.seconds,
         }
 
 
