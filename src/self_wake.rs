@@ -4,6 +4,8 @@
 //! When both ends live in the task that is running, that wake only needs one more turn of a loop.
 
 use std::{
+    cell::Cell,
+    ptr,
     sync::{
         Arc,
         atomic::{
@@ -22,6 +24,21 @@ const WOKEN: u8 = 2;
 /// After this many turns, other tasks get theirs.
 const MOST_TURNS: usize = 8;
 
+thread_local! {
+    /// The signal whose wakes [`holding_wakes`] holds. A wake takes it out.
+    static HOLDING: Cell<*const ()> = const { Cell::new(ptr::null()) };
+}
+
+/// Runs `poll`, and says whether it woke its own [`SelfWake`]. That wake is not delivered.
+pub fn holding_wakes<T>(
+    cx: &mut Context<'_>,
+    poll: impl FnOnce(&mut Context<'_>) -> T,
+) -> (T, bool) {
+    HOLDING.set(cx.waker().data());
+    let result = poll(cx);
+    (result, HOLDING.replace(ptr::null()).is_null())
+}
+
 pub struct SelfWake {
     signal: Arc<Signal>,
     waker: Waker,
@@ -38,7 +55,9 @@ impl Wake for Signal {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if self.state.fetch_or(WOKEN, AcqRel) == ASLEEP {
+        if HOLDING.get() == Arc::as_ptr(self).cast() {
+            HOLDING.set(ptr::null());
+        } else if self.state.fetch_or(WOKEN, AcqRel) == ASLEEP {
             self.task.wake();
         }
     }

@@ -24,6 +24,7 @@ use super::{Code, LiveRoute, Refusal, Stop};
 use crate::{
     guard::Reserved,
     policy::Limits,
+    self_wake::holding_wakes,
     upstream::{Fault, RequestBody, SendError},
 };
 
@@ -191,7 +192,12 @@ impl Upload {
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Refusal>>> {
         let broken = || Code::BadRequest.because("The request's body broke off or was malformed.");
         let Some(rest) = &mut self.rest else { return Poll::Ready(Some(Err(broken()))) };
-        let Poll::Ready(frame) = Pin::new(rest).poll_frame(cx) else {
+        // hyper asks for another turn after every piece, but has no use for one after the last.
+        let (frame, woke) = holding_wakes(cx, |cx| Pin::new(&mut *rest).poll_frame(cx));
+        if woke && !rest.is_end_stream() {
+            cx.waker().wake_by_ref();
+        }
+        let Poll::Ready(frame) = frame else {
             let stalled = self.stalled.get_or_insert_with(|| Box::pin(sleep(self.patience)));
             ready!(stalled.as_mut().poll(cx));
             self.rest = None;
