@@ -114,6 +114,28 @@ async fn a_caller_that_stops_reading_is_dropped_and_blames_no_upstream() {
     assert!(seawall.peak_memory() < 256 * MIB);
 }
 
+/// So many events at once make the worker hold its writes, and then meet full sockets.
+#[tokio::test]
+async fn many_callers_that_read_late_get_every_byte_in_order() {
+    let text = noise(6 * MIB);
+    let pieces = text.chunks(1000).map(|piece| chunk(piece.to_vec()));
+    let upstream = Upstream::always(pieces.fold(chunked(200), Reply::then).then(end()));
+    let seawall = Policy::api(&upstream, "").set("workers: 1").start().await;
+    let mut wires = Vec::new();
+    for _ in 0..12 {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.set_recv_buffer_size(8192).unwrap();
+        let mut wire = Wire::new(Box::new(socket.connect(seawall.address).await.unwrap()));
+        seawall.get("/api/x").write(&mut wire).await.unwrap();
+        wires.push(wire);
+    }
+    upstream.has_seen(wires.len()).await;
+    for mut wire in wires {
+        assert!(wire.answer("GET").await.unwrap().body == text);
+    }
+    seawall.comes_to_rest().await;
+}
+
 #[tokio::test]
 async fn a_caller_that_waits_for_a_slow_upstream_is_not_slow() {
     let upstream = Upstream::always(wait(ms(1500)).then(ok("worth the wait")));
