@@ -39,7 +39,7 @@ pub fn explain(upstream: &Upstream, request: &ExampleRequest, response: &Canned)
         judge_answer(route, &Answer { status: *status, headers, body }, &SystemTime::now)
     };
     let ExampleRequest { method, path, headers, body } = request;
-    let effect = RequestView::new(route, method, path, headers, Some(body)).effect();
+    let effect = RequestView::new(route, method, path, &headers.into(), Some(body)).effect();
     Explanation {
         route: Arc::clone(route),
         effect,

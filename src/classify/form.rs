@@ -2,19 +2,23 @@
 
 use std::borrow::Cow;
 
-use http::{HeaderMap, header::CONTENT_TYPE};
 use memchr::memmem;
 
-use super::{has_type, json::Visit};
+use super::{is_type, json::Visit};
 
-pub(super) fn in_body<'a>(headers: &HeaderMap, body: &'a [u8], name: &str, visit: Visit<'_, 'a>) {
-    let Some(content_type) = headers.get(CONTENT_TYPE) else {
+pub(super) fn in_body<'a>(
+    content_type: Option<&[u8]>,
+    body: &'a [u8],
+    name: &str,
+    visit: Visit<'_, 'a>,
+) {
+    let Some(content_type) = content_type else {
         return in_pairs(body, name, visit);
     };
-    if has_type(headers, "application/x-www-form-urlencoded") {
+    if is_type(content_type, "application/x-www-form-urlencoded") {
         in_pairs(body, name, visit);
-    } else if has_type(headers, "multipart/form-data")
-        && let Some(boundary) = parameter(content_type.as_bytes(), "boundary")
+    } else if is_type(content_type, "multipart/form-data")
+        && let Some(boundary) = parameter(content_type, "boundary")
     {
         in_parts(body, boundary, name, visit);
     }
@@ -22,6 +26,9 @@ pub(super) fn in_body<'a>(headers: &HeaderMap, body: &'a [u8], name: &str, visit
 
 /// Works on bytes, so that two values that are not UTF-8 stay different.
 pub(super) fn in_pairs<'a>(text: &'a [u8], name: &str, visit: Visit<'_, 'a>) {
+    if text.is_empty() {
+        return;
+    }
     let mut start = 0;
     for end in memchr::memchr_iter(b'&', text).chain([text.len()]) {
         let pair = &text[start..end];

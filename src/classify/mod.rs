@@ -12,6 +12,7 @@ mod explain;
 mod form;
 mod framer;
 mod json;
+mod packed;
 mod request;
 mod scanner;
 mod skip;
@@ -25,6 +26,7 @@ mod xml;
 pub use decode::whole as decode_whole;
 pub use digest::Digest;
 pub use explain::{Explanation, explain};
+pub use packed::PackedHeaders;
 pub use request::RequestView;
 pub use scanner::EventScanner;
 pub use verdict::{Answer, Verdict, classify, needs_body, repeat_is_harmless};
@@ -36,17 +38,17 @@ pub const MAX_BODY: usize = 1 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 pub fn is_event_stream(headers: &http::HeaderMap) -> bool {
-    has_type(headers, "text/event-stream")
+    let content_type = headers.get(http::header::CONTENT_TYPE);
+    content_type.is_some_and(|value| is_type(value.as_bytes(), "text/event-stream"))
 }
 
 fn without_mark(text: &[u8]) -> &[u8] {
     text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text)
 }
 
-/// Whether the content type begins with `prefix`, in any letter case.
-fn has_type(headers: &http::HeaderMap, prefix: &str) -> bool {
-    let start = headers.get(http::header::CONTENT_TYPE).map(http::HeaderValue::as_bytes);
-    start
-        .and_then(|value| value.get(..prefix.len()))
+/// Whether a content type begins with `prefix`, in any letter case.
+fn is_type(content_type: &[u8], prefix: &str) -> bool {
+    content_type
+        .get(..prefix.len())
         .is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
 }

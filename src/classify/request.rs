@@ -6,12 +6,16 @@ use std::{
     str,
 };
 
-use http::{HeaderMap, Method, header::CONTENT_ENCODING, uri::PathAndQuery};
+use http::{
+    Method,
+    header::{CONTENT_ENCODING, CONTENT_TYPE},
+    uri::PathAndQuery,
+};
 
 use super::{
-    Digest,
+    Digest, PackedHeaders,
     digest::Digester,
-    form, has_type,
+    form, is_type,
     json::{Document, Visit},
     tokens,
 };
@@ -22,7 +26,7 @@ pub struct RequestView<'a> {
     route: &'a Route,
     method: &'a Method,
     target: &'a PathAndQuery,
-    headers: &'a HeaderMap,
+    headers: &'a PackedHeaders,
     body: Option<&'a [u8]>,
     credential: OnceCell<Digest>,
     json: RefCell<Document<'a>>,
@@ -34,7 +38,7 @@ impl<'a> RequestView<'a> {
         route: &'a Route,
         method: &'a Method,
         target: &'a PathAndQuery,
-        headers: &'a HeaderMap,
+        headers: &'a PackedHeaders,
         body: Option<&'a [u8]>,
     ) -> Self {
         let json = RefCell::new(Document::new(body.unwrap_or_default()));
@@ -81,7 +85,8 @@ impl<'a> RequestView<'a> {
     /// What a provider charges against its token limit on admitting this request.
     pub fn estimated_tokens(&self) -> u32 {
         let body = self.body.unwrap_or_default();
-        let is_text = self.is_json() || has_type(self.headers, "text/");
+        let is_text = self.is_json()
+            || self.headers.get(&CONTENT_TYPE).is_some_and(|it| is_type(it, "text/"));
         let prompt = if is_text { tokens::in_text(body) } else { 0 };
         let reserved =
             self.route.throttle.reserved_tokens_from.iter().find_map(|selector| {
@@ -94,7 +99,7 @@ impl<'a> RequestView<'a> {
         match selector {
             Selector::Json(_) => self.is_json(),
             Selector::Form(_) | Selector::Body => {
-                self.body.is_some() && !self.headers.contains_key(CONTENT_ENCODING)
+                self.body.is_some() && self.headers.get(&CONTENT_ENCODING).is_none()
             }
             _ => true,
         }
@@ -130,14 +135,15 @@ impl<'a> RequestView<'a> {
             }
             Selector::WholeQuery => visit(query().into()),
             Selector::Query(name) => form::in_pairs(query(), name, visit),
-            Selector::Header(name) => {
-                let set = &*self.route.headers;
-                let sent = if set.contains_key(name) { set } else { self.headers };
-                sent.get_all(name).iter().for_each(|value| visit(value.as_bytes().into()));
+            Selector::Header(name) if self.route.headers.contains_key(name) => {
+                let set = self.route.headers.get_all(name);
+                set.iter().for_each(|value| visit(value.as_bytes().into()));
             }
+            Selector::Header(name) => self.headers.get_all(name).for_each(|it| visit(it.into())),
             Selector::Body => self.body.into_iter().for_each(|body| visit(body.into())),
             Selector::Form(name) => {
-                form::in_body(self.headers, self.body.unwrap_or_default(), name, visit);
+                let content_type = self.headers.get(&CONTENT_TYPE);
+                form::in_body(content_type, self.body.unwrap_or_default(), name, visit);
                 form::in_pairs(query(), name, visit);
             }
             Selector::Json(path) => self.json.borrow_mut().find(path, visit),

@@ -10,12 +10,13 @@ use http::{
     header::HOST,
     uri::{Authority, PathAndQuery},
 };
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{LiveRoute, Payload, Priority, Proxy, headers, report, tunnel::Upgrade};
 use crate::{
-    classify::{self, Digest, RequestView},
+    classify::{self, Digest, PackedHeaders, RequestView},
     policy::{Effect, Handler},
     queue::Clearance,
     telemetry::trace::Trace,
@@ -35,7 +36,9 @@ pub struct Call {
     /// No path followed the prefix, so the call is for the base path itself, as a webhook's is.
     pub(super) is_bare: bool,
     /// What goes to the provider, but for the policy's `headers`.
-    pub headers: HeaderMap,
+    pub headers: PackedHeaders,
+    /// The same headers as a map, until the first send takes it.
+    pub(super) unsent_headers: Mutex<Option<HeaderMap>>,
     pub payload: Payload,
     pub id: HeaderValue,
     /// The idempotency key, if the caller sent none and seawall made one.
@@ -95,7 +98,8 @@ impl Call {
             method,
             target,
             is_bare: false,
-            headers,
+            headers: (&headers).into(),
+            unsent_headers: Mutex::new(Some(headers)),
             payload,
             id,
             made_key,
@@ -179,7 +183,7 @@ impl Call {
     /// When waiting, in line or for a retry, stops being of use to the caller.
     pub(super) fn wait_until(&self) -> Instant {
         let stated = self.route.policy.throttle.patience_from.iter().filter_map(|name| {
-            let seconds: f64 = self.headers.get(name)?.to_str().ok()?.parse().ok()?;
+            let seconds: f64 = str::from_utf8(self.headers.get(name)?).ok()?.parse().ok()?;
             // SDKs round down to whole seconds, so 0 is some part of one.
             Duration::try_from_secs_f64(if seconds == 0.0 { 1.0 } else { seconds }).ok()
         });
@@ -212,7 +216,7 @@ impl Call {
         *request.uri_mut() = joined.flatten().unwrap_or_else(|| self.target.clone().into());
 
         let headers = request.headers_mut();
-        *headers = self.headers.clone();
+        *headers = self.unsent_headers.lock().take().unwrap_or_else(|| self.headers.unpack());
         for (name, value) in self.route.policy.headers.iter() {
             headers.insert(name, value.clone());
         }

@@ -53,13 +53,13 @@ fn is_hop_by_hop(name: &str) -> bool {
         )
 }
 
-pub fn tokens(value: &HeaderValue) -> impl Iterator<Item = &[u8]> {
-    value.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii)
+pub fn tokens<V: AsRef<[u8]> + ?Sized>(value: &V) -> impl Iterator<Item = &[u8]> {
+    value.as_ref().split(|&byte| byte == b',').map(<[u8]>::trim_ascii)
 }
 
-pub fn has_token(headers: &HeaderMap, name: &HeaderName, token: &str) -> bool {
-    let mut all = headers.get_all(name).iter().flat_map(tokens);
-    all.any(|found| found.eq_ignore_ascii_case(token.as_bytes()))
+pub fn has_token(values: impl IntoIterator<Item: AsRef<[u8]>>, token: &str) -> bool {
+    let is_token = |found: &[u8]| found.eq_ignore_ascii_case(token.as_bytes());
+    values.into_iter().any(|value| tokens(&value).any(is_token))
 }
 
 pub fn set_websocket_upgrade(headers: &mut HeaderMap) {

@@ -191,9 +191,9 @@ impl Wishes {
             } else if name == headers::PRIORITY {
                 wishes.priority = parse_priority(value)?;
             } else if name == UPGRADE {
-                wishes.websocket = headers::has_token(&head.headers, name, "websocket");
+                wishes.websocket |= headers::has_token([value], "websocket");
             } else if name == TE {
-                wishes.trailers = headers::has_token(&head.headers, name, "trailers");
+                wishes.trailers |= headers::has_token([value], "trailers");
             } else if name == TRANSFER_ENCODING
                 && !value.as_bytes().eq_ignore_ascii_case(b"chunked")
             {

@@ -100,7 +100,7 @@ fn key(call: &Call, view: &RequestView, rule: &Rule, remember: &Remember) -> Opt
         }
     }
     // The reply may be compressed, so it suits only callers that accept the same.
-    let encodings = call.headers.get(ACCEPT_ENCODING).map_or(&[][..], |value| value.as_bytes());
+    let encodings = call.headers.get(&ACCEPT_ENCODING).unwrap_or_default();
     let names = [&rule.name, call.target.path()].map(str::as_bytes);
     Some(
         call.identity(view)

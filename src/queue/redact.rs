@@ -48,8 +48,8 @@ impl Redactor {
     pub fn new(request: &Request, routed: Option<&Routed>) -> Self {
         let mut values: Vec<String> = Vec::new();
         if let Some(Routed { route, method, target }) = routed {
-            let view =
-                RequestView::new(route, method, target, &request.headers, Some(&request.body));
+            let headers = (&request.headers).into();
+            let view = RequestView::new(route, method, target, &headers, Some(&request.body));
             let identity = route.identity.iter().filter_map(|selector| view.get(selector));
             values.extend(identity.map(|value| text(&value)));
             values.extend(route.headers.values().map(|value| text(value.as_bytes())));

@@ -14,6 +14,18 @@ async fn a_final_failure_switches_the_sdks_own_retries_off() {
 }
 
 #[tokio::test]
+async fn a_retry_has_the_very_headers_of_the_first_send() {
+    let upstream = Upstream::in_turn([status(503), ok("")]);
+    let seawall = Seawall::before(&upstream, "retry: { base_delay: 1ms }").await;
+    let call = seawall.get("/api/x").header("x-tag", "b").header("x-empty", "");
+    let call = call.header("x-name", "Zoë\tB").header("x-tag", "a").bearer(&"k".repeat(9000));
+    assert_eq!(call.await.attempts(), 2);
+    let [first, second] = &upstream.seen()[..] else { panic!("not two sends") };
+    assert!(first.headers.iter().eq(&second.headers), "{:?}", second.headers);
+    assert!(second.headers.get_all("x-tag").iter().eq(["b", "a"]));
+}
+
+#[tokio::test]
 async fn the_delay_grows_with_each_attempt() {
     let upstream = Upstream::always(status(503));
     let retry = "retry: { attempts: 4, base_delay: 40ms, multiplier: 3, jitter: 0% }";

@@ -119,7 +119,7 @@ fn memory_key(upstream: &Upstream, name: &str, body: &str) -> Digest {
     let example = upstream.examples.iter().find(|example| *example.name == *name).unwrap();
     let ExampleRequest { method, path, headers, .. } = &example.request;
     let found = explain(upstream, &example.request, &example.response);
-    RequestView::new(&found.route, method, path, headers, Some(body.as_bytes()))
+    RequestView::new(&found.route, method, path, &headers.into(), Some(body.as_bytes()))
         .digest(&found.rule.unwrap().remember.as_ref().unwrap().by)
 }
 

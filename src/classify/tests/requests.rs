@@ -11,7 +11,13 @@ fn with_view<T>(
     read: impl FnOnce(&RequestView) -> T,
 ) -> T {
     let (target, headers) = (target.parse().unwrap(), headers(pairs));
-    read(&RequestView::new(route, &Method::POST, &target, &headers, Some(body.as_bytes())))
+    read(&RequestView::new(
+        route,
+        &Method::POST,
+        &target,
+        &(&headers).into(),
+        Some(body.as_bytes()),
+    ))
 }
 
 fn selector(text: &str) -> Selector {

@@ -59,7 +59,7 @@ fn translate(proxy: &Proxy, call: &Call, spare: &Failover) -> Option<Call> {
         Some(timeout) => Some(timeout.checked_sub(call.began.elapsed())?),
         None => None,
     };
-    let mut headers = call.headers.clone();
+    let mut headers = call.headers.unpack();
     let (model, body) = map_model(call, spare)?;
     if call.payload.bytes() != Some(&body) {
         headers.remove(CONTENT_LENGTH);
@@ -110,7 +110,7 @@ fn strip_credentials(call: &Call, headers: &mut HeaderMap, query: &str) -> Optio
     let is_secret_header = |name: &&HeaderName| {
         looks_secret(name.as_str()) || policy.identity.contains(&Selector::Header((*name).clone()))
     };
-    for name in call.headers.keys().filter(is_secret_header) {
+    for name in Vec::from_iter(headers.keys().filter(is_secret_header).cloned()) {
         headers.remove(name);
     }
     let is_harmless = |pair: &&str| {

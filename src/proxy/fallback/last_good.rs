@@ -55,7 +55,7 @@ impl Default for LastGood {
 impl LastGood {
     pub fn recall(&self, call: &Call, oldest: Duration) -> Option<Canned> {
         let variants = self.requests.get(&key(call)?)?;
-        let variant = variants.iter().find(|v| v.values == values(&call.headers, &v.varies_by))?;
+        let variant = variants.iter().find(|v| v.values == values(call, &v.varies_by))?;
         let age = Some(variant.received.elapsed()).filter(|age| *age <= oldest)?;
         let mut answer = variant.answer.clone();
         let earlier = answer.headers.get(AGE).and_then(|age| age.to_str().ok()?.parse().ok());
@@ -70,16 +70,15 @@ impl LastGood {
         let Some(key) = key(call).filter(|_| !says_nothing_new) else { return };
         let may_keep = outcome.class == Class::Success
             && answer.status().is_success()
-            && ![&call.headers, answer.headers()]
-                .iter()
-                .any(|h| headers::has_token(h, &CACHE_CONTROL, "no-store"));
+            && !headers::has_token(call.headers.get_all(&CACHE_CONTROL), "no-store")
+            && !headers::has_token(answer.headers().get_all(CACHE_CONTROL), "no-store");
         let Some(varies_by) = varies_by(answer.headers()).filter(|_| may_keep) else {
             // What is gone, forbidden or not to be kept must not come back in an outage.
             self.requests.remove(&key);
             return;
         };
 
-        let values = values(&call.headers, &varies_by);
+        let values = values(call, &varies_by);
         let head = Canned::copy_of(answer.status(), answer.headers(), &[]);
         let this = Arc::clone(self);
         let keep = move |body: Bytes| {
@@ -118,8 +117,7 @@ fn varies_by(answer: &HeaderMap) -> Option<Vec<HeaderName>> {
     names.chain([Some(ACCEPT_ENCODING)]).collect()
 }
 
-fn values(request: &HeaderMap, names: &[HeaderName]) -> Digest {
-    let of_name =
-        |name| request.get_all(name).iter().map(|value| value.as_bytes()).chain([&b"\n"[..]]);
+fn values(call: &Call, names: &[HeaderName]) -> Digest {
+    let of_name = |name| call.headers.get_all(name).chain([&b"\n"[..]]);
     Digest::of(names.iter().flat_map(of_name))
 }

@@ -125,7 +125,7 @@ pub fn replay(call: &Call, answer: Answer) -> Outcome {
     let status = answer.status;
     let fitted = match answer {
         Answer { whole: false, .. } => None,
-        answer if can_read(&call.headers, &answer.headers) => Some(answer),
+        answer if can_read(call, &answer.headers) => Some(answer),
         answer => queue::decoded(&answer),
     };
     let Some(Answer { headers, body, .. }) = fitted else {
@@ -139,9 +139,9 @@ pub fn replay(call: &Call, answer: Answer) -> Outcome {
     Outcome::new(Ok(Canned { status, headers, body }.into()), Class::Success, Some(Source::Replay))
 }
 
-fn can_read(request: &HeaderMap, answer: &HeaderMap) -> bool {
+fn can_read(call: &Call, answer: &HeaderMap) -> bool {
     let accepts = |coding: &[u8]| {
-        request.get_all(ACCEPT_ENCODING).iter().flat_map(headers::tokens).any(|offer| {
+        call.headers.get_all(&ACCEPT_ENCODING).flat_map(headers::tokens).any(|offer| {
             let offer = String::from_utf8_lossy(offer).to_ascii_lowercase().replace(' ', "");
             let (name, weight) = offer.split_once(";q=").unwrap_or((&offer, "1"));
             coding.eq_ignore_ascii_case(name.as_bytes())

@@ -1,17 +1,17 @@
 //! Works out under which key a write is recorded, and what a repeat must have in common with it.
 
-use http::{HeaderMap, HeaderValue, header::CONTENT_TYPE};
+use http::header::CONTENT_TYPE;
 
 use super::whole_body;
 use crate::{
-    classify::RequestView,
+    classify::{PackedHeaders, RequestView},
     policy::{Dedupe, Effect, Handler, Idempotency, Route, Selector, Upstream},
     proxy::{Call, Code, Proxy, Refusal},
     store::{Hash, Key, KeyId, Store},
 };
 
 enum Basis<'c> {
-    Given(&'c Idempotency, &'c HeaderValue),
+    Given(&'c Idempotency, &'c [u8]),
     Content(&'c Dedupe),
 }
 
@@ -30,7 +30,7 @@ pub fn is_wanted(call: &Call) -> bool {
 pub async fn of(proxy: &Proxy, call: &Call) -> Result<Option<Key>, Refusal> {
     let Some(basis) = basis(call) else { return Ok(None) };
     if let Basis::Given(keys, text) = basis
-        && (text.is_empty() || call.headers.get_all(&keys.header).iter().any(|it| it != text))
+        && (text.is_empty() || call.headers.get_all(&keys.header).any(|it| it != text))
     {
         let message = format!("{} must have one value, and not an empty one.", keys.header);
         return Err(Code::BadRequest.because(message));
@@ -46,9 +46,7 @@ pub async fn of(proxy: &Proxy, call: &Call) -> Result<Option<Key>, Refusal> {
         store.hash([query].into_iter().chain(without_boundary(&call.headers, body)))
     };
     let (name, content, ttl) = match basis {
-        Basis::Given(keys, text) => {
-            (store.key_name(&upstream.name, text.as_bytes()), whole(), keys.ttl)
-        }
+        Basis::Given(keys, text) => (store.key_name(&upstream.name, text), whole(), keys.ttl),
         Basis::Content(Dedupe { window, by }) => {
             // Two messages that both lack a `Body` are not thereby the same message.
             let has_all = by.iter().all(|field| view.get(field).is_some());
@@ -109,8 +107,8 @@ fn found<'s>(
 }
 
 /// A client picks a new multipart boundary each time that it sends the same form.
-fn without_boundary<'b>(headers: &HeaderMap, body: &'b [u8]) -> impl Iterator<Item = &'b [u8]> {
-    let kind = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
+fn without_boundary<'b>(headers: &PackedHeaders, body: &'b [u8]) -> impl Iterator<Item = &'b [u8]> {
+    let kind = headers.get(&CONTENT_TYPE).and_then(|kind| str::from_utf8(kind).ok());
     let parameters = kind.and_then(|kind| kind.strip_prefix("multipart/")).unwrap_or_default();
     let boundary = parameters.split(';').find_map(|it| it.trim().strip_prefix("boundary="));
     let marker = boundary.map(|it| format!("--{}", it.trim_matches('"')));

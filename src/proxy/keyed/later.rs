@@ -29,7 +29,8 @@ const STATUS_PATH: &str = "/_seawall/queue/";
 pub struct OwnLocation;
 
 pub fn is_asked(call: &Call) -> bool {
-    call.route.policy.queue.is_some() && headers::has_token(&call.headers, &PREFER, RESPOND_ASYNC)
+    call.route.policy.queue.is_some()
+        && headers::has_token(call.headers.get_all(&PREFER), RESPOND_ASYNC)
 }
 
 pub async fn enqueue(proxy: &Arc<Proxy>, call: &Arc<Call>, key: Option<Key>) -> Outcome {
@@ -127,8 +128,9 @@ async fn find(proxy: &Proxy, port: &Port, head: &Parts) -> Result<Job, Refusal> 
     let snapshot = proxy.snapshot();
     let routes = &snapshot.policy.upstream(&job.head.upstream).ok_or_else(missing)?.routes;
     let own = routes.iter().filter(|route| *route.name == job.head.route);
+    let headers = (&head.headers).into();
     let is_caller = own.chain(routes.first()).any(|route| {
-        let view = RequestView::new(route, &head.method, target, &head.headers, None);
+        let view = RequestView::new(route, &head.method, target, &headers, None);
         key::presentable(store, route, &view) == job.progress.caller
     });
     is_caller.then_some(job).ok_or_else(missing)

@@ -69,7 +69,7 @@ fn stored(call: &Call) -> Result<Request, Refusal> {
         method: call.method.to_string(),
         host: call.host.as_ref().map(ToString::to_string),
         target: call.rest().to_owned(),
-        headers: call.headers.clone(),
+        headers: call.headers.unpack(),
         body: whole_body(call)?.clone(),
     })
 }

@@ -146,7 +146,8 @@ impl Wire {
     async fn fields(&mut self) -> io::Result<HeaderMap> {
         let mut fields = HeaderMap::new();
         while let Some((name, value)) = self.line().await?.split_once(':') {
-            fields.append(name.parse::<HeaderName>().unwrap(), value.trim().parse().unwrap());
+            let value = value.trim().as_bytes().try_into().unwrap();
+            fields.append(name.parse::<HeaderName>().unwrap(), value);
         }
         Ok(fields)
     }
