@@ -15,6 +15,7 @@ mod json;
 mod packed;
 mod request;
 mod scanner;
+mod secret;
 mod skip;
 #[cfg(test)]
 mod tests;
@@ -29,6 +30,7 @@ pub use explain::{Explanation, explain};
 pub use packed::PackedHeaders;
 pub use request::RequestView;
 pub use scanner::EventScanner;
+pub use secret::{SECRET_WORDS, sounds_secret};
 pub use verdict::{Answer, Verdict, classify, needs_body, repeat_is_harmless};
 pub use wait::{Allowance, Allowances, allowances};
 

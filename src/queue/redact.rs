@@ -11,16 +11,16 @@ use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
 
 use super::Routed;
-use crate::{classify::RequestView, store::Request};
+use crate::{
+    classify::{RequestView, sounds_secret},
+    store::Request,
+};
 
 const MASK: &str = "***";
 /// Anything shorter is masked only under its own name: elsewhere it would match by chance.
 const SHORTEST_ECHO: usize = 6;
 /// Bounds the passes over each text. Those of `identity` and of headers come first.
 const MAX_SECRETS: usize = 64;
-
-const SECRET_NAMES: [&str; 9] =
-    ["auth", "cookie", "credential", "key", "passw", "secret", "session", "signature", "token"];
 
 /// Any other header may be a credential under a name of its own, so its value is masked.
 const PLAIN_HEADERS: [&str; 14] = [
@@ -144,11 +144,6 @@ fn mask_json(json: &mut Value, secret: bool) -> bool {
 
 fn is_plain(name: &HeaderName) -> bool {
     PLAIN_HEADERS.contains(&name.as_str())
-}
-
-fn sounds_secret(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    SECRET_NAMES.iter().any(|part| name.contains(part))
 }
 
 fn text(bytes: &[u8]) -> String {

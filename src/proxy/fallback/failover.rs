@@ -11,24 +11,11 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::{
+    classify::{SECRET_WORDS, sounds_secret},
     policy::{Class, Failover, Selector, Step},
     proxy::{Call, Outcome, Proxy, Source, address, pipeline, report},
 };
 
-/// A header with one of these in its name, or a query parameter so named, is taken for a
-/// credential, whether or not `identity` lists it.
-const SECRET_WORDS: [&str; 10] = [
-    "auth",
-    "cookie",
-    "credential",
-    "key",
-    "passwd",
-    "password",
-    "secret",
-    "session",
-    "signature",
-    "token",
-];
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// The spare's outcome if it is any better, and otherwise the first failure with the spare's sends added.
@@ -103,12 +90,9 @@ fn strip_credentials(call: &Call, headers: &mut HeaderMap, query: &str) -> Optio
     if policy.identity.iter().any(is_in_body) {
         return None;
     }
-    let looks_secret = |name: &str| {
-        let name = name.to_ascii_lowercase();
-        name != "idempotency-key" && SECRET_WORDS.iter().any(|word| name.contains(word))
-    };
     let is_secret_header = |name: &&HeaderName| {
-        looks_secret(name.as_str()) || policy.identity.contains(&Selector::Header((*name).clone()))
+        (*name != "idempotency-key" && sounds_secret(name.as_str()))
+            || policy.identity.contains(&Selector::Header((*name).clone()))
     };
     for name in Vec::from_iter(headers.keys().filter(is_secret_header).cloned()) {
         headers.remove(name);
