@@ -5,8 +5,10 @@ use std::time::Duration;
 use http::{Response, request::Parts};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio::io::copy_bidirectional;
 
 use super::{Body, Proxy, Work, admission::Lease, headers};
+use crate::tcp;
 
 /// The caller's half, which is ready once it has been answered 101.
 pub struct Upgrade {
@@ -30,7 +32,7 @@ impl Upgrade {
             if let (Ok(caller), Ok(provider)) = tokio::join!(caller, provider) {
                 let (mut caller, mut provider) = (TokioIo::new(caller), TokioIo::new(provider));
                 // Either side may leave as it likes; the other then sees its socket close.
-                let _ = tokio::io::copy_bidirectional(&mut caller, &mut provider).await;
+                let _ = tcp::unheld(copy_bidirectional(&mut caller, &mut provider)).await;
             }
         }));
     }

@@ -51,7 +51,13 @@ impl Server {
             // The last fifth of the time is for calls to end, not to begin.
             let _ = timeout(shutdown.grace * 4 / 5, self.quiet(quiet_for)).await;
             self.accepting.cancel();
-            self.quiet(LOOK_EVERY).await;
+            loop {
+                self.quiet(LOOK_EVERY).await;
+                self.workers.finish_writes().await;
+                if workload.open() == 0 {
+                    break;
+                }
+            }
         };
         let finish = async { tokio::join!(finish, self.proxy.queue.stop()) };
         tokio::select! {

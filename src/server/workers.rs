@@ -47,7 +47,23 @@ impl Workers {
 
     /// False when some worker cannot get round to an empty task.
     pub async fn are_alive(&self) -> bool {
-        let pings = join_all(self.0.iter().map(|worker| worker.runtime.spawn(async {})));
+        self.run_on_each(|| async {}).await
+    }
+
+    /// Has the answers of calls that have ended written, or else counted as work again.
+    pub async fn finish_writes(&self) {
+        let finish = || async {
+            tcp::send_held();
+            tokio::task::yield_now().await;
+        };
+        self.run_on_each(finish).await;
+    }
+
+    async fn run_on_each<F>(&self, task: impl Fn() -> F) -> bool
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let pings = join_all(self.0.iter().map(|worker| worker.runtime.spawn(task())));
         let answers = tokio::time::timeout(WEDGED_AFTER, pings).await;
         answers.is_ok_and(|answers| answers.iter().all(Result::is_ok))
     }

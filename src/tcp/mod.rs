@@ -1,6 +1,8 @@
 //! A TCP stream whose small writes a busy worker sends together.
 //!
-//! As with any socket, a write that succeeds may not have left yet, and its failure shows later.
+//! A held write counts as written and flushed. If the kernel then takes only part, the writer is
+//! woken, and must read, flush or shut down for the rest to go. hyper does so whenever it is woken;
+//! a writer that may not needs [`unheld`].
 
 #[cfg(test)]
 mod tests;
@@ -20,14 +22,14 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
-pub use turn::runtime;
+pub use turn::{runtime, send_held, unheld};
 
 /// Up to here, joining the pieces for `send` costs less than `writev`'s way through the file layer.
 const MOST_JOINED: usize = 8 << 10;
 
 pub struct Stream(Arc<Mutex<Shared>>);
 
-/// The turn has a share in it, so that what is held goes out even if the stream is dropped.
+/// The turn has a share in it, so that what is held is offered even if the stream is dropped.
 struct Shared {
     socket: TcpStream,
     /// Taken from the writer, and not yet by the kernel.
@@ -50,7 +52,7 @@ impl Stream {
 }
 
 impl Shared {
-    fn send_held(&mut self) {
+    fn release(&mut self) {
         if let Some(writer) = self.held_for.take()
             && !matches!(self.poll_send(&mut Context::from_waker(&writer)), Poll::Ready(Ok(())))
         {

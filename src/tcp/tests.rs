@@ -82,6 +82,18 @@ fn what_is_held_goes_out_even_if_the_stream_is_dropped() {
 }
 
 #[test]
+fn a_busy_worker_still_sends_at_once_for_unheld_work() {
+    on_a_worker(async {
+        let (mut stream, mut peer) = connect().await;
+        get_busy().await;
+        unheld(stream.write_all(b"now")).await.unwrap();
+        peer.read_exact(&mut [0; 3]).unwrap();
+        stream.write_all(b"later").await.unwrap();
+        assert!(is_held(&stream));
+    });
+}
+
+#[test]
 fn a_large_write_and_a_shutdown_wait_for_what_is_held() {
     on_a_worker(async {
         let (mut stream, peer) = connect().await;

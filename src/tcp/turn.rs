@@ -7,6 +7,7 @@ use std::{
     cell::RefCell,
     future::poll_fn,
     io, mem,
+    pin::pin,
     sync::Arc,
     task::{Poll, Waker},
 };
@@ -30,22 +31,40 @@ struct Turn {
     sender: Option<Waker>,
     writes: usize,
     last_was_busy: bool,
+    is_unheld: bool,
     held: Vec<Arc<Mutex<Shared>>>,
 }
 
-/// A runtime for one thread. On any other, every write is sent at once.
+/// Makes the runtime of a worker's thread. Threads with other runtimes hold no write.
 pub fn runtime() -> io::Result<Runtime> {
     let end = |turn: &mut Turn| turn.last_was_busy = mem::take(&mut turn.writes) > BUSY;
     let mut builder = Builder::new_current_thread();
     let runtime = builder.enable_all().on_thread_park(move || TURN.with_borrow_mut(end)).build()?;
     runtime.spawn(poll_fn(|cx| {
         TURN.with_borrow_mut(|turn| {
-            turn.sender.get_or_insert_with(|| cx.waker().clone());
+            turn.sender = Some(cx.waker().clone());
             turn.send();
         });
         Poll::<()>::Pending
     }));
     Ok(runtime)
+}
+
+/// Sends what this thread holds, without waiting for the end of the turn.
+pub fn send_held() {
+    TURN.with_borrow_mut(Turn::send);
+}
+
+/// Runs `work` with none of its writes held.
+pub async fn unheld<F: Future>(work: F) -> F::Output {
+    let mut work = pin!(work);
+    poll_fn(|cx| {
+        TURN.with_borrow_mut(|turn| turn.is_unheld = true);
+        let polled = work.as_mut().poll(cx);
+        TURN.with_borrow_mut(|turn| turn.is_unheld = false);
+        polled
+    })
+    .await
 }
 
 /// No stream may be locked by the caller.
@@ -61,8 +80,8 @@ pub(super) fn make_room() {
 pub(super) fn hold_if_busy(stream: &Arc<Mutex<Shared>>) -> bool {
     TURN.with_borrow_mut(|turn| {
         turn.writes += 1;
-        let is_busy = turn.last_was_busy || turn.writes > BUSY;
-        let Some(sender) = turn.sender.as_ref().filter(|_| is_busy) else { return false };
+        let holds = !turn.is_unheld && (turn.last_was_busy || turn.writes > BUSY);
+        let Some(sender) = turn.sender.as_ref().filter(|_| holds) else { return false };
         if turn.held.is_empty() {
             // The scheduler is a queue, so the sender runs after every task that is ready now.
             sender.wake_by_ref();
@@ -74,6 +93,6 @@ pub(super) fn hold_if_busy(stream: &Arc<Mutex<Shared>>) -> bool {
 
 impl Turn {
     fn send(&mut self) {
-        self.held.drain(..).for_each(|stream| stream.lock().send_held());
+        self.held.drain(..).for_each(|stream| stream.lock().release());
     }
 }
