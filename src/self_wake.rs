@@ -29,11 +29,12 @@ thread_local! {
     static HOLDING: Cell<*const ()> = const { Cell::new(ptr::null()) };
 }
 
-/// Runs `poll`, and says whether it woke its own [`SelfWake`]. That wake is not delivered.
+/// Runs `poll`, and says whether it woke the [`SelfWake`] of `cx`. Its first such wake is held back.
 pub fn holding_wakes<T>(
     cx: &mut Context<'_>,
     poll: impl FnOnce(&mut Context<'_>) -> T,
 ) -> (T, bool) {
+    // A waker made of an `Arc` has that pointer for its data. Any other matches no signal.
     HOLDING.set(cx.waker().data());
     let result = poll(cx);
     (result, HOLDING.replace(ptr::null()).is_null())

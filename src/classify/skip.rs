@@ -60,6 +60,7 @@ fn past_prose(text: &[u8], mut at: usize) -> usize {
         && let (Some(&before), Some(&block)) = (bytes.first_chunk(), bytes.last_chunk())
     {
         let escaped = u8x64::from_array(before).simd_eq(backslash);
+        // A backslash where the byte before is one, and a quote everywhere else.
         let unusual = quote ^ (escaped & (quote ^ backslash));
         if u8x64::from_array(block).simd_eq(unusual).any() {
             break;
@@ -83,8 +84,9 @@ fn block_at(text: &[u8], at: usize) -> Option<u8x64> {
 #[inline(always)]
 fn unescaped_quotes(text: &[u8], at: usize, block: u8x64) -> u64 {
     let (quotes, after_backslash) = (mask(block, b'"'), mask(block, b'\\') << 1);
-    // After two backslashes, or at the block's edge, only a count of them tells.
-    let doubtful = quotes & (after_backslash & after_backslash << 1 | 0b11);
+    // After two backslashes, or too near the block's start to see two, only a count of them tells.
+    let (after_two, first_two) = (after_backslash & (after_backslash << 1), 0b11);
+    let doubtful = quotes & (after_two | first_two);
     let unescaped = bits(doubtful).filter(|bit| !escapes_next(&text[..at + bit]));
     unescaped.fold(quotes & !after_backslash & !doubtful, |all, bit| all | 1 << bit)
 }

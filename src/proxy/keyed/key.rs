@@ -108,7 +108,8 @@ fn found<'s>(
 
 /// A client picks a new multipart boundary each time that it sends the same form.
 fn without_boundary<'b>(headers: &PackedHeaders, body: &'b [u8]) -> impl Iterator<Item = &'b [u8]> {
-    let kind = headers.get(&CONTENT_TYPE).and_then(|kind| str::from_utf8(kind).ok());
+    let kind = headers.get(&CONTENT_TYPE).filter(|kind| kind.is_ascii());
+    let kind = kind.and_then(|kind| str::from_utf8(kind).ok());
     let parameters = kind.and_then(|kind| kind.strip_prefix("multipart/")).unwrap_or_default();
     let boundary = parameters.split(';').find_map(|it| it.trim().strip_prefix("boundary="));
     let marker = boundary.map(|it| format!("--{}", it.trim_matches('"')));
