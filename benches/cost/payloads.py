@@ -51,6 +51,17 @@ def chat_request(size: int = 1000, *, stream: bool = False) -> bytes:
     return _json({"messages": messages, "model": "gpt-4o", "max_tokens": 200, "stream": stream})
 
 
+def request_with_tools(count: int) -> bytes:
+    """An agent's call, which is nearly all short strings and brackets; 380 bytes a tool."""
+    properties = {f"p{n}": {"type": "string", "enum": ["a", "b"]} for n in range(6)}
+    parameters = {"type": "object", "properties": properties, "required": ["p0"]}
+    function = {"description": "Looks up a thing", "parameters": parameters}
+    tools = [{"type": "function", "function": {"name": f"f{n}", **function}} for n in range(count)]
+    return _json(
+        {"messages": [{"role": "user", "content": "Hi"}], "model": "gpt-4o", "tools": tools}
+    )
+
+
 _COMPLETION = {"id": "chatcmpl-1", "created": 1767225600, "model": "gpt-4o"}
 _MESSAGE = {"role": "assistant", "content": _prose(740, "The tide was high and the wall held. ")}
 

@@ -25,17 +25,17 @@ def tables(results: Results) -> str:
     sections = []
     for scene, rounds_by_proxy in results.items():
         rows = {proxy: _medians(rounds) for proxy, rounds in rounds_by_proxy.items()}
-        ours = rows["seawall"]
-        yardsticks = {proxy: row for proxy, row in rows.items() if proxy != "seawall"}
+        columns, yardsticks = rows["seawall"].keys(), dict(rounds_by_proxy)
+        ours = yardsticks.pop("seawall")
         if not SCENES[scene].with_peers and "chat" in results:
-            yardsticks["its own `chat`"] = _medians(results["chat"]["seawall"])
+            yardsticks["its own `chat`"] = results["chat"]["seawall"]
 
-        lines = [["", *ours], ["---", *("--:" for _ in ours)]]
+        lines = [["", *columns], ["---", *("--:" for _ in columns)]]
         lines += ([proxy, *map(_number, row.values())] for proxy, row in rows.items())
         lines += (
-            [f"seawall ÷ {name}", *(_ratio(ours[column], row.get(column)) for column in ours)]
-            for name, row in yardsticks.items()
-            if row.keys() & ours.keys()
+            [f"seawall ÷ {name}", *(_ratio(ours, theirs, column) for column in columns)]
+            for name, theirs in yardsticks.items()
+            if theirs[0].keys() & columns
         )
         table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
         sections.append(f"### {SCENES[scene].title} (`{scene}`)\n\n{table}")
@@ -54,8 +54,11 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 or isinstance(value, int) else f"{value:.1f}"
 
 
-def _ratio(ours: float, theirs: float | None) -> str:
-    return f"{ours / theirs:.2f}" if theirs else ""
+def _ratio(ours: list[Figures], theirs: list[Figures], column: str) -> str:
+    """The median of each round's own ratio, which a slow spell of the machine hardly moves."""
+    pairs = zip(ours, theirs, strict=True)
+    ratios = [one[column] / other[column] for one, other in pairs if other.get(column)]
+    return f"{median(ratios):.2f}" if ratios else ""
 
 
 def _version(name: str, program: Path) -> str:

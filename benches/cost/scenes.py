@@ -8,7 +8,7 @@ from functools import partial
 
 from load import Load, Tally, call
 from machine import require, wait_until
-from payloads import KEY, PATH, chat_request, error_reply
+from payloads import KEY, PATH, chat_request, error_reply, request_with_tools
 from proxies import write_policy
 from rig import Bench, Figures, Rig, rigged
 from streams import streams
@@ -64,6 +64,11 @@ def prompt(bench: Bench, *, size: int, connections: int) -> Figures:
     return _cost_of_a_byte(bench, load, Answer(after_whole_request=True))
 
 
+def tool_schemas(bench: Bench) -> Figures:
+    load = Load(body=request_with_tools(260))
+    return _cost_of_a_byte(bench, load, Answer(after_whole_request=True))
+
+
 def download(bench: Bench) -> Figures:
     load = Load("GET", b"", targets=[("/openai/v1/files/file-1/content", KEY)], connections=4)
     return _cost_of_a_byte(bench, load, Answer(body=bytes(50_000_000)))
@@ -96,8 +101,9 @@ def _large_policy() -> tuple[dict[str, dict[str, object]], Load]:
     return {name: {"routes": routes} for name in names}, Load(targets=targets)
 
 
-def many_routes(bench: Bench) -> Figures:
+def many_routes(bench: Bench, *, in_use: int = UPSTREAMS * ROUTES) -> Figures:
     upstreams, load = _large_policy()
+    load = replace(load, targets=load.targets[:in_use])
     with rigged(bench, Answer(), more_upstreams=upstreams) as rig:
         return _cost_of_a_call(rig, load, warm_up=2)
 
@@ -200,6 +206,7 @@ SCENES = {
     "prompt-5mb": Scene(
         "5 MB prompts, 8 connections", partial(prompt, size=5_000_000, connections=8)
     ),
+    "prompt-tools": Scene("100 KB of tool schemas, 64 connections", tool_schemas),
     "download": Scene("50 MB downloads, 4 connections", download),
     "streams": Scene("5,000 open event streams", streams),
     "open-breaker": Scene("Refusals by an open breaker", open_breaker, with_peers=False),
@@ -207,6 +214,11 @@ SCENES = {
     "error-flood": Scene("A flood of logged 400s", error_flood, with_peers=False),
     "routes": Scene(
         f"{UPSTREAMS} upstreams of {ROUTES} routes, all in use", many_routes, with_peers=False
+    ),
+    "routes-few": Scene(
+        "The same policy, with 20 of its upstreams in use",
+        partial(many_routes, in_use=20),
+        with_peers=False,
     ),
     "credentials": Scene(f"{CREDENTIALS:,} credentials", many_credentials, with_peers=False),
     "scrape-reload": Scene(
