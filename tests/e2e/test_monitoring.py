@@ -194,6 +194,8 @@ def test_every_dashboard_query_and_rule_selector_finds_data(mock, seawall, prome
 
     missing = dashboard_queries() | rule_selectors()
     assert len(missing) > 35
+    # Absent until Redis loses data. test_redis_store.py makes it do so, and reads this name.
+    missing.remove("seawall_store_data_loss_timestamp_seconds")
 
     def all_found():
         missing.difference_update([query for query in missing if has_a_number(server.query(query))])
