@@ -177,10 +177,8 @@ fn count(value: &[u8]) -> Option<u64> {
 }
 
 fn leading_digits(text: &[u8]) -> Option<(u64, &[u8])> {
-    /// Any number of this many digits fits, so none needs a check.
-    const MOST: usize = u64::MAX.ilog10() as usize;
-    let (count, length) = atoi::FromRadix10::from_radix_10(text.get(..MOST).unwrap_or(text));
-    (length > 0).then(|| (count, &text[length..]))
+    let (count, length): (Option<u64>, _) = atoi::FromRadix10Checked::from_radix_10_checked(text);
+    Some((count.filter(|_| length > 0)?, text.get(length..)?))
 }
 
 fn trimmed(value: &[u8]) -> Option<&str> {
