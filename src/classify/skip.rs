@@ -1,7 +1,7 @@
 //! Finds where a JSON string, object or array ends, 64 bytes at a time.
 //!
-//! Each block becomes masks with one bit for each byte, so that prose full of escaped quotes, a
-//! tool schema full of short strings and an array of numbers all cost about the same.
+//! Each block becomes masks with one bit for each byte, so that the scan need not stop at every
+//! escaped quote in prose, short string in a tool schema or digit in an array.
 
 use std::iter::successors;
 
