@@ -96,6 +96,11 @@ impl Pacer {
             Some(refusal) => refusal.include(sent, others),
             None => trouble.refusal = Some(Refusal::new(now, sent)),
         }
+        self.blame_spent(now, sent, latest, allowances);
+    }
+
+    /// Marks each reported limit that was too low for the refused call.
+    fn blame_spent(&mut self, now: Instant, sent: Sent, latest: u64, allowances: &[Allowance]) {
         for allowance in allowances.iter().filter(|allowance| gauge::explains(allowance, sent)) {
             let gauge = gauge_for(&mut self.gauges, now, Some(allowance.index), allowance.unit);
             gauge.blame(now, latest, allowance);

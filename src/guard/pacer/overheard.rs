@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Pacer, gauge, traffic::Refusal};
+use super::{Pacer, traffic::Refusal};
 use crate::guard::{Allowance, Cost};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,13 +30,6 @@ impl Pacer {
         let trouble = self.trouble(now);
         trouble.pause.overheard(lesson.is_guess.then(|| until.duration_since(now)));
         trouble.refusal.get_or_insert_with(|| Refusal::new(now, sent));
-        for allowance in lesson.allowances.iter().filter(|it| gauge::explains(it, sent)) {
-            let (header, unit) = (Some(allowance.index), allowance.unit);
-            super::gauge_for(&mut self.gauges, now, header, unit).blame(
-                now,
-                sent.serial,
-                allowance,
-            );
-        }
+        self.blame_spent(now, sent, sent.serial, &lesson.allowances);
     }
 }
