@@ -30,7 +30,7 @@ pub struct Document {
 impl Document {
     /// The built-in defaults, and the upstreams to serve when there is no policy.
     pub fn builtin(reader: &mut Reader) -> Option<(Self, Upstreams)> {
-        let text = include_str!("builtin.yaml").into();
+        let text = include_str!("../builtin.yaml").into();
         let root = reader.parse("(built-in defaults)".as_ref(), text, Author::Preset)?;
         let keys = PolicyKeys::read(&root, reader)?;
         let mut builtin = keys.defaults?.value;
