@@ -1,26 +1,32 @@
-//! The ways in: [`load`] to serve a policy, and [`Inspection`] to examine one.
+//! The entry points: [`load`] to serve a policy, and [`Inspection`] to examine one.
 
 use std::path::Path;
 
 use super::{
-    document::Document,
-    read::{At, same_key},
-    reader::{Author, Reader, Variables},
-    tree::Node,
-    upstream::Sources,
-    written::UpstreamKeys,
-    *,
+    model::{Example, Policy, Upstream},
+    problem::{Problem, Problems},
+    raw::{
+        policy_keys::{UpstreamKeys, misplaced_key_hint},
+        read::Spanned,
+        reader::{FileOrigin, Reader},
+    },
+    resolve::{policy::PolicyFiles, upstream::RawUpstream},
+    yaml::{
+        files,
+        tree::{Node, same_key},
+        variables::EnvLookup,
+    },
 };
 
 /// Reads a file, or each YAML file directly in a folder. With no path, the built-in upstreams.
 pub fn load(path: Option<&Path>) -> Result<Policy, Problems> {
-    let input = path.map_or(Input::BuiltIn, Input::Path);
+    let input = path.map_or(PolicySource::BuiltIn, PolicySource::Path);
     Ok(Inspection::of(input, &environment, false)?.policy)
 }
 
 /// Reads one document, whose relative paths count from the working folder.
 pub fn parse(yaml: &str) -> Result<Policy, Problems> {
-    Ok(Inspection::of(Input::Text(yaml), &environment, false)?.policy)
+    Ok(Inspection::of(PolicySource::Text(yaml), &environment, false)?.policy)
 }
 
 fn environment(name: &str) -> Option<String> {
@@ -28,16 +34,16 @@ fn environment(name: &str) -> Option<String> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Input<'a> {
+pub(super) enum PolicySource<'a> {
     BuiltIn,
     Path(&'a Path),
     Text(&'a str),
 }
 
-/// A sound policy, together with what it was made from.
+/// A valid policy, together with the files that it was made from.
 pub struct Inspection<'a> {
     pub policy: Policy,
-    document: Document,
+    document: PolicyFiles,
     reader: Reader<'a>,
 }
 
@@ -45,15 +51,15 @@ impl<'a> Inspection<'a> {
     /// `without_secrets` leaves out each value that needs an unset variable or a missing PEM file,
     /// so the policy is then not fit to serve.
     pub fn new(path: &Path, without_secrets: bool) -> Result<Self, Problems> {
-        Self::of(Input::Path(path), &environment, without_secrets)
+        Self::of(PolicySource::Path(path), &environment, without_secrets)
     }
 
     pub(super) fn of(
-        input: Input,
-        variables: Variables<'a>,
+        input: PolicySource,
+        variables: EnvLookup<'a>,
         without_secrets: bool,
     ) -> Result<Self, Problems> {
-        let mut reader = Reader::new(variables, without_secrets);
+        let mut reader = Reader::new(variables, without_secrets, misplaced_key_hint);
         let document = read(input, &mut reader)?;
         let policy = document.as_ref().and_then(|document| document.resolve(None, &mut reader));
         if let Some(problems) = reader.problems() {
@@ -63,7 +69,7 @@ impl<'a> Inspection<'a> {
         let (policy, document) = policy.zip(document).ok_or_else(incomplete)?;
         match input {
             // A file that is caught half written must not take every upstream away.
-            Input::Path(path) if document.upstreams.is_empty() => {
+            PolicySource::Path(path) if document.upstreams.is_empty() => {
                 let message = "there are no upstreams; the least is \
                                `upstreams: { NAME: { url: https://HOST } }` in a .yaml file";
                 Err(Problem::in_file(path.display(), message).into())
@@ -79,31 +85,31 @@ impl<'a> Inspection<'a> {
         serde_yaml::to_string(&shown)
     }
 
-    /// What is no fault, but may not be what was meant.
+    /// Warnings about what is valid, but probably not what was meant.
     pub fn notes(&self) -> Vec<String> {
-        let sources = self.document.sources();
-        let shadows = sources.iter().filter_map(|sources| {
-            let keys = Some(sources.shadowed()).filter(|keys| !keys.is_empty())?;
+        let raw_upstreams = self.document.raw_upstreams();
+        let shadows = raw_upstreams.iter().filter_map(|raw| {
+            let keys = Some(raw.shadowed()).filter(|keys| !keys.is_empty())?;
             Some(format!(
                 "{}: the preset shadows `defaults` in {}; to override the preset, write these on \
                  the upstream",
-                sources.name,
+                raw.name,
                 keys.join(", ").escape_debug()
             ))
         });
-        let bare_variables = sources.iter().flat_map(|sources| {
-            sources.headers_with_bare_variables().into_iter().map(|header| {
-                let name = sources.name;
+        let bare_variables = raw_upstreams.iter().flat_map(|raw| {
+            raw.headers_with_bare_variables().into_iter().map(|header| {
+                let name = raw.name;
                 format!("{name}: the header {header} is sent with its `$`; a variable is ${{NAME}}")
             })
         });
-        let doubled_paths = sources.iter().filter_map(|sources| self.doubled_path(sources));
+        let doubled_paths = raw_upstreams.iter().filter_map(|raw| self.doubled_path(raw));
         shadows.chain(bare_variables).chain(doubled_paths).chain(self.absent_secrets()).collect()
     }
 
     /// A note on a `url` that was copied from an SDK's settings, with the SDK's part of the path.
-    fn doubled_path(&self, sources: &Sources) -> Option<String> {
-        let (name, url) = (sources.name, sources.user.body.layer.url.as_ref()?);
+    fn doubled_path(&self, raw: &RawUpstream) -> Option<String> {
+        let (name, url) = (raw.name, raw.user.layer.url.as_ref()?);
         let sdk_path = &self.policy.upstream(name)?.sdk_path;
         (!sdk_path.is_empty() && url.base_path.ends_with(sdk_path.as_str())).then(|| {
             format!("{name}: callers add {sdk_path} themselves, so take it off the end of `url`")
@@ -120,25 +126,25 @@ impl<'a> Inspection<'a> {
     /// Tries every example. `mismatch` says how a verdict differs from the expected one.
     ///
     /// A preset's example must hold for the preset alone. If only the user's settings change its
-    /// verdict, that is their right, and is returned as a note.
+    /// verdict, that is allowed, and is returned as a note.
     pub fn try_examples(
         &mut self,
         mismatch: impl Fn(&Upstream, &Example) -> Option<String>,
     ) -> Result<Vec<String>, Problems> {
         let mut notes = Vec::new();
-        for (sources, upstream) in self.document.sources().iter().zip(&self.policy.upstreams) {
-            for example in sources.user.examples.iter().flatten() {
+        for (raw, upstream) in self.document.raw_upstreams().iter().zip(&self.policy.upstreams) {
+            for example in raw.user.examples.iter().flatten() {
                 if let Some(mismatch) = mismatch(upstream, example) {
-                    self.reader.report(example.node.mark, mismatch);
+                    self.reader.report(example.node.id, mismatch);
                 }
             }
-            let Some(preset) = sources.preset else { continue };
-            let nothing = At { value: UpstreamKeys::default(), ..preset.clone() };
-            let alone = Sources { defaults: None, user: &nothing, ..*sources };
+            let Some(preset) = raw.preset else { continue };
+            let nothing = Spanned { value: UpstreamKeys::default(), ..preset.clone() };
+            let alone = RawUpstream { defaults: None, user: &nothing, ..*raw };
             let Some(alone) = alone.resolve(None, &mut self.reader) else { continue };
             for example in preset.examples.iter().flatten() {
                 match (mismatch(upstream, example), mismatch(&alone, example)) {
-                    (_, Some(mismatch)) => self.reader.report(example.node.mark, mismatch),
+                    (_, Some(mismatch)) => self.reader.report(example.node.id, mismatch),
                     (Some(change), None) => notes.push(format!(
                         "{}: this policy changes the preset's example `{}`: {change}",
                         upstream.name, example.name
@@ -151,18 +157,18 @@ impl<'a> Inspection<'a> {
     }
 }
 
-fn read(input: Input, reader: &mut Reader) -> Result<Option<Document>, Problem> {
-    let Some((mut document, upstreams)) = Document::builtin(reader) else { return Ok(None) };
+fn read(input: PolicySource, reader: &mut Reader) -> Result<Option<PolicyFiles>, Problem> {
+    let Some((mut document, upstreams)) = PolicyFiles::builtin(reader) else { return Ok(None) };
     let roots = match input {
-        Input::BuiltIn => {
+        PolicySource::BuiltIn => {
             document.add_upstreams(upstreams, reader);
             Vec::new()
         }
-        Input::Text(yaml) => {
+        PolicySource::Text(yaml) => {
             let yaml = yaml.trim_start_matches('\u{feff}').to_owned();
-            Vec::from_iter(reader.parse("policy".as_ref(), yaml.into(), Author::User))
+            Vec::from_iter(reader.parse("policy".as_ref(), yaml.into(), FileOrigin::User))
         }
-        Input::Path(path) => {
+        PolicySource::Path(path) => {
             let files =
                 files::list(path).map_err(|error| Problem::in_file(path.display(), error))?;
             files.iter().filter_map(|file| reader.open(file)).collect()
@@ -172,7 +178,7 @@ fn read(input: Input, reader: &mut Reader) -> Result<Option<Document>, Problem> 
         if looks_like_a_preset(root) {
             let message = "this is one upstream's body, as in a preset. Name it in a policy, with \
                            `upstreams: { NAME: { provider: ./presets/FILE } }`, and check that";
-            reader.report(root.mark, message);
+            reader.report(root.id, message);
         } else {
             document.add_file(root, reader);
         }

@@ -1,70 +1,40 @@
 //! YAML in, a checked, layered and immutable policy out.
 //!
-//! Text becomes a `tree`, which is `read` into the `written` keys. A `document` joins the files,
-//! and each `upstream` and `route` is then layered from it into the `model`. Every step goes on
-//! past a fault, so that a load reports them all.
+//! This is a small compiler. Every stage goes on after an error, so that a load reports them all.
+//! Each module imports only from those above it here, and never through this file's re-exports:
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `problem` | Diagnostics |
+//! | `model` | The resolved policy, which is all that the rest of seawall sees |
+//! | `yaml` | Files, text to tree, variables |
+//! | `preset` | The text of the built-in presets |
+//! | `raw` | The keys as written: their types, how they are read and merged, their JSON Schema |
+//! | `resolve` | Presets and layers applied, defaults reconciled, the whole checked |
+//! | `load` | The entry points |
+//!
+//! # Adding a key
+//!
+//! 1. Declare it in `raw/layer_keys.rs` if a route can have it, else in `raw/policy_keys.rs`.
+//!    Reading, merging, `check --print` and the schema follow from that.
+//! 2. Add its field in `model`.
+//! 3. The function in `resolve` that builds that struct no longer compiles: connect the two there.
+//! 4. Put its default, if it has one, in `builtin.yaml`. A load that needs it fails without it.
+//!
+//! Tests then ask for the key in `docs/policy.md`, and for a new `policies/policy.schema.json`.
 
-#[path = "raw/address.rs"]
-mod address;
-#[path = "model/blocks.rs"]
-mod blocks;
-#[path = "resolve/crosscheck.rs"]
-mod crosscheck;
-#[path = "resolve/policy.rs"]
-mod document;
-#[path = "raw/entries.rs"]
-mod entries;
-#[path = "yaml/files.rs"]
-mod files;
-#[path = "raw/merge.rs"]
-mod layer;
 mod load;
-#[path = "raw/message.rs"]
-mod message;
-#[path = "model/policy.rs"]
 mod model;
-#[path = "model/pattern.rs"]
-mod pattern;
 pub mod preset;
-#[path = "raw/print.rs"]
-mod print;
 mod problem;
-#[path = "raw/read.rs"]
-mod read;
-#[path = "raw/reader.rs"]
-mod reader;
-#[path = "resolve/reconcile.rs"]
-mod reconcile;
-#[path = "resolve/route.rs"]
-mod route;
-#[path = "model/router.rs"]
-mod router;
-#[path = "model/rule.rs"]
-mod rule;
-#[path = "raw/scalars.rs"]
-mod scalars;
-#[path = "raw/schema.rs"]
-mod schema;
-#[path = "model/selector.rs"]
-mod selector;
+mod raw;
+mod resolve;
 #[cfg(test)]
 mod tests;
-#[path = "yaml/tree.rs"]
-mod tree;
-#[path = "resolve/upstream.rs"]
-mod upstream;
-#[path = "yaml/variables.rs"]
-mod variables;
-#[path = "raw/conditions.rs"]
-mod when;
-#[path = "raw/layer_keys.rs"]
-mod written;
+mod yaml;
 
-pub use blocks::*;
-pub use files::fingerprint;
 pub use load::{Inspection, load, parse};
 pub use model::*;
 pub use problem::{Problem, Problems, suggest};
-pub use rule::*;
-pub use schema::schema;
-pub use selector::{Selector, Step};
+pub use raw::policy_keys::schema;
+pub use yaml::files::fingerprint;

@@ -1,6 +1,6 @@
 //! The presets that are built into the binary.
 
-use super::read::same_key;
+use super::yaml::tree::same_key;
 
 pub struct Preset {
     pub name: &'static str,

@@ -2,11 +2,14 @@
 
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, uri::Authority};
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, VariantNames};
 
-use super::{Canned, Example, Rule, Selector};
+use super::{
+    rule::{Canned, Example, Rule},
+    selector::Selector,
+};
 
 /// What a call does at the provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString, VariantNames)]
@@ -194,7 +197,7 @@ pub struct Inject {
     pub rate: f64,
 }
 
-/// How a provider speaks, and how its SDKs want to be spoken to.
+/// How to read a provider's responses, and what its SDKs expect of seawall's own errors.
 #[derive(Debug, Default)]
 pub struct Dialect {
     /// Strongest layer first.
@@ -232,4 +235,53 @@ pub struct OwnErrors {
     /// Top-level fields. `{message}`, `{code}`, `{id}` and `{number}` are filled into strings;
     /// a string that is just `{number}` becomes a number.
     pub fields: serde_json::Map<String, serde_json::Value>,
+}
+
+/// Where a call goes, and how it gets there.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    pub https: bool,
+    pub authority: Authority,
+    /// Empty, or a path with a leading slash and no trailing one.
+    pub base_path: String,
+    pub http2: bool,
+    pub tls: Tls,
+    pub proxy: Option<EgressProxy>,
+}
+
+/// The contents of the PEM files, so that a renewed certificate is a changed policy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Tls {
+    /// Trusted beside the system's roots.
+    pub ca: Option<String>,
+    /// A certificate chain and its private key.
+    pub client: Option<(String, Secret)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct EgressProxy {
+    /// `http://[user:password@]host:port`
+    pub url: Secret,
+    /// In the form of `NO_PROXY`: names and networks, with commas between.
+    pub no_proxy: String,
+}
+
+/// Text that is never printed.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("***")
+    }
 }

@@ -1,15 +1,19 @@
-//! The resolved policy: every layer applied, every value checked.
+//! The policy, its upstreams and their routes.
 
 use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use http::{
-    HeaderMap, HeaderName, Method, StatusCode,
-    header::SET_COOKIE,
-    uri::{Authority, PathAndQuery},
-};
+use http::{HeaderMap, HeaderName, Method};
 
-use super::{address::is_host_name, pattern::Pattern, router::Router, *};
+use super::{
+    blocks::{
+        Breaker, Concurrency, Dedupe, Dialect, Effect, ErrorStyle, Fallback, Idempotency, Inject,
+        Queue, RateLimit, Retry, Secret, Target, Throttle, Timeout, Tls,
+    },
+    pattern::Pattern,
+    router::Router,
+    rule::Example,
+    selector::Selector,
+};
 
 #[derive(Debug)]
 pub struct Policy {
@@ -24,8 +28,8 @@ pub struct Policy {
     /// Unset, one for each core that the process may use.
     pub workers: Option<NonZeroUsize>,
     pub upstreams: Vec<Arc<Upstream>>,
-    pub(super) by_name: foldhash::HashMap<Arc<str>, Arc<Upstream>>,
-    pub(super) referenced_files: Vec<PathBuf>,
+    pub(in crate::policy) by_name: foldhash::HashMap<Arc<str>, Arc<Upstream>>,
+    pub(in crate::policy) referenced_files: Vec<PathBuf>,
 }
 
 impl Policy {
@@ -45,7 +49,7 @@ pub struct Admin {
     pub token: Option<Secret>,
 }
 
-/// Exceptions to the guard against web pages. Both are in lower case.
+/// Exceptions to the check that blocks calls from browsers. Both are in lower case.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Allow {
     /// Such as `http://localhost:3000`.
@@ -100,26 +104,6 @@ pub enum Backend {
     },
 }
 
-/// Text that is never printed.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Secret(String);
-
-impl Secret {
-    pub fn new(text: impl Into<String>) -> Self {
-        Self(text.into())
-    }
-
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl std::fmt::Debug for Secret {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("***")
-    }
-}
-
 #[derive(Debug)]
 pub struct Upstream {
     pub name: Arc<str>,
@@ -138,7 +122,7 @@ pub struct Upstream {
     /// again, under the same name, for each of the preset's routes that it overlaps.
     pub routes: Vec<Arc<Route>>,
     pub examples: Vec<Arc<Example>>,
-    pub(super) router: Router,
+    pub(in crate::policy) router: Router,
 }
 
 impl Upstream {
@@ -187,7 +171,7 @@ pub struct Route {
     pub fallbacks: Arc<[Fallback]>,
     pub inject: Option<Inject>,
     /// Those of its patterns that have a `{name}`, the user's first.
-    pub(super) patterns: Box<[Pattern]>,
+    pub(in crate::policy) patterns: Box<[Pattern]>,
 }
 
 impl Route {
@@ -196,7 +180,7 @@ impl Route {
         self.patterns.iter().find_map(|pattern| pattern.part(name, path))
     }
 
-    /// The most that a call may do, for all that is known without reading it.
+    /// The worst-case effect of a call whose `write_if` fields have not been looked at.
     pub fn effect_of(&self, method: &Method) -> Effect {
         if self.write_if.is_empty() { self.usual_effect(method) } else { Effect::Write }
     }
@@ -219,83 +203,9 @@ pub struct Owned<T> {
     pub block: Arc<T>,
 }
 
-/// Where a call goes, and how it gets there.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Target {
-    pub https: bool,
-    pub authority: Authority,
-    /// Empty, or a path with a leading slash and no trailing one.
-    pub base_path: String,
-    pub http2: bool,
-    pub tls: Tls,
-    pub proxy: Option<EgressProxy>,
-}
-
-/// The contents of the PEM files, so that a renewed certificate is a changed policy.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Tls {
-    /// Trusted beside the system's roots.
-    pub ca: Option<String>,
-    /// A certificate chain and its private key.
-    pub client: Option<(String, Secret)>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct EgressProxy {
-    /// `http://[user:password@]host:port`
-    pub url: Secret,
-    /// In the form of `NO_PROXY`: names and networks, with commas between.
-    pub no_proxy: String,
-}
-
-/// A named exchange, with the verdict that it should get.
-#[derive(Debug)]
-pub struct Example {
-    pub name: Arc<str>,
-    pub request: ExampleRequest,
-    pub response: Canned,
-    pub expect: Expectation,
-}
-
-#[derive(Debug)]
-pub struct ExampleRequest {
-    pub method: Method,
-    pub path: PathAndQuery,
-    pub headers: HeaderMap,
-    pub body: Bytes,
-}
-
-/// An answer held whole.
-#[derive(Clone, Debug)]
-pub struct Canned {
-    pub status: StatusCode,
-    pub headers: HeaderMap,
-    pub body: Bytes,
-}
-
-impl Canned {
-    /// A copy to give to later callers, so without the cookies that were set for this one.
-    /// What hyper hands over points into a connection's whole read buffer.
-    pub fn copy_of(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
-        let copy = |(name, value): (&HeaderName, &http::HeaderValue)| {
-            Some((name.clone(), value.as_bytes().try_into().ok()?))
-        };
-        let headers =
-            headers.iter().filter(|(name, _)| *name != SET_COOKIE).filter_map(copy).collect();
-        Self { status, headers, body: Bytes::copy_from_slice(body) }
-    }
-
-    /// Roughly the memory that it takes.
-    pub fn footprint(&self) -> usize {
-        const PER_HEADER: usize = 160;
-        self.body.len() + self.headers.values().map(|value| value.len() + PER_HEADER).sum::<usize>()
-    }
-}
-
-#[derive(Debug)]
-pub struct Expectation {
-    pub class: Class,
-    pub rule: Option<String>,
-    pub resend: Option<bool>,
-    pub wait: Option<Duration>,
+pub(in crate::policy) fn is_host_name(name: &str) -> bool {
+    let is_label = |label: &str| {
+        !label.is_empty() && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+    };
+    name.len() <= 253 && name.split('.').all(is_label)
 }

@@ -1,10 +1,12 @@
-//! Rules: what a provider's answer means.
+//! Rules, which say what a provider's response means, and the examples that test them.
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, Method, StatusCode, header::SET_COOKIE, uri::PathAndQuery};
 use serde::{Deserialize, Serialize};
 
-use super::Selector;
+use super::selector::Selector;
 
 #[derive(
     Clone,
@@ -39,7 +41,7 @@ pub enum Class {
 }
 
 impl Class {
-    /// Whether operators count it as a failure. The other refusals are true answers.
+    /// Whether operators count it as a failure. `Permanent` and `Business` are valid answers.
     pub fn is_failure(self) -> bool {
         matches!(self, Self::Transient | Self::Throttled | Self::Critical)
     }
@@ -108,4 +110,56 @@ pub struct Remember {
     pub by: Vec<Selector>,
     /// Refusals, with no success between, before the first local answer.
     pub after: u32,
+}
+
+/// A named exchange, with the verdict that it should get.
+#[derive(Debug)]
+pub struct Example {
+    pub name: Arc<str>,
+    pub request: ExampleRequest,
+    pub response: Canned,
+    pub expect: Expectation,
+}
+
+#[derive(Debug)]
+pub struct ExampleRequest {
+    pub method: Method,
+    pub path: PathAndQuery,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+/// A fully buffered response.
+#[derive(Clone, Debug)]
+pub struct Canned {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Canned {
+    /// A copy to give to later callers, so without the cookies that were set for this one.
+    /// The bytes are copied, since hyper's would keep a connection's whole read buffer alive.
+    pub fn copy_of(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
+        let copy = |(name, value): (&HeaderName, &http::HeaderValue)| {
+            Some((name.clone(), value.as_bytes().try_into().ok()?))
+        };
+        let headers =
+            headers.iter().filter(|(name, _)| *name != SET_COOKIE).filter_map(copy).collect();
+        Self { status, headers, body: Bytes::copy_from_slice(body) }
+    }
+
+    /// Roughly the memory that it takes.
+    pub fn footprint(&self) -> usize {
+        const PER_HEADER: usize = 160;
+        self.body.len() + self.headers.values().map(|value| value.len() + PER_HEADER).sum::<usize>()
+    }
+}
+
+#[derive(Debug)]
+pub struct Expectation {
+    pub class: Class,
+    pub rule: Option<String>,
+    pub resend: Option<bool>,
+    pub wait: Option<Duration>,
 }

@@ -1,17 +1,10 @@
-//! The one small language that names a part of a request or of an answer.
+//! Selectors, such as `header.x-tenant`, which name a part of a request or of a response.
 
 use std::{fmt, str::FromStr};
 
 use http::HeaderName;
-use serde_json::Value as Json;
 
-use super::{
-    problem::suggest,
-    read::{Read, Scalar},
-    reader::Reader,
-    schema::Definitions,
-    tree::Node,
-};
+use crate::policy::problem::suggest;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Selector {
@@ -51,7 +44,7 @@ const KINDS: [&str; 9] =
     ["credential", "method", "path", "query", "header", "body", "form", "json", "xml"];
 
 impl FromStr for Selector {
-    /// Why not, without quoting the text.
+    /// The reason. It does not quote the text, which may have come from a secret variable.
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -87,7 +80,7 @@ impl FromStr for Selector {
     }
 }
 
-/// Dots part the keys, and `a[0]` is `a.0`. A backslash makes the next character plain.
+/// Dots separate the keys, and `a[0]` is `a.0`. A backslash escapes the next character.
 fn steps(path: &str) -> Result<Vec<Step>, String> {
     const MAX_STEPS: usize = 32;
     let (mut steps, mut key, mut escaped) = (Vec::new(), String::new(), false);
@@ -142,46 +135,5 @@ impl fmt::Display for Selector {
                 })
             }
         })
-    }
-}
-
-fn parse(text: &str) -> Result<Selector, String> {
-    text.trim().parse().map_err(|why| format!("{{value}} is not a selector: {why}"))
-}
-
-/// A part of a request.
-impl Read for Selector {
-    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        match parse(&reader.text(node, "a selector such as header.x-tenant or json.model")?) {
-            Err(message) => reader.refuse(node, message),
-            Ok(Self::Xml(_)) => reader.refuse(node, "XML is read in answers only, not in requests"),
-            Ok(selector) => {
-                if let Self::PathPart(name) = &selector {
-                    reader.path_parts.insert(node.mark, vec![name.clone()]);
-                }
-                Some(selector)
-            }
-        }
-    }
-
-    fn schema(_: &mut Definitions) -> Json {
-        OfAnswer::json_schema()
-    }
-}
-
-/// A part of an answer.
-#[derive(Clone)]
-pub struct OfAnswer(pub Selector);
-
-impl Scalar for OfAnswer {
-    const EXPECTED: &str = "a part of the answer: header.NAME, json.a.b or xml.A.B";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        match parse(text)? {
-            selector @ (Selector::Header(_) | Selector::Json(_) | Selector::Xml(_)) => {
-                Ok(Self(selector))
-            }
-            _ => Err(Self::unexpected()),
-        }
     }
 }

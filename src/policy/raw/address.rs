@@ -17,12 +17,14 @@ use serde_json::{Value as Json, json};
 use url::Url;
 
 use super::{
-    Secret,
-    read::{Read, Scalar},
+    read::{FromYaml, Scalar},
     reader::Reader,
     scalars::text_or_number,
     schema::Definitions,
-    tree::Node,
+};
+use crate::policy::{
+    model::{Secret, is_host_name},
+    yaml::tree::Node,
 };
 
 impl Scalar for SocketAddr {
@@ -159,9 +161,9 @@ impl Scalar for Dsn {
 }
 
 #[derive(Clone)]
-pub struct Origin(pub String);
+pub struct WebOrigin(pub String);
 
-impl Scalar for Origin {
+impl Scalar for WebOrigin {
     const EXPECTED: &str = "an origin such as http://localhost:3000";
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -172,18 +174,11 @@ impl Scalar for Origin {
     }
 }
 
-pub fn is_host_name(name: &str) -> bool {
-    let is_label = |label: &str| {
-        !label.is_empty() && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
-    };
-    name.len() <= 253 && name.split('.').all(is_label)
-}
-
 /// A name by which callers address seawall.
 #[derive(Clone)]
-pub struct OwnHost(pub String);
+pub struct AllowedHost(pub String);
 
-impl Scalar for OwnHost {
+impl Scalar for AllowedHost {
     const EXPECTED: &str = "a host name with no scheme or port";
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -191,7 +186,7 @@ impl Scalar for OwnHost {
     }
 }
 
-/// A further host of an upstream. The dot is what tells it from an upstream's name in a path.
+/// A further host of an upstream. It needs a dot, to differ from an upstream's name in a path.
 #[derive(Clone)]
 pub struct HostPattern(pub String);
 
@@ -214,7 +209,7 @@ fn certificates(pem: &str) -> Option<Vec<CertificateDer<'static>>> {
     CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>().ok()
 }
 
-impl<const KEY: bool> Read for Pem<KEY> {
+impl<const KEY: bool> FromYaml for Pem<KEY> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let pem = reader.secret_file(node)?;
         if KEY {

@@ -1,19 +1,61 @@
-//! Reads the conditions of a rule.
+//! Reads selectors, and the conditions of a rule that are built from them.
 
 use std::ops::RangeInclusive;
 
 use serde_json::{Value as Json, json};
 
 use super::{
-    Selector, Test, When,
-    problem::suggest,
-    read::{Read, Scalar, entries, key_name, keys, one_of, read_field},
+    read::{FromYaml, Scalar, entries, keys, one_of, read_field},
     reader::Reader,
     scalars::text_or_number,
     schema::{Definitions, define},
-    selector::OfAnswer,
-    tree::{Kind, Node},
 };
+use crate::policy::{
+    model::{Selector, Test, When},
+    problem::suggest,
+    yaml::tree::{Node, NodeKind},
+};
+
+fn selector(text: &str) -> Result<Selector, String> {
+    text.trim().parse().map_err(|why| format!("{{value}} is not a selector: {why}"))
+}
+
+/// A part of a request.
+impl FromYaml for Selector {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        match selector(&reader.text(node, "a selector such as header.x-tenant or json.model")?) {
+            Err(message) => reader.refuse(node, message),
+            Ok(Self::Xml(_)) => reader.refuse(node, "XML is read in answers only, not in requests"),
+            Ok(selector) => {
+                if let Self::PathPart(name) = &selector {
+                    reader.path_parts.insert(node.id, vec![name.clone()]);
+                }
+                Some(selector)
+            }
+        }
+    }
+
+    fn schema(_: &mut Definitions) -> Json {
+        ResponseSelector::json_schema()
+    }
+}
+
+/// A part of an answer.
+#[derive(Clone)]
+pub struct ResponseSelector(pub Selector);
+
+impl Scalar for ResponseSelector {
+    const EXPECTED: &str = "a part of the answer: header.NAME, json.a.b or xml.A.B";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        match selector(text)? {
+            selector @ (Selector::Header(_) | Selector::Json(_) | Selector::Xml(_)) => {
+                Ok(Self(selector))
+            }
+            _ => Err(Self::unexpected()),
+        }
+    }
+}
 
 keys! {
     struct TestKeys {
@@ -50,7 +92,7 @@ impl Scalar for RangeInclusive<u16> {
 /// A condition that was left empty would make its rule match more than was meant, or nothing.
 const EMPTY_CONDITION: &str = "give a value to compare with, or remove this condition";
 
-impl Read for When {
+impl FromYaml for When {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let mut when = Self::default();
         let expected = "a block with status, code, message, header.NAME, json.a.b or xml.A.B";
@@ -58,8 +100,8 @@ impl Read for When {
             match name.to_ascii_lowercase().as_str() {
                 "status" => {
                     when.status = read_field(value, reader).unwrap_or_default();
-                    if when.status.is_empty() && !reader.is_damaged(value) {
-                        reader.report(value.mark, EMPTY_CONDITION);
+                    if when.status.is_empty() && !reader.has_skipped(value) {
+                        reader.report(value.id, EMPTY_CONDITION);
                     }
                 }
                 "code" => when.code = test(value, Test::Is, reader),
@@ -78,7 +120,7 @@ impl Read for When {
                 }
             }
         }
-        (!reader.is_damaged(node)).then_some(when)
+        (!reader.has_skipped(node)).then_some(when)
     }
 
     fn schema(definitions: &mut Definitions) -> Json {
@@ -99,8 +141,8 @@ impl Read for When {
 }
 
 fn field(name: &str, key: &Node, value: &Node, reader: &mut Reader) -> Option<(Selector, Test)> {
-    match OfAnswer::parse(name) {
-        Ok(OfAnswer(selector)) => Some((selector, test(value, Test::Is, reader)?)),
+    match ResponseSelector::parse(name) {
+        Ok(ResponseSelector(selector)) => Some((selector, test(value, Test::Is, reader)?)),
         Err(message) => reader.refuse(key, message),
     }
 }
@@ -110,8 +152,8 @@ fn contains(texts: Vec<String>) -> Test {
 }
 
 fn test(node: &Node, plain: fn(Vec<String>) -> Test, reader: &mut Reader) -> Option<Test> {
-    let test = if matches!(node.kind, Kind::Map(_)) {
-        let TestKeys { contains: within, is, not, present } = Read::read(node, reader)?;
+    let test = if matches!(node.kind, NodeKind::Map(_)) {
+        let TestKeys { contains: within, is, not, present } = FromYaml::read(node, reader)?;
         let tests = [
             within.map(contains),
             is.map(Test::Is),
@@ -124,7 +166,7 @@ fn test(node: &Node, plain: fn(Vec<String>) -> Test, reader: &mut Reader) -> Opt
     };
     match &test {
         Test::Is(texts) | Test::Contains(texts) | Test::Not(texts)
-            if texts.is_empty() && !reader.is_damaged(node) =>
+            if texts.is_empty() && !reader.has_skipped(node) =>
         {
             reader.refuse(node, EMPTY_CONDITION)
         }

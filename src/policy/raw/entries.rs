@@ -7,28 +7,33 @@ use http::{HeaderMap, HeaderName, Method, uri::PathAndQuery};
 use serde_json::{Value as Json, json};
 
 use super::{
-    files,
-    message::{Body, SentHeaders},
-    problem::suggest,
-    read::{At, List, OrOff, Read, Scalar, entries, key_name, keys, one_of},
+    message::{InlineBody, OutboundHeaders},
+    read::{FromYaml, OrOff, Scalar, SharedList, Spanned, entries, keys, one_of},
     reader::Reader,
-    scalars::*,
+    scalars::{BoundedCount, Delay, Identifier, Rate, RateLimitScope, text_or_number},
     schema::Definitions,
-    tree::Node,
-    *,
+};
+use crate::policy::{
+    model::{
+        Canned, Class, Example, ExampleRequest, Expectation, Failover, Fallback, LimitHeaders,
+        Pause, RateLimit, Remember, Rule, Selector, Timeout, Unit, When,
+    },
+    preset,
+    problem::suggest,
+    yaml::{files, tree::Node},
 };
 
 keys! {
     struct RuleKeys {
         /// Shown in the header seawall-rule, in metrics and in logs.
-        name: Name,
+        name: Identifier,
         /// Conditions on the answer, which must all hold.
         when: When,
         class: Class,
         /// Whether the provider may have acted. Unset, only a transient failure may have.
         processed: bool,
         /// False for a failure that another attempt cannot mend.
-        retry: At<bool>,
+        retry: Spanned<bool>,
         /// False for a transient failure that says nothing of the provider's health.
         breaker: bool,
         /// The wait when the answer names none.
@@ -36,7 +41,7 @@ keys! {
         /// After a throttle, pause only the calls that share these parts of the request.
         pause: OrOff<Vec<Selector>>,
         /// Answer a repeat locally, with the provider's own refusal.
-        remember: At<OrOff<RememberKeys>>,
+        remember: Spanned<OrOff<RememberKeys>>,
         /// What `errors: envelope` tells a customer.
         user_message: String,
     }
@@ -45,18 +50,18 @@ keys! {
         /// How long a refusal is remembered.
         r#for: Duration,
         /// What makes a repeat, beside credential, method and path. Unset, [query, body].
-        by: List<Selector>,
+        by: SharedList<Selector>,
         /// Refusals with no success between, before the first local answer. 1 if unset.
-        after: Count,
+        after: BoundedCount,
     }
 
     struct ExampleKeys {
-        name: Name,
+        name: Identifier,
         /// GET / if unset.
         request: RequestKeys,
         response: Canned,
         /// The verdict that the exchange should get.
-        expect: At<ExpectKeys>,
+        expect: Spanned<ExpectKeys>,
     }
 
     struct RequestKeys {
@@ -65,13 +70,13 @@ keys! {
         path: PathAndQuery,
         headers: HeaderMap,
         /// Text, or YAML that stands for JSON.
-        body: Body,
+        body: InlineBody,
     }
 
     struct ExpectKeys {
         class: Class,
         /// The name of the rule that matches.
-        rule: Name,
+        rule: Identifier,
         /// Whether the call may be sent again.
         resend: bool,
         wait: Delay,
@@ -83,11 +88,11 @@ keys! {
         /// Estimated LLM tokens, such as 200000/min.
         tokens: Rate,
         /// How many may go at once. Unset, all of one period's.
-        burst: Count,
+        burst: BoundedCount,
         /// Keeps a limit for each value of these parts of the request.
-        per: List<Selector>,
+        per: SharedList<Selector>,
         /// With Redis, a limit holds across the fleet unless this is `replica`.
-        scope: Scope,
+        scope: RateLimitScope,
     }
 
     struct LimitHeadersKeys {
@@ -104,22 +109,22 @@ keys! {
         /// A fixed answer.
         respond: Canned,
         /// Another upstream to send the call to.
-        upstream: Name,
+        upstream: Identifier,
         /// The path and query there. {model} and the names of the route's pattern are filled in.
-        path: At<String>,
+        path: Spanned<String>,
         /// From the model in the body to the other upstream's. No other model fails over.
-        models: Models,
+        models: ModelMap,
         /// Set on the call to the other upstream.
-        headers: SentHeaders,
+        headers: OutboundHeaders,
         /// Whether the caller's credentials go to the other upstream.
         forward_credentials: bool,
     }
 }
 
-/// Reads a type through the block that it is written as.
+/// Reads a model type by reading its block of keys, then converting that.
 macro_rules! written_as {
     ($($type:ty: $keys:ty => $resolve:ident),* $(,)?) => {$(
-        impl Read for $type {
+        impl FromYaml for $type {
             fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
                 $resolve(<$keys>::read(node, reader)?, node, reader)
             }
@@ -147,9 +152,9 @@ fn rule(keys: RuleKeys, node: &Node, reader: &mut Reader) -> Option<Rule> {
     if let Some(retry) = keys.retry.as_ref().filter(|retry| retry.value && !may_pass) {
         let message =
             format!("a {class} answer is never retried; use class transient or throttled");
-        reader.report(retry.node.mark, message);
+        reader.report(retry.node.id, message);
     }
-    let remember = keys.remember.and_then(|At { value: OrOff(keys), node, .. }| {
+    let remember = keys.remember.and_then(|Spanned { value: OrOff(keys), node, .. }| {
         let keys = keys?;
         if class == Class::Success {
             return reader
@@ -178,7 +183,7 @@ fn rule(keys: RuleKeys, node: &Node, reader: &mut Reader) -> Option<Rule> {
 fn example(keys: ExampleKeys, node: &Node, reader: &mut Reader) -> Option<Example> {
     let name = reader.require(node, "name", keys.name);
     let response = reader.require(node, "response", keys.response);
-    let At { value: expect, node, .. } = reader.require(node, "expect", keys.expect)?;
+    let Spanned { value: expect, node, .. } = reader.require(node, "expect", keys.expect)?;
     let class = reader.require(&node, "class", expect.class)?;
     let request = keys.request.unwrap_or_default();
     let mut headers = request.headers.unwrap_or_default();
@@ -187,7 +192,7 @@ fn example(keys: ExampleKeys, node: &Node, reader: &mut Reader) -> Option<Exampl
         request: ExampleRequest {
             method: request.method.unwrap_or_default(),
             path: request.path.unwrap_or(PathAndQuery::from_static("/")),
-            body: request.body.unwrap_or_default().sent_with(&mut headers),
+            body: request.body.unwrap_or_default().into_bytes(&mut headers),
             headers,
         },
         response: response?,
@@ -214,7 +219,7 @@ fn rate_limit(keys: RateLimitKeys, node: &Node, reader: &mut Reader) -> Option<R
         period,
         burst,
         per,
-        fleet_wide: keys.scope != Some(Scope::Replica),
+        fleet_wide: keys.scope != Some(RateLimitScope::Replica),
     })
 }
 
@@ -228,9 +233,9 @@ fn limit_headers(keys: LimitHeadersKeys, node: &Node, reader: &mut Reader) -> Op
 }
 
 #[derive(Clone, Default)]
-pub struct Models(Vec<(String, String)>);
+pub struct ModelMap(Vec<(String, String)>);
 
-impl Read for Models {
+impl FromYaml for ModelMap {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let pairs = entries(node, "a block of model names", reader)?.into_iter();
         let pairs =
@@ -248,7 +253,7 @@ fn fallback(keys: FallbackKeys, node: &Node, reader: &mut Reader) -> Option<Fall
         || keys.models.is_some()
         || keys.headers.is_some()
         || keys.forward_credentials.is_some();
-    let failover = keys.upstream.map(|Name(upstream)| Failover {
+    let failover = keys.upstream.map(|Identifier(upstream)| Failover {
         upstream,
         path: keys.path.and_then(|path| failover_path(path, reader)),
         models: keys.models.unwrap_or_default().0,
@@ -265,7 +270,7 @@ fn fallback(keys: FallbackKeys, node: &Node, reader: &mut Reader) -> Option<Fall
     Some(fallback)
 }
 
-fn failover_path(path: At<String>, reader: &mut Reader) -> Option<String> {
+fn failover_path(path: Spanned<String>, reader: &mut Reader) -> Option<String> {
     let mut pieces = path.split('{');
     let mut plain = pieces.next().unwrap_or_default().to_owned();
     let mut names = Vec::new();
@@ -279,17 +284,17 @@ fn failover_path(path: At<String>, reader: &mut Reader) -> Option<String> {
     if let Err(message) = PathAndQuery::parse(&plain) {
         return reader.refuse(&path.node, message);
     }
-    reader.path_parts.insert(path.node.mark, names);
+    reader.path_parts.insert(path.node.id, names);
     Some(path.replace("{*", "{"))
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Provider {
+pub enum PresetRef {
     BuiltIn(&'static str),
     File(PathBuf),
 }
 
-impl Provider {
+impl PresetRef {
     pub fn label(&self) -> String {
         match self {
             Self::BuiltIn(name) => (*name).into(),
@@ -298,7 +303,7 @@ impl Provider {
     }
 }
 
-impl Read for Provider {
+impl FromYaml for PresetRef {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let text = String::read(node, reader)?;
         if text.contains(['/', '\\']) || files::is_yaml(text.as_ref()) {

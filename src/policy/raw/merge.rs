@@ -1,45 +1,68 @@
-//! How a stronger layer is laid on a weaker one.
+//! How the keys of a stronger layer merge over those of a weaker one.
 
 use serde_json::json;
 use serde_yaml::Value as Yaml;
 
 use super::{
     print,
-    read::{At, OFF, ON, OrOff, Read},
+    read::{FromYaml, OFF, ON, OrOff, Spanned},
     reader::Reader,
     schema::{Definitions, or_words},
-    tree::{Kind, Node},
 };
+use crate::policy::yaml::tree::Node;
 
 pub trait Layered: Clone {
-    fn lay(&mut self, stronger: &Self);
+    fn overlay(&mut self, stronger: &Self);
 
     /// The values in force, as they were written.
-    fn show(&self) -> Yaml;
+    fn to_yaml(&self) -> Yaml;
 }
 
 /// Values and lists replace.
-impl<T: Clone> Layered for At<T> {
-    fn lay(&mut self, stronger: &Self) {
+impl<T: Clone> Layered for Spanned<T> {
+    fn overlay(&mut self, stronger: &Self) {
         self.clone_from(stronger);
     }
 
-    fn show(&self) -> Yaml {
+    fn to_yaml(&self) -> Yaml {
         print::as_written(&self.node)
     }
 }
 
 impl<T: Layered> Layered for Option<T> {
-    fn lay(&mut self, stronger: &Self) {
+    fn overlay(&mut self, stronger: &Self) {
         match (self.as_mut(), stronger) {
-            (Some(weaker), Some(stronger)) => weaker.lay(stronger),
+            (Some(weaker), Some(stronger)) => weaker.overlay(stronger),
             (None, Some(_)) => self.clone_from(stronger),
             (_, None) => {}
         }
     }
 
-    fn show(&self) -> Yaml {
-        self.as_ref().map_or(Yaml::Null, T::show)
+    fn to_yaml(&self) -> Yaml {
+        self.as_ref().map_or(Yaml::Null, T::to_yaml)
+    }
+}
+
+/// Whether a layer sets a key, or any of a group of keys.
+pub trait MaybeWritten {
+    fn is_written(&self) -> bool;
+}
+
+impl<T> MaybeWritten for Option<T> {
+    fn is_written(&self) -> bool {
+        self.is_some()
+    }
+}
+
+impl<T: MaybeWritten> MaybeWritten for &T {
+    fn is_written(&self) -> bool {
+        T::is_written(self)
+    }
+}
+
+impl<A: MaybeWritten, B: MaybeWritten> MaybeWritten for (A, B) {
+    fn is_written(&self) -> bool {
+        self.0.is_written() || self.1.is_written()
     }
 }
 
@@ -47,52 +70,72 @@ impl<T: Layered> Layered for Option<T> {
 macro_rules! layered {
     ($(
         $(#[doc = $about:literal])*
-        struct $name:ident { $($(#[doc = $doc:literal])* $field:ident: $type:ty,)* }
+        struct $name:ident {$(
+            $(..$group:ident: $group_type:ident)?
+            $($(#[doc = $doc:literal])* $field:ident: $type:ty)?,
+        )*}
     )*) => {$(
-        $crate::policy::read::keys! {
+        $crate::policy::raw::read::keys! {
             $(#[doc = $about])*
-            struct $name { $($(#[doc = $doc])* $field: $type,)* }
+            struct $name { $($(..$group: $group_type)? $($(#[doc = $doc])* $field: $type)?,)* }
         }
 
-        impl $crate::policy::layer::Layered for $name {
-            fn lay(&mut self, stronger: &Self) {
-                $(self.$field.lay(&stronger.$field);)*
+        const _: () = {
+            use $crate::policy::raw::{merge::{Layered, MaybeWritten}, print};
+
+            impl Layered for $name {
+                fn overlay(&mut self, stronger: &Self) {
+                    $(
+                        $(self.$group.overlay(&stronger.$group);)?
+                        $(self.$field.overlay(&stronger.$field);)?
+                    )*
+                }
+
+                fn to_yaml(&self) -> serde_yaml::Value {
+                    print::join([$(
+                        $(self.$group.to_yaml())?
+                        $(print::block([(stringify!($field), self.$field.to_yaml())]))?
+                    ),*])
+                }
             }
 
-            fn show(&self) -> serde_yaml::Value {
-                $crate::policy::print::block([$((stringify!($field), self.$field.show())),*])
+            impl MaybeWritten for $name {
+                fn is_written(&self) -> bool {
+                    $($(self.$group.is_written())? $(self.$field.is_written())?)||*
+                }
             }
-        }
+        };
     )*};
 }
 pub(super) use layered;
 
 /// A block that can be `off`. It keeps its keys meanwhile, for a layer that turns it on again.
 #[derive(Clone)]
-pub struct Switch<T, const OPT_IN: bool = false> {
+pub struct ToggleBlock<T, const OPT_IN: bool = false> {
     pub on: bool,
     /// Boxed, since most routes write few blocks.
     pub keys: Box<T>,
     pub node: Node,
 }
 
-/// A block whose very presence turns something on, so that leaving it empty is unclear.
-pub type OptIn<T> = Switch<T, true>;
+/// A block that is off until it is written. Left empty it is ambiguous, and so an error.
+pub type OptInBlock<T> = ToggleBlock<T, true>;
 
-impl<T: Read + Default, const OPT_IN: bool> Read for Switch<T, OPT_IN> {
+impl<T: FromYaml + Default, const OPT_IN: bool> FromYaml for ToggleBlock<T, OPT_IN> {
     fn read_blank(node: &Node, reader: &mut Reader) -> Option<Self> {
         if OPT_IN && node.is_null() {
-            reader.report(node.mark, "empty could mean on or off; write `on`, `off` or its keys");
+            reader.report(node.id, "empty could mean on or off; write `on`, `off` or its keys");
         }
         None
     }
 
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        let on = !reader.says(node, OFF);
+        let on = !reader.is_one_of(node, OFF);
         if node.written().is_some() {
             reader.text(node, "")?;
         }
-        let keys = if on && !reader.says(node, ON) { T::read(node, reader)? } else { T::default() };
+        let keys =
+            if on && !reader.is_one_of(node, ON) { T::read(node, reader)? } else { T::default() };
         Some(Self { on, keys: Box::new(keys), node: node.clone() })
     }
 
@@ -101,38 +144,38 @@ impl<T: Read + Default, const OPT_IN: bool> Read for Switch<T, OPT_IN> {
     }
 }
 
-impl<T: Layered, const OPT_IN: bool> Layered for Switch<T, OPT_IN> {
-    fn lay(&mut self, stronger: &Self) {
+impl<T: Layered, const OPT_IN: bool> Layered for ToggleBlock<T, OPT_IN> {
+    fn overlay(&mut self, stronger: &Self) {
         self.on = stronger.on;
-        self.keys.lay(&stronger.keys);
+        self.keys.overlay(&stronger.keys);
         self.node.clone_from(&stronger.node);
     }
 
-    fn show(&self) -> Yaml {
-        if self.on { self.keys.show() } else { "off".into() }
+    fn to_yaml(&self) -> Yaml {
+        if self.on { self.keys.to_yaml() } else { "off".into() }
     }
 }
 
-pub fn if_on<T, const OPT_IN: bool>(block: &Option<Switch<T, OPT_IN>>) -> Option<&T> {
+pub fn if_on<T, const OPT_IN: bool>(block: &Option<ToggleBlock<T, OPT_IN>>) -> Option<&T> {
     block.as_ref().filter(|block| block.on).map(|block| &*block.keys)
 }
 
 /// A list to which each layer adds, the stronger in front. `off` drops the weaker layers' items.
 #[derive(Clone)]
-pub struct Stack<T> {
-    layers: Vec<std::rc::Rc<[At<T>]>>,
+pub struct AdditiveList<T> {
+    layers: Vec<std::rc::Rc<[Spanned<T>]>>,
     is_off: bool,
 }
 
-impl<T> Stack<T> {
-    pub fn items(stack: &Option<Self>) -> impl Iterator<Item = &At<T>> {
+impl<T> AdditiveList<T> {
+    pub fn items(stack: &Option<Self>) -> impl Iterator<Item = &Spanned<T>> {
         stack.iter().flat_map(|stack| stack.layers.iter().rev()).flat_map(|items| items.iter())
     }
 }
 
-impl<T: Read> Read for Stack<T> {
+impl<T: FromYaml> FromYaml for AdditiveList<T> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        let OrOff(items) = OrOff::<Vec<At<T>>>::read(node, reader)?;
+        let OrOff(items) = OrOff::<Vec<Spanned<T>>>::read(node, reader)?;
         Some(Self { is_off: items.is_none(), layers: items.into_iter().map(Into::into).collect() })
     }
 
@@ -141,22 +184,22 @@ impl<T: Read> Read for Stack<T> {
     }
 }
 
-impl<T: Clone> Layered for Stack<T> {
-    fn lay(&mut self, stronger: &Self) {
+impl<T: Clone> Layered for AdditiveList<T> {
+    fn overlay(&mut self, stronger: &Self) {
         if stronger.is_off {
             self.layers.clear();
         }
         self.layers.extend_from_slice(&stronger.layers);
     }
 
-    fn show(&self) -> Yaml {
+    fn to_yaml(&self) -> Yaml {
         let items = self.layers.iter().rev().flat_map(|items| items.iter());
-        items.map(Layered::show).collect()
+        items.map(Layered::to_yaml).collect()
     }
 }
 
-/// A value that seawall has worked out, in place of a default.
-pub fn derive<T>(key: &mut At<T>, value: T, shown: impl ToString) {
+/// Replaces a default with a computed value, which `check --print` shows as `shown`.
+pub fn set_computed<T>(key: &mut Spanned<T>, value: T, shown: impl ToString) {
     key.value = value;
-    key.node.kind = Kind::Literal(shown.to_string().into());
+    key.node.kind = Node::literal(shown).kind;
 }

@@ -9,15 +9,17 @@ use http::{
 use serde_json::{Value as Json, json};
 
 use super::{
-    Canned,
-    layer::Layered,
+    merge::Layered,
     print,
-    problem::suggest,
-    read::{OFF, OrOff, Read, Scalar, TWICE, entries, keys, read_field},
+    read::{FromYaml, OFF, OrOff, Scalar, TWICE, entries, keys, read_field},
     reader::Reader,
     scalars::text_or_number,
     schema::Definitions,
-    tree::{Kind, Node},
+};
+use crate::policy::{
+    model::Canned,
+    problem::suggest,
+    yaml::tree::{Node, NodeKind},
 };
 
 /// With or without `header.` in front.
@@ -80,7 +82,7 @@ impl Scalar for PathAndQuery {
     }
 }
 
-/// Whether seawall alone decides on this header of a message that it sends.
+/// Hop-by-hop, framing and `seawall-*` headers, which a policy may not set.
 fn is_reserved(name: &HeaderName) -> bool {
     let of_the_hop = matches!(
         name.as_str(),
@@ -107,10 +109,10 @@ fn read_headers(node: &Node, reader: &mut Reader, are_sent: bool) -> Option<Head
     for (index, &(name, key, value)) in written.iter().enumerate() {
         let earlier = written[..index].iter().find(|(other, ..)| other.eq_ignore_ascii_case(name));
         match (name.parse::<HeaderName>(), earlier) {
-            (Err(_), _) => reader.report(key.mark, "this is not the name of a header"),
+            (Err(_), _) => reader.report(key.id, "this is not the name of a header"),
             (_, Some((_, first, _))) => reader.conflict(key, first, TWICE),
             (Ok(name), _) if are_sent && is_reserved(&name) => reader.report(
-                key.mark,
+                key.id,
                 "headers of the connection and `seawall-*` cannot be set; remove this one",
             ),
             (Ok(name), _) => {
@@ -125,8 +127,8 @@ fn read_headers(node: &Node, reader: &mut Reader, are_sent: bool) -> Option<Head
     Some(headers)
 }
 
-/// The headers of an example, where any name will do.
-impl Read for HeaderMap {
+/// The headers of an example, where reserved names are allowed.
+impl FromYaml for HeaderMap {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         read_headers(node, reader, false)
     }
@@ -139,14 +141,14 @@ impl Read for HeaderMap {
 
 /// Headers to set on a call. They merge by name, and `off` drops the weaker layers'.
 #[derive(Clone, Default)]
-pub struct SentHeaders {
+pub struct OutboundHeaders {
     pub map: Rc<HeaderMap>,
     is_off: bool,
 }
 
-impl Read for SentHeaders {
+impl FromYaml for OutboundHeaders {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        if reader.says(node, OFF) {
+        if reader.is_one_of(node, OFF) {
             return Some(Self { is_off: true, ..Self::default() });
         }
         let mut map = read_headers(node, reader, true)?;
@@ -159,30 +161,32 @@ impl Read for SentHeaders {
     }
 }
 
-impl Layered for SentHeaders {
-    fn lay(&mut self, stronger: &Self) {
+impl Layered for OutboundHeaders {
+    fn overlay(&mut self, stronger: &Self) {
         if stronger.is_off {
             self.map = Rc::default();
         }
         Rc::make_mut(&mut self.map).extend(HeaderMap::clone(&stronger.map));
     }
 
-    fn show(&self) -> serde_yaml::Value {
+    fn to_yaml(&self) -> serde_yaml::Value {
         print::block(self.map.keys().map(|name| (name.as_str(), print::MASK.into())))
     }
 }
 
 /// Any YAML, as the JSON that it stands for.
-impl Read for Json {
+impl FromYaml for Json {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         Some(match &node.kind {
-            Kind::Null => Self::Null,
-            Kind::Text(_) => reader.text(node, "")?.into(),
-            Kind::Literal(text) => {
+            NodeKind::Null => Self::Null,
+            NodeKind::Text(_) => reader.text(node, "")?.into(),
+            NodeKind::Literal(text) => {
                 serde_json::from_str(&text.to_lowercase()).unwrap_or_else(|_| text.as_ref().into())
             }
-            Kind::List(items) => items.iter().filter_map(|item| Self::read(item, reader)).collect(),
-            Kind::Map(_) => Self::Object(Read::read(node, reader)?),
+            NodeKind::List(items) => {
+                items.iter().filter_map(|item| Self::read(item, reader)).collect()
+            }
+            NodeKind::Map(_) => Self::Object(FromYaml::read(node, reader)?),
         })
     }
 
@@ -191,7 +195,7 @@ impl Read for Json {
     }
 }
 
-impl Read for serde_json::Map<String, Json> {
+impl FromYaml for serde_json::Map<String, Json> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let fields = entries(node, "a block", reader)?.into_iter();
         Some(
@@ -206,13 +210,13 @@ impl Read for serde_json::Map<String, Json> {
 
 /// Text, or YAML that becomes JSON.
 #[derive(Clone, Default)]
-pub struct Body {
+pub struct InlineBody {
     bytes: Bytes,
     is_json: bool,
 }
 
-impl Body {
-    pub fn sent_with(self, headers: &mut HeaderMap) -> Bytes {
+impl InlineBody {
+    pub fn into_bytes(self, headers: &mut HeaderMap) -> Bytes {
         if self.is_json {
             headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
         }
@@ -220,7 +224,7 @@ impl Body {
     }
 }
 
-impl Read for Body {
+impl FromYaml for InlineBody {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         Some(match Json::read(node, reader)? {
             Json::String(text) => Self { bytes: text.into(), is_json: false },
@@ -239,11 +243,11 @@ keys! {
         status: StatusCode,
         headers: HeaderMap,
         /// Text, or YAML that is sent as JSON.
-        body: Body,
+        body: InlineBody,
     }
 }
 
-impl Read for Canned {
+impl FromYaml for Canned {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let keys = AnswerKeys::read(node, reader)?;
         let mut headers = keys.headers.unwrap_or_default();
@@ -251,7 +255,7 @@ impl Read for Canned {
         for name in headers.keys().filter(|name| is_reserved(name)).cloned().collect::<Vec<_>>() {
             headers.remove(name);
         }
-        let body = keys.body.unwrap_or_default().sent_with(&mut headers);
+        let body = keys.body.unwrap_or_default().into_bytes(&mut headers);
         Some(Self { status: keys.status.unwrap_or_default(), headers, body })
     }
 

@@ -5,12 +5,9 @@
 
 use serde_yaml::Value as Yaml;
 
-use super::{
-    read::same_key,
-    tree::{Kind, Node},
-};
+use crate::policy::yaml::tree::{Node, NodeKind, same_key};
 
-pub const MASK: &str = "***";
+pub(super) const MASK: &str = "***";
 
 /// Leaves out the keys that have no value.
 pub fn block<'a>(entries: impl IntoIterator<Item = (&'a str, Yaml)>) -> Yaml {
@@ -18,18 +15,18 @@ pub fn block<'a>(entries: impl IntoIterator<Item = (&'a str, Yaml)>) -> Yaml {
     Yaml::Mapping(entries.map(|(key, value)| (key.into(), masked(key, value))).collect())
 }
 
-pub fn as_written(node: &Node) -> Yaml {
+pub(super) fn as_written(node: &Node) -> Yaml {
     match &node.kind {
-        Kind::Null => Yaml::Null,
-        Kind::Text(text) => text.as_ref().into(),
-        Kind::Literal(text) => {
+        NodeKind::Null => Yaml::Null,
+        NodeKind::Text(text) => text.as_ref().into(),
+        NodeKind::Literal(text) => {
             let same = |value: &Yaml| {
                 serde_yaml::to_string(value).is_ok_and(|s| s.trim().eq_ignore_ascii_case(text))
             };
             serde_yaml::from_str(text).ok().filter(same).unwrap_or_else(|| text.as_ref().into())
         }
-        Kind::List(items) => items.iter().map(as_written).collect(),
-        Kind::Map(entries) => block(
+        NodeKind::List(items) => items.iter().map(as_written).collect(),
+        NodeKind::Map(entries) => block(
             entries.iter().filter_map(|(key, value)| Some((key.written()?, as_written(value)))),
         ),
     }

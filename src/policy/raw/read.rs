@@ -1,27 +1,26 @@
 //! From nodes to typed values.
 //!
-//! Reading goes on past a fault, so that one pass finds them all. A type also states its JSON
-//! Schema here, so that editors and seawall cannot come to disagree.
+//! Reading goes on after an error, so that one pass finds them all. The trait that reads a type
+//! also gives its JSON Schema, so that the two stay in step.
 
-use std::{collections::HashMap, ops::Deref, rc::Rc};
+use std::{collections::HashMap, ops::Deref, rc::Rc, sync::Arc};
 
 use serde_json::{Map, Value as Json, json};
 
 use super::{
-    problem::suggest,
     reader::Reader,
     schema::{Definitions, or_words},
-    tree::{Kind, Node},
 };
+use crate::policy::yaml::tree::{Node, NodeKind};
 
-pub const OFF: &[&str] = &["off", "false", "no"];
-pub const ON: &[&str] = &["on", "true", "yes"];
+pub(super) const OFF: &[&str] = &["off", "false", "no"];
+pub(super) const ON: &[&str] = &["on", "true", "yes"];
 
-pub trait Read: Sized {
+pub trait FromYaml: Sized {
     /// `None` when the node has been reported or skipped.
     fn read(node: &Node, reader: &mut Reader) -> Option<Self>;
 
-    /// A key with no value is as good as not written.
+    /// Reads a key with no value, which by default counts as not written.
     fn read_blank(_: &Node, _: &mut Reader) -> Option<Self> {
         None
     }
@@ -31,7 +30,7 @@ pub trait Read: Sized {
 
 /// A value that is one piece of text.
 pub trait Scalar: Sized {
-    /// Follows "expected".
+    /// Completes the message "expected …".
     const EXPECTED: &str;
 
     fn parse(text: &str) -> Result<Self, String>;
@@ -45,7 +44,7 @@ pub trait Scalar: Sized {
     }
 }
 
-impl<T: Scalar> Read for T {
+impl<T: Scalar> FromYaml for T {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let text = reader.text(node, T::EXPECTED)?;
         T::parse(text.trim()).map_or_else(|message| reader.refuse(node, message), Some)
@@ -66,21 +65,13 @@ pub trait Keys: Default {
     fn properties(definitions: &mut Definitions) -> Map<String, Json>;
 }
 
-/// `base_delay`, `Base-Delay` and `baseDelay` are one key.
-pub fn same_key(a: &str, b: &str) -> bool {
-    fn letters(key: &str) -> impl Iterator<Item = u8> {
-        key.bytes().filter(|b| !matches!(b, b'_' | b'-' | b' ')).map(|b| b.to_ascii_lowercase())
-    }
-    letters(a).eq(letters(b))
-}
-
 /// The entries of a block whose keys are the user's to choose. An empty block has none.
 pub fn entries<'n>(
     node: &'n Node,
     expected: &str,
     reader: &mut Reader,
 ) -> Option<Vec<(&'n str, &'n Node, &'n Node)>> {
-    if !matches!(node.kind, Kind::Map(_) | Kind::Null) {
+    if !matches!(node.kind, NodeKind::Map(_) | NodeKind::Null) {
         return reader.mismatch(node, expected);
     }
     let mut seen = HashMap::new();
@@ -97,8 +88,8 @@ pub fn entries<'n>(
 
 pub const TWICE: &str = "this is also written at {other}; keep one";
 
-pub fn read_keys<T: Keys>(node: &Node, reader: &mut Reader) -> Option<T> {
-    if !matches!(node.kind, Kind::Map(_) | Kind::Null) {
+pub(super) fn read_keys<T: Keys>(node: &Node, reader: &mut Reader) -> Option<T> {
+    if !matches!(node.kind, NodeKind::Map(_) | NodeKind::Null) {
         let some: Vec<_> = T::names().into_iter().take(7).collect();
         return reader.mismatch(node, &format!("a block with keys such as {}", some.join(", ")));
     }
@@ -111,62 +102,74 @@ pub fn read_keys<T: Keys>(node: &Node, reader: &mut Reader) -> Option<T> {
                 Some((_, first)) => reader.conflict(key, first, TWICE),
                 None => seen.push((name, key)),
             },
-            // As in Compose files, these are a home for anchors.
+            // As in Compose files, top-level `x-` keys are ignored, to hold YAML anchors.
             None if written.starts_with("x-") && reader.is_root(node) => {}
-            None => {
-                let advice = super::written::advice(written, &T::names())
-                    .unwrap_or_else(|| suggest(written, T::names()));
-                reader.refuse::<()>(key, format!("unknown key; {advice}"));
-            }
+            None => reader.unknown_key(key, &T::names()),
         }
     }
     Some(keys)
 }
 
 /// Declares a block: a struct of optional fields, how it is read, and its schema, in which the doc
-/// comments are what an editor shows. `..name: Type` takes in the keys of another block.
+/// comments are what an editor shows. `..name: Type` flattens the keys of another block into it.
 macro_rules! keys {
     ($(
         $(#[doc = $about:literal])*
-        struct $name:ident {
-            $($(#[doc = $doc:literal])* $field:ident: $type:ty,)*
-            $(..$rest:ident: $rest_type:ty)?
-        }
+        struct $name:ident {$(
+            $(..$group:ident: $group_type:ident)?
+            $($(#[doc = $doc:literal])* $field:ident: $type:ty)?,
+        )*}
     )*) => {$(
         $(#[doc = $about])*
         #[derive(Clone, Default)]
-        pub struct $name {
-            $($(#[doc = $doc])* pub $field: Option<$type>,)*
-            $(pub $rest: $rest_type,)?
-        }
+        pub struct $name {$(
+            $(pub $group: $group_type,)?
+            $($(#[doc = $doc])* pub $field: Option<$type>,)?
+        )*}
 
         const _: () = {
             use serde_json::{Map, Value as Json, json};
-            use $crate::policy::{read::*, reader::Reader, schema::*, tree::Node};
+            use $crate::policy::{
+                raw::{
+                    read::{Keys, FromYaml, key_name, read_field, read_keys},
+                    reader::Reader,
+                    schema::{Definitions, define, described},
+                },
+                yaml::tree::{Node, same_key},
+            };
 
             impl Keys for $name {
                 fn names() -> Vec<&'static str> {
-                    [vec![$(key_name!($field)),*] $(, <$rest_type>::names())?].concat()
+                    [$($($group_type::names())? $(vec![key_name!($field)])?),*].concat()
                 }
 
                 fn set(&mut self, key: &str, value: &Node, reader: &mut Reader) -> Option<&'static str> {
-                    $(if same_key(key, key_name!($field)) {
-                        self.$field = read_field(value, reader);
-                        return Some(key_name!($field));
-                    })*
-                    None $(.or_else(|| self.$rest.set(key, value, reader)))?
+                    $(
+                        $(if let Some(name) = self.$group.set(key, value, reader) {
+                            return Some(name);
+                        })?
+                        $(if same_key(key, key_name!($field)) {
+                            self.$field = read_field(value, reader);
+                            return Some(key_name!($field));
+                        })?
+                    )*
+                    None
                 }
 
                 fn properties(definitions: &mut Definitions) -> Map<String, Json> {
-                    let own = [$((
-                        key_name!($field).to_owned(),
-                        described(<$type>::schema(definitions), &[$($doc),*]),
-                    )),*];
-                    own.into_iter()$(.chain(<$rest_type>::properties(definitions)))?.collect()
+                    let mut properties = Map::new();
+                    $(
+                        $(properties.extend($group_type::properties(definitions));)?
+                        $(properties.insert(
+                            key_name!($field).to_owned(),
+                            described(<$type>::schema(definitions), &[$($doc),*]),
+                        );)?
+                    )*
+                    properties
                 }
             }
 
-            impl Read for $name {
+            impl FromYaml for $name {
                 fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
                     read_keys(node, reader)
                 }
@@ -190,12 +193,12 @@ macro_rules! key_name {
 }
 pub(super) use key_name;
 
-pub fn read_field<T: Read>(node: &Node, reader: &mut Reader) -> Option<T> {
+pub(super) fn read_field<T: FromYaml>(node: &Node, reader: &mut Reader) -> Option<T> {
     if reader.is_blank(node) { T::read_blank(node, reader) } else { T::read(node, reader) }
 }
 
-/// The value of the one key, of several that exclude each other, that was written.
-pub fn one_of<T, const N: usize>(
+/// Requires exactly one of several mutually exclusive keys, and returns its value.
+pub(super) fn one_of<T, const N: usize>(
     choices: [Option<T>; N],
     keys: &str,
     node: &Node,
@@ -204,21 +207,21 @@ pub fn one_of<T, const N: usize>(
     let mut written = choices.into_iter().flatten();
     match (written.next(), written.next()) {
         (Some(only), None) => Some(only),
-        (None, _) if reader.is_damaged(node) => None,
+        (None, _) if reader.has_skipped(node) => None,
         (None, _) => reader.refuse(node, format!("add one of the keys {keys}")),
         _ => reader.refuse(node, format!("only one of {keys} goes here; make each its own entry")),
     }
 }
 
-/// A value, and where it stands.
+/// A value with the node that it was read from, for errors and for `check --print`.
 #[derive(Clone)]
-pub struct At<T> {
+pub struct Spanned<T> {
     pub value: T,
     pub node: Node,
     pub by_user: bool,
 }
 
-impl<T> Deref for At<T> {
+impl<T> Deref for Spanned<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -226,10 +229,10 @@ impl<T> Deref for At<T> {
     }
 }
 
-impl<T: Read> Read for At<T> {
+impl<T: FromYaml> FromYaml for Spanned<T> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let value = T::read(node, reader)?;
-        Some(Self { value, node: node.clone(), by_user: reader.is_users(node) })
+        Some(Self { value, node: node.clone(), by_user: reader.is_in_user_file(node) })
     }
 
     fn schema(definitions: &mut Definitions) -> Json {
@@ -237,15 +240,25 @@ impl<T: Read> Read for At<T> {
     }
 }
 
-pub fn value<T: Clone>(key: &Option<At<T>>) -> Option<T> {
+pub fn value<T: Clone>(key: &Option<Spanned<T>>) -> Option<T> {
     key.as_ref().map(|at| at.value.clone())
 }
 
-/// One item alone will do for a list.
-impl<T: Read> Read for Vec<T> {
+impl<T: FromYaml> FromYaml for Arc<T> {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        T::read(node, reader).map(Self::new)
+    }
+
+    fn schema(definitions: &mut Definitions) -> Json {
+        T::schema(definitions)
+    }
+}
+
+/// A single item is read as a list of one.
+impl<T: FromYaml> FromYaml for Vec<T> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         match &node.kind {
-            Kind::List(items) => {
+            NodeKind::List(items) => {
                 let mut list = Self::with_capacity(items.len());
                 list.extend(items.iter().filter_map(|item| read_field(item, reader)));
                 Some(list)
@@ -260,17 +273,17 @@ impl<T: Read> Read for Vec<T> {
     }
 }
 
-/// A list that `off` empties, and that is cheap to hand down through the layers.
+/// A list that `off` empties, and that is cheap to clone when layers merge.
 #[derive(Clone)]
-pub struct List<T>(Rc<[T]>);
+pub struct SharedList<T>(Rc<[T]>);
 
-impl<T> Default for List<T> {
+impl<T> Default for SharedList<T> {
     fn default() -> Self {
         Self(Rc::default())
     }
 }
 
-impl<T> Deref for List<T> {
+impl<T> Deref for SharedList<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -278,7 +291,7 @@ impl<T> Deref for List<T> {
     }
 }
 
-impl<T: Read> Read for List<T> {
+impl<T: FromYaml> FromYaml for SharedList<T> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         Some(Self(OrOff::<Vec<T>>::read(node, reader)?.0.unwrap_or_default().into()))
     }
@@ -289,7 +302,7 @@ impl<T: Read> Read for List<T> {
 }
 
 /// The items of a list that may not have been written.
-pub fn items<T>(key: &Option<At<List<T>>>) -> &[T] {
+pub fn items<T>(key: &Option<Spanned<SharedList<T>>>) -> &[T] {
     key.as_ref().map_or(&[], |list| list)
 }
 
@@ -299,9 +312,9 @@ macro_rules! or_word {
         #[derive(Clone, Copy)]
         pub struct $name<T>(pub Option<T>);
 
-        impl<T: Read> Read for $name<T> {
+        impl<T: FromYaml> FromYaml for $name<T> {
             fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-                if reader.says(node, $words) {
+                if reader.is_one_of(node, $words) {
                     return Some(Self(None));
                 }
                 Some(Self(Some(T::read(node, reader)?)))
@@ -328,6 +341,6 @@ or_word!(
 );
 
 /// The value of an optional key that is neither unset nor `off`.
-pub fn unless_off<T: Clone>(key: &Option<At<OrOff<T>>>) -> Option<T> {
+pub fn unless_off<T: Clone>(key: &Option<Spanned<OrOff<T>>>) -> Option<T> {
     key.as_ref()?.value.0.clone()
 }

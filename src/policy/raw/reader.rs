@@ -1,7 +1,7 @@
 //! The state of one load: the files read, and all that was found wrong in them.
 //!
-//! No message holds a value. It says `{value}`, which is filled from the text as written, so that
-//! what a variable held cannot reach an error.
+//! A message never contains a value. It says `{value}`, which is filled from the text as written,
+//! so that what a variable held cannot reach an error.
 
 use std::{
     borrow::Cow,
@@ -9,52 +9,61 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{
-    Problem, Problems, files,
-    problem::suggest,
-    read::same_key,
-    tree::{self, Kind, Mark, Node},
-    variables,
+use crate::policy::{
+    problem::{Problem, Problems, suggest},
+    yaml::{
+        files,
+        tree::{self, Node, NodeId, NodeKind, same_key},
+        variables::{self, EnvLookup, ExpandError},
+    },
 };
 
-pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+/// Given an unknown key and the keys that are known there, says where it belongs.
+pub type MisplacedKeyHint = fn(&str, &[&str]) -> Option<String>;
 
 /// Whose values a file holds. Those of a preset or of seawall itself give way to the user's.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Author {
+pub enum FileOrigin {
     User,
     Preset,
 }
 
-struct File {
+struct SourceFile {
     name: String,
     folder: PathBuf,
     text: Cow<'static, str>,
     root: Node,
-    author: Author,
+    origin: FileOrigin,
 }
 
 pub struct Reader<'a> {
-    variables: Variables<'a>,
+    variables: EnvLookup<'a>,
     without_secrets: bool,
-    files: Vec<File>,
+    /// Passed in, since it needs all the blocks of keys, and they need the reader.
+    misplaced_key_hint: MisplacedKeyHint,
+    files: Vec<SourceFile>,
     unreadable: Vec<Problem>,
-    /// Each with another node that the message names as `{other}`.
-    faults: BTreeSet<(Mark, Cow<'static, str>, Option<Mark>)>,
+    /// The node at fault, the message, and the node that the message calls `{other}`.
+    faults: BTreeSet<(NodeId, Cow<'static, str>, Option<NodeId>)>,
     /// The nodes that gave no value, whether or not that was a fault.
-    skipped: BTreeSet<Mark>,
-    /// The variables and files that a check without secrets went without.
+    skipped: BTreeSet<NodeId>,
+    /// The variables and files that were missing in a check without secrets.
     pub absent_secrets: BTreeSet<String>,
-    /// Each use of a name from a route's pattern.
-    pub path_parts: BTreeMap<Mark, Vec<String>>,
+    /// The `{name}`s that each node refers to, to be checked once the routes are known.
+    pub path_parts: BTreeMap<NodeId, Vec<String>>,
     pub referenced_files: BTreeSet<PathBuf>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(variables: Variables<'a>, without_secrets: bool) -> Self {
+    pub fn new(
+        variables: EnvLookup<'a>,
+        without_secrets: bool,
+        misplaced_key_hint: MisplacedKeyHint,
+    ) -> Self {
         Self {
             variables,
             without_secrets,
+            misplaced_key_hint,
             files: Vec::new(),
             unreadable: Vec::new(),
             faults: BTreeSet::new(),
@@ -68,36 +77,41 @@ impl<'a> Reader<'a> {
     pub fn open(&mut self, path: &Path) -> Option<Node> {
         let text = files::read_text(path)
             .map_err(|error| self.unreadable.push(Problem::in_file(path.display(), error)));
-        self.parse(path, text.ok()?.into(), Author::User)
+        self.parse(path, text.ok()?.into(), FileOrigin::User)
     }
 
-    pub fn parse(&mut self, path: &Path, text: Cow<'static, str>, author: Author) -> Option<Node> {
+    pub fn parse(
+        &mut self,
+        path: &Path,
+        text: Cow<'static, str>,
+        origin: FileOrigin,
+    ) -> Option<Node> {
         let name = path.display().to_string();
         let root = tree::parse(&text, self.files.len() as u32)
             .map_err(|error| self.unreadable.push(syntax_problem(&name, &text, &error)))
             .ok()?;
         let folder = path.parent().unwrap_or(path).into();
-        self.files.push(File { name, folder, text, root: root.clone(), author });
+        self.files.push(SourceFile { name, folder, text, root: root.clone(), origin });
         Some(root)
     }
 
-    fn file(&self, mark: Mark) -> &File {
-        &self.files[mark.file as usize]
+    fn file(&self, id: NodeId) -> &SourceFile {
+        &self.files[id.file as usize]
     }
 
-    pub fn is_users(&self, node: &Node) -> bool {
-        self.file(node.mark).author == Author::User
+    pub fn is_in_user_file(&self, node: &Node) -> bool {
+        self.file(node.id).origin == FileOrigin::User
     }
 
     pub fn is_root(&self, node: &Node) -> bool {
-        self.file(node.mark).root.mark == node.mark
+        self.file(node.id).root.id == node.id
     }
 
     /// A relative path counts from the file that holds it.
     pub fn path(&self, node: &Node, text: &str) -> PathBuf {
         match text.strip_prefix("~/").zip(dirs::home_dir()) {
             Some((rest, home)) => home.join(rest),
-            None => self.file(node.mark).folder.join(text.strip_prefix("./").unwrap_or(text)),
+            None => self.file(node.id).folder.join(text.strip_prefix("./").unwrap_or(text)),
         }
     }
 
@@ -108,7 +122,7 @@ impl<'a> Reader<'a> {
         };
         match variables::expand(written, self.variables) {
             Ok(text) => Some(text),
-            Err(variables::Error::Unset(names)) if self.without_secrets => {
+            Err(ExpandError::Unset(names)) if self.without_secrets => {
                 self.absent_secrets.extend(names);
                 self.skip(node)
             }
@@ -117,7 +131,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Whether the node is one of these words, in any letter case.
-    pub fn says(&self, node: &Node, words: &[&str]) -> bool {
+    pub fn is_one_of(&self, node: &Node, words: &[&str]) -> bool {
         let text = node.written().and_then(|text| variables::expand(text, self.variables).ok());
         text.is_some_and(|text| words.iter().any(|word| text.trim().eq_ignore_ascii_case(word)))
     }
@@ -125,7 +139,7 @@ impl<'a> Reader<'a> {
     /// True of a key with no value, and of one that is just an unset `${NAME:-}`.
     pub fn is_blank(&self, node: &Node) -> bool {
         let has_variable = node.written().is_some_and(|text| text.contains("${"));
-        node.is_null() || has_variable && self.says(node, &[""])
+        node.is_null() || has_variable && self.is_one_of(node, &[""])
     }
 
     /// The text of a file that holds a certificate or a key.
@@ -151,59 +165,68 @@ impl<'a> Reader<'a> {
     }
 
     fn skip<T>(&mut self, node: &Node) -> Option<T> {
-        self.skipped.insert(node.mark);
+        self.skipped.insert(node.id);
         None
     }
 
-    pub fn report(&mut self, mark: Mark, message: impl Into<Cow<'static, str>>) {
-        self.faults.insert((mark, message.into(), None));
+    pub fn report(&mut self, id: NodeId, message: impl Into<Cow<'static, str>>) {
+        self.faults.insert((id, message.into(), None));
     }
 
     /// Reports a node that can give no value.
     pub fn refuse<T>(&mut self, node: &Node, message: impl Into<Cow<'static, str>>) -> Option<T> {
-        self.report(node.mark, message);
+        self.report(node.id, message);
         self.skip(node)
     }
 
     pub fn mismatch<T>(&mut self, node: &Node, expected: &str) -> Option<T> {
         let found = match node.kind {
-            Kind::Null => "nothing",
-            Kind::Text(_) | Kind::Literal(_) => "a single value",
-            Kind::List(_) => "a list",
-            Kind::Map(_) => "a block",
+            NodeKind::Null => "nothing",
+            NodeKind::Text(_) | NodeKind::Literal(_) => "a single value",
+            NodeKind::List(_) => "a list",
+            NodeKind::Map(_) => "a block",
         };
         self.refuse(node, format!("expected {expected}, found {found}"))
     }
 
-    pub fn conflict(&mut self, node: &Node, other: &Node, message: impl Into<Cow<'static, str>>) {
-        self.faults.insert((node.mark, message.into(), Some(other.mark)));
+    pub fn unknown_key(&mut self, key: &Node, known: &[&str]) {
+        let written = key.written().unwrap_or_default();
+        let advice = (self.misplaced_key_hint)(written, known)
+            .unwrap_or_else(|| suggest(written, known.iter().copied()));
+        self.refuse::<()>(key, format!("unknown key; {advice}"));
     }
 
-    pub fn is_damaged(&self, node: &Node) -> bool {
+    /// Reports `node`. In the message, `{other}` becomes the file and line of `other`.
+    pub fn conflict(&mut self, node: &Node, other: &Node, message: impl Into<Cow<'static, str>>) {
+        self.faults.insert((node.id, message.into(), Some(other.id)));
+    }
+
+    /// Whether this node, or any below it, gave no value.
+    pub fn has_skipped(&self, node: &Node) -> bool {
         self.skipped.range(node.extent()).next().is_some()
     }
 
-    /// Whether one of these keys may have been written in `block` and not understood. That it is
-    /// missing is then no news.
-    pub fn lost(&self, block: &Node, keys: &[&str]) -> bool {
+    /// Whether one of these keys may have been written in `block` but failed to read. Reporting it
+    /// as missing would then be a second error for one mistake.
+    pub fn failed_to_read(&self, block: &Node, keys: &[&str]) -> bool {
         block.entries().iter().any(|(key, value)| {
             let wanted = || keys.iter().any(|name| same_key(key.written().unwrap_or(""), name));
-            self.is_damaged(key) || wanted() && self.is_damaged(value)
+            self.has_skipped(key) || wanted() && self.has_skipped(value)
         })
     }
 
     pub fn require<T>(&mut self, block: &Node, key: &str, value: Option<T>) -> Option<T> {
-        if value.is_none() && !self.lost(block, &[key]) {
+        if value.is_none() && !self.failed_to_read(block, &[key]) {
             return self.refuse(block, format!("add the key `{key}`"));
         }
         value
     }
 
-    pub fn check_path_parts(&mut self, mark: Mark, known: &BTreeSet<&str>) {
-        let mut used = self.path_parts.get(&mark).into_iter().flatten();
+    pub fn check_path_parts(&mut self, id: NodeId, known: &BTreeSet<&str>) {
+        let mut used = self.path_parts.get(&id).into_iter().flatten();
         if let Some(name) = used.find(|name| !known.contains(name.as_str())) {
             let advice = suggest(name, known.iter().copied());
-            self.report(mark, format!("this names a {{part}} that no `match` here has; {advice}"));
+            self.report(id, format!("this names a {{part}} that no `match` here has; {advice}"));
         }
     }
 
@@ -212,14 +235,14 @@ impl<'a> Reader<'a> {
     }
 
     /// Costs a parse of the file, to find the line.
-    pub fn describe(&self, mark: Mark, message: &str) -> Problem {
+    fn describe(&self, id: NodeId, message: &str) -> Problem {
         const MAX_QUOTED: usize = 80;
-        let shorten = |text: &str, most| match text.char_indices().nth(most) {
+        let shorten = |text: &str, max| match text.char_indices().nth(max) {
             Some((end, _)) => format!("{}…", &text[..end]),
             None => text.into(),
         };
-        let file = self.file(mark);
-        let (key, node, line) = file.root.find(mark);
+        let file = self.file(id);
+        let (key, node, line) = file.root.find(id);
         let value = format!("`{}`", shorten(node.written().unwrap_or_default(), MAX_QUOTED));
         let line = tree::line_of(&file.text, line);
         let hint = no_break_hint(&file.text, line).unwrap_or_default();
@@ -232,12 +255,12 @@ impl<'a> Reader<'a> {
     }
 
     pub fn problems(&self) -> Option<Problems> {
-        let faults = self.faults.iter().map(|(mark, message, other)| match other {
+        let faults = self.faults.iter().map(|(id, message, other)| match other {
             Some(other) => {
                 let other = self.describe(*other, "").place();
-                self.describe(*mark, &message.replace("{other}", &other))
+                self.describe(*id, &message.replace("{other}", &other))
             }
-            None => self.describe(*mark, message),
+            None => self.describe(*id, message),
         });
         let all = self.unreadable.iter().cloned().chain(faults);
         let list: Vec<_> = all.take(Problems::MAX_LISTED).collect();

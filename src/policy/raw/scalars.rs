@@ -7,15 +7,17 @@ use serde_json::{Value as Json, json};
 use strum::VariantNames;
 
 use super::{
-    Class, Effect, ErrorStyle, Handler, Secret, Timeout, Unit,
-    problem::suggest,
-    read::{OFF, ON, Read, Scalar, same_key},
+    read::{FromYaml, OFF, ON, Scalar},
     reader::Reader,
     schema::{Definitions, or_words},
-    tree::Node,
+};
+use crate::policy::{
+    model::{Class, Effect, ErrorStyle, Handler, Secret, Timeout, Unit},
+    problem::suggest,
+    yaml::tree::{Node, same_key},
 };
 
-pub fn text_or_number() -> Json {
+pub(super) fn text_or_number() -> Json {
     json!({ "type": ["string", "number"] })
 }
 
@@ -42,7 +44,7 @@ impl Scalar for Secret {
     }
 }
 
-impl Read for PathBuf {
+impl FromYaml for PathBuf {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let text = reader.text(node, "a path")?;
         Some(reader.path(node, text.trim()))
@@ -66,11 +68,11 @@ impl Scalar for bool {
     }
 }
 
-/// The name of a route, a rule or an example. It must do in a header and as a label.
+/// The name of a route, a rule or an example. It must be valid in a header and a metric label.
 #[derive(Clone)]
-pub struct Name(pub Arc<str>);
+pub struct Identifier(pub Arc<str>);
 
-impl Scalar for Name {
+impl Scalar for Identifier {
     const EXPECTED: &str = "a name of up to 100 ASCII letters, digits, spaces and _ - . : /";
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -86,7 +88,7 @@ impl Scalar for Name {
 
 #[derive(Clone, Copy, PartialEq, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "snake_case")]
-pub enum Scope {
+pub enum RateLimitScope {
     Fleet,
     Replica,
 }
@@ -119,12 +121,12 @@ words! {
     Effect: Effect::VARIANTS,
     ErrorStyle: ErrorStyle::VARIANTS,
     Handler: Handler::VARIANTS,
-    Scope: Scope::VARIANTS,
+    RateLimitScope: RateLimitScope::VARIANTS,
     Unit: Unit::VARIANTS,
     tracing::Level: LEVELS,
 }
 
-/// Takes `10_000`, `10,000` and the `1e+06` of templates, but not `10.000`, which has two readings.
+/// Takes `10_000`, `10,000` and the `1e+06` of templates, but not `10.000`: 10 or 10,000?
 fn whole_number(text: &str) -> Option<u32> {
     let mut groups = text.split([',', '_', ' ']).skip(1);
     let looks_grouped = text.split_once('.').is_some_and(|(_, decimals)| decimals.len() == 3);
@@ -138,9 +140,9 @@ fn whole_number(text: &str) -> Option<u32> {
 const BILLION: u32 = 1_000_000_000;
 
 #[derive(Clone, Copy)]
-pub struct Count<const MIN: u32 = 1, const MAX: u32 = BILLION>(pub u32);
+pub struct BoundedCount<const MIN: u32 = 1, const MAX: u32 = BILLION>(pub u32);
 
-impl<const MIN: u32, const MAX: u32> Scalar for Count<MIN, MAX> {
+impl<const MIN: u32, const MAX: u32> Scalar for BoundedCount<MIN, MAX> {
     const EXPECTED: &str = "a whole number";
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -173,9 +175,9 @@ impl Scalar for Multiplier {
 
 /// From 0 to 1.
 #[derive(Clone, Copy)]
-pub struct Share(pub f64);
+pub struct Fraction(pub f64);
 
-impl Scalar for Share {
+impl Scalar for Fraction {
     const EXPECTED: &str = "a share from 0% to 100%";
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -262,16 +264,16 @@ impl Scalar for Rate {
 
 /// Bytes, between bounds that are in KiB.
 #[derive(Clone, Copy)]
-pub struct Size<const MIN: u64, const MAX: u64>(pub u64);
+pub struct BoundedSize<const MIN: u64, const MAX: u64>(pub u64);
 
-impl<const MIN: u64, const MAX: u64> Scalar for Size<MIN, MAX> {
+impl<const MIN: u64, const MAX: u64> Scalar for BoundedSize<MIN, MAX> {
     const EXPECTED: &str = "a size such as 64KiB or 32MiB";
 
     fn parse(text: &str) -> Result<Self, String> {
         let size: ByteSize = text.parse().map_err(|_| Self::unexpected())?;
-        let (least, most) = (ByteSize::kib(MIN), ByteSize::kib(MAX));
-        if !(least..=most).contains(&size) {
-            return Err(format!("expected a size from {least} to {most}, found {{value}}"));
+        let (min, max) = (ByteSize::kib(MIN), ByteSize::kib(MAX));
+        if !(min..=max).contains(&size) {
+            return Err(format!("expected a size from {min} to {max}, found {{value}}"));
         }
         Ok(Self(size.as_u64()))
     }

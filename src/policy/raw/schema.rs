@@ -1,37 +1,11 @@
-//! The JSON Schema of a policy file, gathered from the types that read it.
+//! Pieces of the JSON Schema, with which each type that is read describes itself.
 
 use serde_json::{Map, Value as Json, json};
-
-use super::{
-    read::Keys,
-    written::{Layer, PolicyKeys},
-};
 
 /// The named parts of the schema.
 pub type Definitions = Map<String, Json>;
 
-pub fn schema() -> String {
-    let mut definitions = Definitions::new();
-    definitions.insert("Variable".into(), json!({ "type": "string", "pattern": "\\$\\{" }));
-    let properties = PolicyKeys::properties(&mut definitions);
-    for name in ["Upstream", "Route"] {
-        for key in Layer::names() {
-            definitions[name]["properties"][key] = reference(&format!("Layer/properties/{key}"));
-        }
-    }
-    let schema = json!({
-        "$schema": "http://json-schema.org/draft-07/schema#",
-        "title": "seawall policy",
-        "type": ["object", "null"],
-        "properties": properties,
-        "patternProperties": { "^x-": { "description": "Ignored: a home for YAML anchors." } },
-        "additionalProperties": false,
-        "definitions": definitions,
-    });
-    format!("{schema:#}\n")
-}
-
-fn reference(name: &str) -> Json {
+pub(super) fn reference(name: &str) -> Json {
     json!({ "$ref": format!("#/definitions/{name}") })
 }
 

@@ -1,24 +1,27 @@
-//! What can only be judged with the whole policy in view.
+//! Checks that span layers or upstreams: ports, failover cycles, and the notes of `check`.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     net::SocketAddr,
 };
 
-use super::{
-    Fallback, Policy,
-    layer::Layered,
+use super::upstream::RawUpstream;
+use crate::policy::{
+    model::{Fallback, Policy},
     problem::suggest,
-    read::{At, items},
-    reader::Reader,
-    tree::Node,
-    upstream::Sources,
-    written::*,
+    raw::{
+        layer_keys::LayerKeys,
+        merge::Layered,
+        policy_keys::{ProcessKeys, UpstreamKeys},
+        read::{Spanned, items},
+        reader::Reader,
+    },
+    yaml::tree::Node,
 };
 
-impl Sources<'_> {
+impl RawUpstream<'_> {
     /// Every layer that is written for this upstream, its routes' too.
-    fn layers(&self) -> impl Iterator<Item = &Layer> {
+    fn layers(&self) -> impl Iterator<Item = &LayerKeys> {
         let bodies = [self.user].into_iter().chain(self.preset);
         self.defaults.into_iter().chain(bodies.flat_map(|keys| keys.layers()))
     }
@@ -39,8 +42,8 @@ impl Sources<'_> {
         let (Some(defaults), Some(preset)) = (self.defaults, self.preset) else {
             return Vec::new();
         };
-        let (defaults, user) = (defaults.show(), self.user.body.layer.show());
-        let presets: Vec<_> = preset.layers().map(Layered::show).collect();
+        let (defaults, user) = (defaults.to_yaml(), self.user.layer.to_yaml());
+        let presets: Vec<_> = preset.layers().map(Layered::to_yaml).collect();
         let mut shadowed = Vec::new();
         for (name, value) in defaults.as_mapping().into_iter().flatten() {
             let inner = value.as_mapping().map(|block| block.keys().map(Some).collect());
@@ -61,23 +64,23 @@ impl Sources<'_> {
 }
 
 impl UpstreamKeys {
-    fn layers(&self) -> impl Iterator<Item = &Layer> {
+    fn layers(&self) -> impl Iterator<Item = &LayerKeys> {
         let routes = self.routes.iter().flatten().map(|route| &route.layer);
-        [&self.body.layer].into_iter().chain(routes)
+        [&self.layer].into_iter().chain(routes)
     }
 }
 
-pub fn ports(process: &ProcessKeys, upstreams: &[Sources], reader: &mut Reader) {
+pub(super) fn ports(process: &ProcessKeys, upstreams: &[RawUpstream], reader: &mut Reader) {
     let shared = [process.listen.as_ref(), process.admin.as_ref().and_then(|a| a.listen.as_ref())];
-    let own = upstreams.iter().filter_map(|sources| {
-        let At { value, node, .. } = sources.user.body.listen.as_ref()?;
+    let own = upstreams.iter().filter_map(|raw| {
+        let Spanned { value, node, .. } = raw.user.settings.listen.as_ref()?;
         Some((value.0?, node))
     });
     let mut listeners: Vec<(SocketAddr, &Node)> =
         shared.into_iter().flatten().map(|at| (at.value, &at.node)).chain(own).collect();
     listeners.retain(|(address, _)| address.port() != 0);
     // The built-in ones first, so that a collision is reported in the user's file.
-    listeners.sort_by_key(|(_, node)| node.mark);
+    listeners.sort_by_key(|(_, node)| node.id);
 
     for (index, (address, node)) in listeners.iter().enumerate() {
         let collides = |(other, _): &&(SocketAddr, &Node)| {
@@ -91,8 +94,8 @@ pub fn ports(process: &ProcessKeys, upstreams: &[Sources], reader: &mut Reader) 
             reader.conflict(node, other, "this port is taken by the listener at {other}");
         }
     }
-    for layer in upstreams.iter().flat_map(Sources::layers) {
-        let proxy = layer.proxy.as_ref().and_then(|proxy| proxy.keys.url.as_ref());
+    for layer in upstreams.iter().flat_map(RawUpstream::layers) {
+        let proxy = layer.connection.proxy.as_ref().and_then(|proxy| proxy.keys.url.as_ref());
         let url = layer.url.as_ref().map(|url| (&url.value, &url.node));
         for (url, node) in url.into_iter().chain(proxy.map(|url| (&url.address, &url.node))) {
             if let Some((_, other)) = listeners.iter().find(|(address, _)| url.reaches(*address)) {
@@ -105,16 +108,21 @@ pub fn ports(process: &ProcessKeys, upstreams: &[Sources], reader: &mut Reader) 
 }
 
 /// `names` also holds the upstreams that could not be read.
-pub fn failovers(policy: &Policy, upstreams: &[Sources], names: &[&str], reader: &mut Reader) {
+pub(super) fn failovers(
+    policy: &Policy,
+    upstreams: &[RawUpstream],
+    names: &[&str],
+    reader: &mut Reader,
+) {
     let mut leads_to: HashMap<&str, BTreeSet<&str>> = HashMap::new();
     for upstream in &policy.upstreams {
         let fallbacks = upstream.routes.iter().flat_map(|route| route.fallbacks.iter());
         leads_to.insert(&upstream.name, fallbacks.filter_map(target).collect());
     }
-    for sources in upstreams {
-        let name = &**sources.name;
+    for raw in upstreams {
+        let name = &**raw.name;
         let mut judged = HashSet::new();
-        for fallback in sources.layers().flat_map(|layer| items(&layer.fallback)) {
+        for fallback in raw.layers().flat_map(|layer| items(&layer.fallback)) {
             let Some(other) = target(fallback).filter(|other| judged.insert(*other)) else {
                 continue;
             };
@@ -124,13 +132,13 @@ pub fn failovers(policy: &Policy, upstreams: &[Sources], names: &[&str], reader:
                     [_] => "add it under `upstreams`".into(),
                     _ => suggest(other, names.iter().copied().filter(|known| *known != name)),
                 };
-                reader.report(fallback.node.mark, format!("no upstream has this name; {advice}"));
+                reader.report(fallback.node.id, format!("no upstream has this name; {advice}"));
             } else if is_used && reaches(&leads_to, other, name) {
                 let message = format!(
                     "failing over leads back to `{name}`; end the cycle with `fallback: off` \
                      on the upstream that is the last resort"
                 );
-                reader.report(fallback.node.mark, message);
+                reader.report(fallback.node.id, message);
             }
         }
     }
@@ -152,9 +160,9 @@ fn reaches(leads_to: &HashMap<&str, BTreeSet<&str>>, from: &str, to: &str) -> bo
 }
 
 /// A `path.NAME` in `defaults` must be in a pattern of some upstream.
-pub fn path_parts_of_defaults(policy: &Policy, defaults: &Node, reader: &mut Reader) {
+pub(super) fn path_parts_of_defaults(policy: &Policy, defaults: &Node, reader: &mut Reader) {
     let routes = policy.upstreams.iter().flat_map(|upstream| &upstream.routes);
     let names = routes.flat_map(|route| &route.patterns).flat_map(|p| p.names()).collect();
-    let marks: Vec<_> = reader.path_parts.range(defaults.extent()).map(|(mark, _)| *mark).collect();
-    marks.into_iter().for_each(|mark| reader.check_path_parts(mark, &names));
+    let ids: Vec<_> = reader.path_parts.range(defaults.extent()).map(|(id, _)| *id).collect();
+    ids.into_iter().for_each(|id| reader.check_path_parts(id, &names));
 }

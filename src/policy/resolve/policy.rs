@@ -1,39 +1,52 @@
-//! The files of a policy as one document, with the presets that it names.
+//! Joins the files of a policy, loads the presets that they name, and builds the `Policy`.
 
 use std::{collections::HashMap, num::NonZeroUsize, path::Path, sync::Arc, time::Duration};
 
 use serde_yaml::Value as Yaml;
 
-use super::{
-    entries::Provider,
-    layer::Layered,
-    read::{At, Read, TWICE, items, same_key, unless_off, value},
-    reader::{Author, Reader},
-    tree::Node,
-    upstream::Sources,
-    written::*,
-    *,
+use super::{blocks, crosscheck, reconcile, upstream::RawUpstream};
+use crate::policy::{
+    model::{Admin, Allow, Backend, Limits, Log, Policy, Shutdown, Store, Timeout, Upstream},
+    preset,
+    raw::{
+        address::RedisUrl,
+        entries::PresetRef,
+        layer_keys::LayerKeys,
+        merge::Layered,
+        policy_keys::{
+            AdminKeys, AllowKeys, LimitsKeys, LogKeys, NamedUpstream, NamedUpstreams, PolicyKeys,
+            ProcessKeys, SentryKeys, ShutdownKeys, StoreKeys, UpstreamKeys,
+        },
+        print,
+        read::{FromYaml, Spanned, TWICE, items, unless_off, value},
+        reader::{FileOrigin, Reader},
+    },
+    yaml::{
+        files,
+        tree::{Node, same_key},
+    },
 };
 
 const MAX_UPSTREAMS: usize = 2000;
 
-pub struct Document {
+pub struct PolicyFiles {
     process: ProcessKeys,
-    builtin: Layer,
-    defaults: Option<At<Layer>>,
+    builtin: LayerKeys,
+    defaults: Option<Spanned<LayerKeys>>,
     pub upstreams: Vec<NamedUpstream>,
-    presets: HashMap<Provider, Option<At<UpstreamKeys>>>,
+    presets: HashMap<PresetRef, Option<Spanned<UpstreamKeys>>>,
     /// The top-level keys of the files so far.
     top_keys: Vec<Node>,
 }
 
-impl Document {
+impl PolicyFiles {
     /// The built-in defaults, and the upstreams to serve when there is no policy.
-    pub fn builtin(reader: &mut Reader) -> Option<(Self, Upstreams)> {
+    pub fn builtin(reader: &mut Reader) -> Option<(Self, NamedUpstreams)> {
         let text = include_str!("../builtin.yaml").into();
-        let root = reader.parse("(built-in defaults)".as_ref(), text, Author::Preset)?;
+        let root = reader.parse("(built-in defaults)".as_ref(), text, FileOrigin::Preset)?;
         let keys = PolicyKeys::read(&root, reader)?;
         let mut builtin = keys.defaults?.value;
+        // `builtin.yaml` gives these their defaults, but only another layer turns them on.
         builtin.idempotency.as_mut()?.on = false;
         builtin.dedupe.as_mut()?.on = false;
         builtin.queue.as_mut()?.on = false;
@@ -55,7 +68,7 @@ impl Document {
         for (key, value) in root.entries() {
             let name = key.written().unwrap_or_default();
             if value.is_null()
-                || reader.is_damaged(key)
+                || reader.has_skipped(key)
                 || same_key(name, "upstreams")
                 || name.starts_with("x-")
             {
@@ -67,16 +80,16 @@ impl Document {
                 None => self.top_keys.push(key.clone()),
             }
         }
-        self.process.lay(&keys.process);
+        self.process.overlay(&keys.process);
         self.defaults = self.defaults.take().or(keys.defaults);
         self.add_upstreams(keys.upstreams.unwrap_or_default(), reader);
     }
 
-    pub fn add_upstreams(&mut self, upstreams: Upstreams, reader: &mut Reader) {
+    pub fn add_upstreams(&mut self, upstreams: NamedUpstreams, reader: &mut Reader) {
         for upstream in upstreams.0 {
             if self.upstreams.len() == MAX_UPSTREAMS {
                 let message = format!("a policy has at most {MAX_UPSTREAMS} upstreams");
-                return reader.report(upstream.key.mark, message);
+                return reader.report(upstream.key.id, message);
             }
             if let Some(first) = self.upstreams.iter().find(|other| other.name == upstream.name) {
                 reader.conflict(&upstream.key, &first.key, TWICE);
@@ -90,10 +103,10 @@ impl Document {
         }
     }
 
-    pub fn sources(&self) -> Vec<Sources<'_>> {
+    pub fn raw_upstreams(&self) -> Vec<RawUpstream<'_>> {
         let readable = self.upstreams.iter().filter_map(|upstream| {
             let user = upstream.keys.as_ref()?;
-            Some(Sources {
+            Some(RawUpstream {
                 name: &upstream.name,
                 builtin: &self.builtin,
                 defaults: self.defaults.as_deref(),
@@ -111,61 +124,65 @@ impl Document {
     pub fn resolve(&self, shown: Option<&mut Yaml>, reader: &mut Reader) -> Option<Policy> {
         let mut process = self.process.clone();
         reconcile::process(&mut process, reader);
-        let sources = self.sources();
+        let raw_upstreams = self.raw_upstreams();
         let (mut upstreams, mut shown_upstreams) = (Vec::new(), serde_yaml::Mapping::new());
-        for sources in &sources {
-            self.check_url(sources, reader);
-            let name = sources.name.as_ref().into();
+        for raw in &raw_upstreams {
+            self.check_url(raw, reader);
+            let name = raw.name.as_ref().into();
             let shown = shown.is_some().then(|| shown_upstreams.entry(name).or_insert(Yaml::Null));
-            upstreams.push(Arc::new(sources.resolve(shown, reader)?));
+            upstreams.push(Arc::new(raw.resolve(shown, reader)?));
         }
         if let Some(shown) = shown {
             *shown = print::join([
-                process.show(),
+                process.to_yaml(),
                 print::block([("upstreams", shown_upstreams.into())]),
             ]);
         }
         let policy = policy(&process, upstreams, reader)?;
 
         let names: Vec<_> = self.upstreams.iter().map(|upstream| &*upstream.name).collect();
-        crosscheck::ports(&process, &sources, reader);
-        crosscheck::failovers(&policy, &sources, &names, reader);
-        let is_whole = sources.len() == names.len()
+        crosscheck::ports(&process, &raw_upstreams, reader);
+        crosscheck::failovers(&policy, &raw_upstreams, &names, reader);
+        let is_whole = raw_upstreams.len() == names.len()
             && !reader.has_unreadable_files()
-            && !sources.iter().any(|sources| sources.lost("routes", reader));
+            && !raw_upstreams.iter().any(|raw| raw.failed_to_read("routes", reader));
         if let Some(defaults) = self.defaults.as_ref().filter(|_| is_whole) {
             crosscheck::path_parts_of_defaults(&policy, &defaults.node, reader);
         }
         Some(policy)
     }
 
-    fn check_url(&self, sources: &Sources, reader: &mut Reader) {
-        let layers = [sources.defaults, sources.preset.map(|preset| &preset.body.layer)];
+    fn check_url(&self, raw: &RawUpstream, reader: &mut Reader) {
+        let layers = [raw.defaults, raw.preset.map(|preset| &preset.layer)];
         let has_url =
-            layers.into_iter().flatten().chain([&sources.user.body.layer]).any(|l| l.url.is_some());
-        let lost_default = self.defaults.as_ref().is_some_and(|at| reader.lost(&at.node, &["url"]));
-        if has_url || lost_default || sources.lost("url", reader) {
+            layers.into_iter().flatten().chain([&raw.user.layer]).any(|l| l.url.is_some());
+        let lost_default =
+            self.defaults.as_ref().is_some_and(|at| reader.failed_to_read(&at.node, &["url"]));
+        if has_url || lost_default || raw.failed_to_read("url", reader) {
             return;
         }
-        let message = match (sources.preset, preset::find(sources.name)) {
+        let message = match (raw.preset, preset::find(raw.name)) {
             (Some(_), _) => "add `url`: this preset has no address of its own".into(),
             (None, Some(preset)) => format!("add `provider: {}`, or a `url`", preset.name),
             (None, None) => "add a `url`, or a `provider` that has one".into(),
         };
-        reader.report(sources.user.node.mark, message);
+        reader.report(raw.user.node.id, message);
     }
 }
 
-fn read_preset(provider: &At<Provider>, reader: &mut Reader) -> Option<At<UpstreamKeys>> {
+fn read_preset(
+    provider: &Spanned<PresetRef>,
+    reader: &mut Reader,
+) -> Option<Spanned<UpstreamKeys>> {
     let root = match &provider.value {
-        Provider::BuiltIn(name) => {
+        PresetRef::BuiltIn(name) => {
             let text = preset::find(name)?.yaml.into();
-            reader.parse(Path::new(&format!("(preset {name})")), text, Author::Preset)?
+            reader.parse(Path::new(&format!("(preset {name})")), text, FileOrigin::Preset)?
         }
-        Provider::File(path) => {
+        PresetRef::File(path) => {
             reader.referenced_files.insert(path.clone());
             match files::read_text(path) {
-                Ok(text) => reader.parse(path, text.into(), Author::Preset)?,
+                Ok(text) => reader.parse(path, text.into(), FileOrigin::Preset)?,
                 Err(error) => {
                     return reader
                         .refuse(&provider.node, format!("cannot read {{value}}: {error}"));
@@ -173,32 +190,36 @@ fn read_preset(provider: &At<Provider>, reader: &mut Reader) -> Option<At<Upstre
             }
         }
     };
-    let keys = At::<UpstreamKeys>::read(&root, reader)?;
-    let nodes =
-        [keys.provider.as_ref().map(|at| &at.node), keys.body.listen.as_ref().map(|at| &at.node)];
+    let keys = Spanned::<UpstreamKeys>::read(&root, reader)?;
+    let nodes = [
+        keys.provider.as_ref().map(|at| &at.node),
+        keys.settings.listen.as_ref().map(|at| &at.node),
+    ];
     for node in nodes.into_iter().flatten() {
-        reader.report(node.mark, "this key belongs on an upstream, not in a preset");
+        reader.report(node.id, "this key belongs on an upstream, not in a preset");
     }
     Some(keys)
 }
 
-fn store_backend(store: &StoreKeys, reader: &mut Reader) -> Backend {
-    let (path, redis) = (unless_off(&store.path), unless_off(&store.redis));
-    if let Some(redis) = store.redis.as_ref().filter(|_| redis.is_some() && path.is_some()) {
-        reader.report(redis.node.mark, "the store is either `redis` or a `path`; remove one");
+fn store(keys: &StoreKeys, reader: &mut Reader) -> Option<Store> {
+    let StoreKeys { path, redis, prefix, tls, max_size } = keys;
+    let (path, url) = (unless_off(path), unless_off(redis));
+    if let Some(redis) = redis.as_ref().filter(|_| url.is_some() && path.is_some()) {
+        reader.report(redis.node.id, "the store is either `redis` or a `path`; remove one");
     }
-    if let Some(prefix) = store.prefix.as_ref().filter(|_| store.redis.is_none()) {
-        reader.report(prefix.node.mark, "a prefix is for Redis; add `redis`, or remove this");
+    if let Some(prefix) = prefix.as_ref().filter(|_| redis.is_none()) {
+        reader.report(prefix.node.id, "a prefix is for Redis; add `redis`, or remove this");
     }
-    let has_tls = redis.as_ref().is_some_and(address::RedisUrl::has_tls);
-    if let Some(tls) = store.tls.as_ref().filter(|tls| tls.on && !has_tls) {
-        reader.report(tls.node.mark, "this needs a `redis` URL that begins with rediss://");
+    let has_tls = url.as_ref().is_some_and(RedisUrl::has_tls);
+    if let Some(tls) = tls.as_ref().filter(|tls| tls.on && !has_tls) {
+        reader.report(tls.node.id, "this needs a `redis` URL that begins with rediss://");
     }
-    redis.map_or(Backend::Sqlite { path }, |url| Backend::Redis {
+    let backend = url.map_or(Backend::Sqlite { path }, |url| Backend::Redis {
         url: url.0,
-        prefix: value(&store.prefix).map_or("seawall".into(), |prefix| prefix.0),
-        tls: route::tls(store.tls.as_ref(), reader).unwrap_or_default(),
-    })
+        prefix: value(prefix).map_or("seawall".into(), |prefix| prefix.0),
+        tls: blocks::tls(tls, reader).unwrap_or_default(),
+    });
+    Some(Store { backend, max_size: value(max_size)?.0 })
 }
 
 fn policy(
@@ -206,34 +227,36 @@ fn policy(
     upstreams: Vec<Arc<Upstream>>,
     reader: &mut Reader,
 ) -> Option<Policy> {
-    let (admin, limits) = (keys.admin.as_ref()?, keys.limits.as_ref()?);
-    let (shutdown, log, store) =
-        (keys.shutdown.as_ref()?, keys.log.as_ref()?, keys.store.as_ref()?);
-    let allow = keys.allow.clone().unwrap_or_default();
+    let ProcessKeys { listen, admin, allow, limits, shutdown, log, store, sentry, workers } = keys;
+    let AdminKeys { listen: admin_listen, token } = admin.as_ref()?;
+    let AllowKeys { origins, hosts } = &allow.clone().unwrap_or_default();
+    let LimitsKeys { connections, head, slow_caller, replay, buffer } = limits.as_ref()?;
+    let ShutdownKeys { drain, grace } = shutdown.as_ref()?;
+    let LogKeys { level, user_id_header } = log.as_ref()?;
+    let SentryKeys { dsn } = &sentry.clone().unwrap_or_default();
     let bytes = |size: u64| usize::try_from(size).unwrap_or(usize::MAX);
-    let backend = store_backend(store, reader);
     Some(Policy {
-        listen: value(&keys.listen)?,
-        admin: Admin { listen: value(&admin.listen)?, token: unless_off(&admin.token) },
+        listen: value(listen)?,
+        admin: Admin { listen: value(admin_listen)?, token: unless_off(token) },
         allow: Allow {
-            origins: items(&allow.origins).iter().map(|origin| origin.0.clone()).collect(),
-            hosts: items(&allow.hosts).iter().map(|host| host.0.clone()).collect(),
+            origins: items(origins).iter().map(|origin| origin.0.clone()).collect(),
+            hosts: items(hosts).iter().map(|host| host.0.clone()).collect(),
         },
         limits: Limits {
-            connections: value(&limits.connections)?.0 as usize,
-            head: bytes(value(&limits.head)?.0),
-            slow_caller: unless_off(&limits.slow_caller).unwrap_or(Timeout::NEVER),
-            replay: bytes(value(&limits.replay)?.0),
-            buffer: bytes(value(&limits.buffer)?.0),
+            connections: value(connections)?.0 as usize,
+            head: bytes(value(head)?.0),
+            slow_caller: unless_off(slow_caller).unwrap_or(Timeout::NEVER),
+            replay: bytes(value(replay)?.0),
+            buffer: bytes(value(buffer)?.0),
         },
         shutdown: Shutdown {
-            drain: unless_off(&shutdown.drain).map_or(Duration::ZERO, |drain| drain.0),
-            grace: value(&shutdown.grace)?.0,
+            drain: unless_off(drain).map_or(Duration::ZERO, |drain| drain.0),
+            grace: value(grace)?.0,
         },
-        log: Log { level: value(&log.level)?, user_id_header: unless_off(&log.user_id_header) },
-        store: Store { backend, max_size: value(&store.max_size)?.0 },
-        sentry_dsn: keys.sentry.as_ref().and_then(|sentry| value(&sentry.dsn)).map(|dsn| dsn.0),
-        workers: value(&keys.workers)?.0.and_then(|count| NonZeroUsize::new(count.0 as usize)),
+        log: Log { level: value(level)?, user_id_header: unless_off(user_id_header) },
+        store: self::store(store.as_ref()?, reader)?,
+        sentry_dsn: value(dsn).map(|dsn| dsn.0),
+        workers: value(workers)?.0.and_then(|count| NonZeroUsize::new(count.0 as usize)),
         by_name: upstreams
             .iter()
             .map(|upstream| (upstream.name.clone(), upstream.clone()))

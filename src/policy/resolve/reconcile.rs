@@ -1,4 +1,4 @@
-//! A default never undercuts what the user wrote.
+//! Adjusts defaults so that they never cut short a value that the user wrote.
 //!
 //! Where one value bounds another, the one that the user did not write gives way, be it built in
 //! or a preset's. If the user wrote both, they contradict each other.
@@ -8,80 +8,83 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use humantime::format_duration;
 
-use super::{
-    Timeout,
-    layer::{derive, if_on},
-    read::{At, OrAuto, OrOff, unless_off},
-    reader::Reader,
-    scalars::{Count, Delay, Size},
-    written::*,
+use crate::policy::{
+    model::Timeout,
+    raw::{
+        layer_keys::{LayerKeys, QueueKeys, RetryKeys, TimeoutKeys},
+        merge::{if_on, set_computed},
+        policy_keys::ProcessKeys,
+        read::{OrAuto, OrOff, Spanned, unless_off},
+        reader::Reader,
+        scalars::{BoundedCount, BoundedSize, Delay},
+    },
 };
 
-/// A value that has a size.
-trait Amount: Sized {
-    type Size: PartialOrd + Copy;
+/// A duration or a byte size, which can bound another.
+trait Magnitude: Sized {
+    type Value: PartialOrd + Copy;
 
-    fn size(&self) -> Self::Size;
+    fn size(&self) -> Self::Value;
 
-    fn set(key: &mut At<Self>, size: Self::Size);
+    fn set(key: &mut Spanned<Self>, size: Self::Value);
 }
 
-impl Amount for OrOff<Duration> {
-    type Size = Duration;
+impl Magnitude for OrOff<Duration> {
+    type Value = Duration;
 
     fn size(&self) -> Duration {
         self.0.unwrap_or(Timeout::NEVER)
     }
 
-    fn set(key: &mut At<Self>, size: Duration) {
+    fn set(key: &mut Spanned<Self>, size: Duration) {
         if size < Timeout::NEVER {
-            derive(key, Self(Some(size)), format_duration(size));
+            set_computed(key, Self(Some(size)), format_duration(size));
         } else {
-            derive(key, Self(None), "off");
+            set_computed(key, Self(None), "off");
         }
     }
 }
 
-impl Amount for Delay {
-    type Size = Duration;
+impl Magnitude for Delay {
+    type Value = Duration;
 
     fn size(&self) -> Duration {
         self.0
     }
 
-    fn set(key: &mut At<Self>, size: Duration) {
-        derive(key, Self(size), format_duration(size));
+    fn set(key: &mut Spanned<Self>, size: Duration) {
+        set_computed(key, Self(size), format_duration(size));
     }
 }
 
-impl Amount for OrOff<Delay> {
-    type Size = Duration;
+impl Magnitude for OrOff<Delay> {
+    type Value = Duration;
 
     fn size(&self) -> Duration {
         self.0.map_or(Duration::ZERO, |delay| delay.0)
     }
 
-    fn set(key: &mut At<Self>, size: Duration) {
-        derive(key, Self(Some(Delay(size))), format_duration(size));
+    fn set(key: &mut Spanned<Self>, size: Duration) {
+        set_computed(key, Self(Some(Delay(size))), format_duration(size));
     }
 }
 
-impl<const MIN: u64, const MAX: u64> Amount for Size<MIN, MAX> {
-    type Size = u64;
+impl<const MIN: u64, const MAX: u64> Magnitude for BoundedSize<MIN, MAX> {
+    type Value = u64;
 
     fn size(&self) -> u64 {
         self.0
     }
 
-    fn set(key: &mut At<Self>, size: u64) {
-        derive(key, Self(size), ByteSize(size));
+    fn set(key: &mut Spanned<Self>, size: u64) {
+        set_computed(key, Self(size), ByteSize(size));
     }
 }
 
 /// Makes `inner` no more than `outer`, whose key is `outer_key`.
-fn fit<A: Amount, B: Amount<Size = A::Size>>(
-    inner: &mut Option<At<A>>,
-    outer: &mut Option<At<B>>,
+fn fit<A: Magnitude, B: Magnitude<Value = A::Value>>(
+    inner: &mut Option<Spanned<A>>,
+    outer: &mut Option<Spanned<B>>,
     outer_key: &str,
     reader: &mut Reader,
 ) {
@@ -103,17 +106,17 @@ fn fit<A: Amount, B: Amount<Size = A::Size>>(
     }
 }
 
-fn written<T>(key: &Option<At<T>>) -> Option<&T> {
+fn written<T>(key: &Option<Spanned<T>>) -> Option<&T> {
     key.as_ref().filter(|key| key.by_user).map(|key| &key.value)
 }
 
-fn unwritten<T>(key: &mut Option<At<T>>) -> Option<&mut At<T>> {
+fn unwritten<T>(key: &mut Option<Spanned<T>>) -> Option<&mut Spanned<T>> {
     key.as_mut().filter(|key| !key.by_user)
 }
 
-fn raise(key: &mut Option<At<OrOff<Duration>>>, least: Duration) {
+fn raise(key: &mut Option<Spanned<OrOff<Duration>>>, least: Duration) {
     if let Some(key) = unwritten(key).filter(|key| key.size() < least) {
-        Amount::set(key, least);
+        Magnitude::set(key, least);
     }
 }
 
@@ -123,28 +126,28 @@ fn seconds(count: f64) -> Duration {
 }
 
 /// The waits of a backoff, in seconds.
-fn waits(base: Delay, multiplier: f64, most: Delay) -> impl Iterator<Item = f64> {
-    let next = move |wait: &f64| Some((wait * multiplier).min(most.0.as_secs_f64()));
+fn waits(base: Delay, multiplier: f64, max: Delay) -> impl Iterator<Item = f64> {
+    let next = move |wait: &f64| Some((wait * multiplier).min(max.0.as_secs_f64()));
     std::iter::successors(Some(base.0.as_secs_f64()), next)
 }
 
-pub fn process(keys: &mut ProcessKeys, reader: &mut Reader) {
+pub(super) fn process(keys: &mut ProcessKeys, reader: &mut Reader) {
     if let Some(limits) = &mut keys.limits {
         fit(&mut limits.replay, &mut limits.buffer, "buffer", reader);
     }
     if let Some(shutdown) = &mut keys.shutdown {
-        // Calls taken at the end of a longer drain keep the time that they had to finish.
-        if let Some(drain) = written(&shutdown.drain).map(Amount::size)
+        // A call accepted at the end of a long drain still needs the default grace to finish.
+        if let Some(drain) = written(&shutdown.drain).map(Magnitude::size)
             && let Some(grace) = unwritten(&mut shutdown.grace).filter(|grace| grace.0 <= drain)
         {
-            Amount::set(grace, (grace.0 + drain).min(Timeout::NEVER));
+            Magnitude::set(grace, (grace.0 + drain).min(Timeout::NEVER));
         }
         fit(&mut shutdown.drain, &mut shutdown.grace, "grace", reader);
     }
 }
 
 /// `given_attempt` is what `timeout.attempt` would be had the user written none.
-pub fn layer(layer: &mut Layer, given_attempt: Option<Duration>, reader: &mut Reader) {
+pub(super) fn layer(layer: &mut LayerKeys, given_attempt: Option<Duration>, reader: &mut Reader) {
     if let Some(retry) = layer.retry.as_mut().filter(|retry| retry.on) {
         fit(&mut retry.keys.base_delay, &mut retry.keys.max_delay, "max_delay", reader);
     }
@@ -152,11 +155,11 @@ pub fn layer(layer: &mut Layer, given_attempt: Option<Duration>, reader: &mut Re
         self::queue(&mut queue.keys, reader);
     }
     if let Some(breaker) = layer.breaker.as_mut().map(|breaker| &mut breaker.keys)
-        && let Some(&OrOff(Some(OrAuto(Some(Count(failures)))))) = written(&breaker.failures)
+        && let Some(&OrOff(Some(OrAuto(Some(BoundedCount(failures)))))) = written(&breaker.failures)
         && written(&breaker.failure_rate).is_none()
         && let Some(min_calls) = unwritten(&mut breaker.min_calls).filter(|min| min.0 < failures)
     {
-        derive(min_calls, Count(failures), failures);
+        set_computed(min_calls, BoundedCount(failures), failures);
     }
     let needed = time_needed(layer, given_attempt);
     if let Some(timeout) = layer.timeout.as_mut().filter(|timeout| timeout.on) {
@@ -165,7 +168,7 @@ pub fn layer(layer: &mut Layer, given_attempt: Option<Duration>, reader: &mut Re
 }
 
 /// The `total` that leaves room for the attempts and waits that the user wrote.
-fn time_needed(layer: &Layer, given_attempt: Option<Duration>) -> Option<Duration> {
+fn time_needed(layer: &LayerKeys, given_attempt: Option<Duration>) -> Option<Duration> {
     let (timeout, retry) = (if_on(&layer.timeout)?, if_on(&layer.retry));
     let in_line = layer.throttle.as_ref().and_then(|throttle| written(&throttle.keys.max_wait));
     let waiting = retry.and_then(backoff).unwrap_or(0.0);
@@ -182,18 +185,18 @@ fn time_needed(layer: &Layer, given_attempt: Option<Duration>) -> Option<Duratio
     Some(seconds((sending + waiting).max(waiting * 1.6)))
 }
 
-/// The longest that the waits between attempts come to, if the user has had a say in them.
+/// The longest that the waits between attempts come to, if the user wrote a key that sets them.
 fn backoff(retry: &RetryKeys) -> Option<f64> {
     let (attempts, base) = (retry.attempts.as_ref()?, retry.base_delay.as_ref()?);
-    let (multiplier, most) = (retry.multiplier.as_ref()?, retry.max_delay.as_ref()?);
+    let (multiplier, max) = (retry.multiplier.as_ref()?, retry.max_delay.as_ref()?);
     let jitter = retry.jitter.as_ref()?.0.map_or(0.0, |share| share.0);
-    let all: f64 = waits(**base, multiplier.0, **most).take(attempts.0 as usize - 1).sum();
+    let all: f64 = waits(**base, multiplier.0, **max).take(attempts.0 as usize - 1).sum();
     (attempts.by_user || base.by_user || multiplier.by_user).then_some(all * (1.0 + jitter))
 }
 
 fn timeout(keys: &mut TimeoutKeys, needed: Option<Duration>, reader: &mut Reader) {
-    // A limit that is off contradicts nothing: the wider one is then all there is.
-    fn is_off(key: &Option<At<OrOff<Duration>>>) -> bool {
+    // An inner limit that is `off` is no conflict: the outer one still applies.
+    fn is_off(key: &Option<Spanned<OrOff<Duration>>>) -> bool {
         key.as_ref().is_some_and(|key| key.0.is_none())
     }
     raise(&mut keys.total, needed.unwrap_or_default());
@@ -220,7 +223,7 @@ fn queue(keys: &mut QueueKeys, reader: &mut Reader) {
         expires_after: Some(expiry),
         rounds: Some(rounds),
         base_delay: Some(base),
-        max_delay: Some(most),
+        max_delay: Some(max),
     } = keys
     else {
         return;
@@ -228,19 +231,19 @@ fn queue(keys: &mut QueueKeys, reader: &mut Reader) {
     // Twice what the plain schedule takes, since waits vary.
     if !expiry.by_user && (rounds.by_user || base.by_user) {
         let counted = if rounds.by_user { rounds.0 as usize - 1 } else { 1 };
-        let needed = seconds(2.0 * waits(**base, 2.0, **most).take(counted).sum::<f64>());
+        let needed = seconds(2.0 * waits(**base, 2.0, **max).take(counted).sum::<f64>());
         if needed > **expiry {
-            derive(expiry, needed, format_duration(needed));
+            set_computed(expiry, needed, format_duration(needed));
         }
     } else if expiry.by_user && !rounds.by_user {
         let mut left = 2.0 * expiry.as_secs_f64();
-        let within = waits(**base, 2.0, **most).take(1_000_000).take_while(|wait| {
+        let within = waits(**base, 2.0, **max).take(1_000_000).take_while(|wait| {
             left -= wait;
             left > 0.0
         });
         let needed = within.count() as u32;
         if needed > rounds.0 {
-            derive(rounds, Count(needed), needed);
+            set_computed(rounds, BoundedCount(needed), needed);
         }
     }
 }

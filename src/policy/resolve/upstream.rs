@@ -1,4 +1,4 @@
-//! From a preset and what the user wrote to an upstream and its routes.
+//! Builds an upstream and its routes from a preset and the user's keys.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -8,66 +8,68 @@ use std::{
 
 use serde_yaml::Value as Yaml;
 
-use super::{
-    layer::Layered,
+use super::route::{NamedRoute, RouteLayers, UpstreamBase, attempt_of};
+use crate::policy::{
+    model::{
+        Example, Route, Upstream,
+        router::{RouteTrie, Router},
+    },
     problem::suggest,
-    read::{At, TWICE, items, unless_off, value},
-    reader::Reader,
-    route::{Base, Recipe, RouteLayer, attempt_of},
-    router::{Router, Tree},
-    tree::Node,
-    written::*,
-    *,
+    raw::{
+        layer_keys::LayerKeys,
+        merge::Layered,
+        policy_keys::{UpstreamKeys, UpstreamSettingsKeys},
+        print,
+        read::{OrOff, Spanned, TWICE, items, unless_off, value},
+        reader::Reader,
+    },
+    yaml::tree::Node,
 };
 
 const MAX_ROUTES: usize = 2000;
 /// Bounds the routes made for each of the user's that overlaps one of the preset's.
 const MAX_PAIRS: usize = 20_000;
-const SLOW_AFTER: Duration = Duration::from_secs(5);
+const DEFAULT_SLOW_AFTER: Duration = Duration::from_secs(5);
 
 /// All that is written about one upstream.
-pub struct Sources<'a> {
+pub struct RawUpstream<'a> {
     pub name: &'a Arc<str>,
-    pub builtin: &'a Layer,
-    pub defaults: Option<&'a Layer>,
-    pub preset: Option<&'a At<UpstreamKeys>>,
-    pub user: &'a At<UpstreamKeys>,
+    pub builtin: &'a LayerKeys,
+    pub defaults: Option<&'a LayerKeys>,
+    pub preset: Option<&'a Spanned<UpstreamKeys>>,
+    pub user: &'a Spanned<UpstreamKeys>,
 }
 
-impl Sources<'_> {
+impl RawUpstream<'_> {
     /// Also fills `shown`, if given, with the upstream as `check --print` shows it.
     pub fn resolve(&self, shown: Option<&mut Yaml>, reader: &mut Reader) -> Option<Upstream> {
         let examples = self.examples(reader);
         let base = self.base(&examples, reader);
-        let (recipes, router) = self.recipes(reader);
-        let mut routes: Vec<Arc<Route>> = Vec::with_capacity(recipes.len());
-        for &(recipe, parent) in &recipes {
-            let merged = recipe.merge(&base, reader);
-            let route = recipe.resolve(&merged, &base, routes.get(parent).map(|r| &**r), reader)?;
+        let (route_layers, router) = self.route_layers(reader);
+        let mut routes: Vec<Arc<Route>> = Vec::with_capacity(route_layers.len());
+        for &(layers, parent) in &route_layers {
+            let route = layers.resolve(&base, routes.get(parent).map(|r| &**r), reader)?;
             routes.push(route.into());
         }
-        self.check_path_parts(&recipes, &routes, reader);
+        self.check_path_parts(&route_layers, &routes, reader);
 
-        let mut body = self.preset.map(|preset| preset.body.clone()).unwrap_or_default();
-        let user = &self.user.body;
-        body.listen.lay(&user.listen);
-        body.page.lay(&user.page);
-        body.slow_after.lay(&user.slow_after);
-        body.sdk_path.lay(&user.sdk_path);
-        body.hosts.lay(&user.hosts);
+        let settings = self.settings();
         if let Some(shown) = shown {
-            *shown = self.show(&body, &base, &recipes, reader);
+            *shown = self.to_yaml(&settings, &base, &route_layers, reader);
         }
-        let hosts: Vec<_> = items(&body.hosts).iter().map(|host| host.0.clone()).collect();
-        let sdk_path = body.sdk_path.as_ref().map_or("", |path| path.as_str());
+        let UpstreamSettingsKeys { listen, page, slow_after, sdk_path, hosts } = &settings;
+        let hosts: Vec<_> = items(hosts).iter().map(|host| host.0.clone()).collect();
+        let sdk_path = sdk_path.as_ref().map_or("", |path| path.as_str());
         Some(Upstream {
             name: self.name.clone(),
             provider: self.user.provider.as_ref().map(|provider| provider.label()),
-            listen: unless_off(&body.listen),
-            page: value(&body.page).unwrap_or(false),
-            slow_after: value(&body.slow_after).map_or(Some(SLOW_AFTER), |after| after.0),
+            listen: unless_off(listen),
+            page: value(page).unwrap_or(false),
+            slow_after: unless_off(slow_after),
             sdk_path: sdk_path.trim_end_matches('/').into(),
-            hosts_replaced: user.layer.url.is_some() && user.hosts.is_none() && !hosts.is_empty(),
+            hosts_replaced: self.user.layer.url.is_some()
+                && self.user.settings.hosts.is_none()
+                && !hosts.is_empty(),
             hosts,
             routes,
             examples,
@@ -75,65 +77,78 @@ impl Sources<'_> {
         })
     }
 
+    fn settings(&self) -> UpstreamSettingsKeys {
+        let mut settings = self.preset.map(|preset| preset.settings.clone()).unwrap_or_default();
+        settings.overlay(&self.user.settings);
+        settings.slow_after.get_or_insert_with(|| Spanned {
+            value: OrOff(Some(DEFAULT_SLOW_AFTER)),
+            node: Node::literal(humantime::format_duration(DEFAULT_SLOW_AFTER)),
+            by_user: false,
+        });
+        settings
+    }
+
     /// The user's keys, then the preset's.
-    fn both(&self) -> impl Iterator<Item = &At<UpstreamKeys>> {
+    fn user_and_preset(&self) -> impl Iterator<Item = &Spanned<UpstreamKeys>> {
         [self.user].into_iter().chain(self.preset)
     }
 
-    /// Whether `key` may hold more than could be read, here or in the preset.
-    pub fn lost(&self, key: &str, reader: &Reader) -> bool {
-        self.both().any(|keys| reader.lost(&keys.node, &[key, "provider"]))
+    /// Whether some of `key` may have failed to read, here or in the preset.
+    pub fn failed_to_read(&self, key: &str, reader: &Reader) -> bool {
+        self.user_and_preset().any(|keys| reader.failed_to_read(&keys.node, &[key, "provider"]))
     }
 
     fn examples(&self, reader: &mut Reader) -> Vec<Arc<Example>> {
         let mut examples = Vec::new();
-        for written in self.both().filter_map(|keys| keys.examples.as_ref()) {
+        for written in self.user_and_preset().filter_map(|keys| keys.examples.as_ref()) {
             report_repeats(written.iter().map(|example| (&example.name, &example.node)), reader);
             examples.extend(written.iter().map(|example| example.value.clone()));
         }
         examples
     }
 
-    fn base<'b>(&'b self, examples: &'b [Arc<Example>], reader: &Reader) -> Base<'b> {
-        let preset = self.preset.map(|preset| &preset.body.layer);
+    fn base<'b>(&'b self, examples: &'b [Arc<Example>], reader: &Reader) -> UpstreamBase<'b> {
+        let preset = self.preset.map(|preset| &preset.layer);
         let mut weak = self.builtin.clone();
-        self.defaults.into_iter().chain(preset).for_each(|layer| weak.lay(layer));
-        Base {
+        self.defaults.into_iter().chain(preset).for_each(|layer| weak.overlay(layer));
+        UpstreamBase {
             weak,
-            upstream: &self.user.body.layer,
+            upstream: &self.user.layer,
             given_attempt: preset.and_then(attempt_of).or(attempt_of(self.builtin)),
             examples,
-            has_all_examples: !self.lost("examples", reader),
+            has_all_examples: !self.failed_to_read("examples", reader),
         }
     }
 
     /// Every route that a call can get, each with the index of its parent.
-    fn recipes(&self, reader: &mut Reader) -> (Vec<(Recipe<'_>, usize)>, Router) {
+    fn route_layers(&self, reader: &mut Reader) -> (Vec<(RouteLayers<'_>, usize)>, Router) {
         let presets = self.preset.map(|preset| named_routes(preset, reader)).unwrap_or_default();
         let (users, tunings): (Vec<_>, Vec<_>) = named_routes(self.user, reader)
             .into_iter()
             .partition(|route| route.keys.r#match.is_some());
         for tuning in tunings.iter().filter(|t| !presets.iter().any(|p| p.name == t.name)) {
-            if !self.lost("routes", reader) {
+            if !self.failed_to_read("routes", reader) {
                 let advice = suggest(tuning.name, presets.iter().map(|route| &**route.name));
                 let tune = format!(", or use the name of a preset's route to tune it: {advice}");
                 let tune = if presets.is_empty() { "" } else { &tune };
-                reader.report(tuning.keys.node.mark, format!("add the key `match`{tune}"));
+                reader.report(tuning.keys.node.id, format!("add the key `match`{tune}"));
             }
         }
 
-        let mut recipes = vec![(Recipe::default(), usize::MAX)];
+        let mut route_layers = vec![(RouteLayers::default(), usize::MAX)];
         let mut router = Router::default();
-        insert_all(&presets, recipes.len(), &mut router.preset, reader);
+        insert_all(&presets, route_layers.len(), &mut router.preset, reader);
         for &preset in &presets {
             reader.require(&preset.keys.node, "match", preset.keys.r#match.as_ref());
             let tuning = tunings.iter().copied().find(|tuning| tuning.name == preset.name);
-            recipes.push((Recipe { preset: Some(preset), tuning, user: None }, 0));
+            route_layers.push((RouteLayers { preset: Some(preset), tuning, user: None }, 0));
         }
-        let first_user = recipes.len();
+        let first_user = route_layers.len();
         insert_all(&users, first_user, &mut router.user, reader);
-        recipes.extend(
-            users.iter().map(|&user| (Recipe { user: Some(user), ..Recipe::default() }, 0)),
+        route_layers.extend(
+            users
+                .iter()
+                .map(|&user| (RouteLayers { user: Some(user), ..RouteLayers::default() }, 0)),
         );
 
         for (preset_index, preset) in (1..).zip(&presets) {
@@ -144,84 +159,84 @@ impl Sources<'_> {
                 }
                 if router.pairs.len() == MAX_PAIRS {
                     let message = format!("these overlap the preset's in over {MAX_PAIRS} ways");
-                    reader.report(self.user.node.mark, format!("narrow the routes: {message}"));
-                    return (recipes, router);
+                    reader.report(self.user.node.id, format!("narrow the routes: {message}"));
+                    return (route_layers, router);
                 }
-                router.pairs.insert((preset_index, user_index), recipes.len());
-                recipes
-                    .push((Recipe { user: Some(user), ..recipes[preset_index].0 }, preset_index));
+                router.pairs.insert((preset_index, user_index), route_layers.len());
+                route_layers.push((
+                    RouteLayers { user: Some(user), ..route_layers[preset_index].0 },
+                    preset_index,
+                ));
             }
         }
-        (recipes, router)
+        (route_layers, router)
     }
 
     /// A `path.NAME` must be in a pattern of its route, or of any route if it stands outside one.
     fn check_path_parts(
         &self,
-        recipes: &[(Recipe, usize)],
+        route_layers: &[(RouteLayers, usize)],
         routes: &[Arc<Route>],
         reader: &mut Reader,
     ) {
-        if self.lost("routes", reader) {
+        if self.failed_to_read("routes", reader) {
             return;
         }
         let mut scopes: HashMap<_, (&Node, BTreeSet<&str>)> = HashMap::new();
-        for ((recipe, _), route) in recipes.iter().zip(routes) {
-            let layers = [recipe.preset, recipe.tuning, recipe.user].into_iter().flatten();
-            let nodes = layers.map(|layer| &layer.keys.node);
-            for node in nodes.chain(self.both().map(|keys| &keys.node)) {
-                let (_, names) = scopes.entry(node.mark).or_insert((node, BTreeSet::new()));
+        for ((layers, _), route) in route_layers.iter().zip(routes) {
+            let written = [layers.preset, layers.tuning, layers.user].into_iter().flatten();
+            let nodes = written.map(|route| &route.keys.node);
+            for node in nodes.chain(self.user_and_preset().map(|keys| &keys.node)) {
+                let (_, names) = scopes.entry(node.id).or_insert((node, BTreeSet::new()));
                 names.extend(route.patterns.iter().flat_map(|pattern| pattern.names()));
             }
         }
         let mut scopes: Vec<_> = scopes.into_values().collect();
-        // A route comes after its upstream, and has the last word on what stands in it.
-        scopes.sort_by_key(|(node, _)| node.mark);
+        // A route sorts after its upstream, so within a route its own names replace the upstream's.
+        scopes.sort_by_key(|(node, _)| node.id);
         let mut known_at = HashMap::new();
         for (node, names) in &scopes {
-            known_at.extend(reader.path_parts.range(node.extent()).map(|(mark, _)| (*mark, names)));
+            known_at.extend(reader.path_parts.range(node.extent()).map(|(id, _)| (*id, names)));
         }
-        for (mark, names) in known_at {
-            reader.check_path_parts(mark, names);
+        for (id, names) in known_at {
+            reader.check_path_parts(id, names);
         }
     }
 
-    fn show(
+    fn to_yaml(
         &self,
-        body: &UpstreamBody,
-        base: &Base,
-        recipes: &[(Recipe, usize)],
+        settings: &UpstreamSettingsKeys,
+        base: &UpstreamBase,
+        route_layers: &[(RouteLayers, usize)],
         reader: &mut Reader,
     ) -> Yaml {
-        let layer = Recipe::default().merge(base, reader).show();
-        let routes = recipes.iter().filter_map(|(recipe, _)| {
-            let keys = recipe.user.or(recipe.preset)?.keys;
-            let beneath = recipe.user.and(recipe.preset);
+        let layer = RouteLayers::default().merge(base, reader).to_yaml();
+        let routes = route_layers.iter().filter_map(|(layers, _)| {
+            let keys = layers.user.or(layers.preset)?.keys;
+            let beneath = layers.user.and(layers.preset);
             let head = print::block([
-                ("name", keys.name.show()),
-                ("match", keys.r#match.show()),
-                ("over_preset_route", beneath.map_or(Yaml::Null, |route| route.keys.name.show())),
+                ("name", keys.name.to_yaml()),
+                ("match", keys.r#match.to_yaml()),
+                (
+                    "over_preset_route",
+                    beneath.map_or(Yaml::Null, |route| route.keys.name.to_yaml()),
+                ),
             ]);
-            Some(print::join([head, print::difference(recipe.merge(base, reader).show(), &layer)]))
+            Some(print::join([
+                head,
+                print::difference(layers.merge(base, reader).to_yaml(), &layer),
+            ]))
         });
         let routes = print::block([("routes", routes.collect())]);
-        let slow_after = humantime::format_duration(SLOW_AFTER).to_string().into();
-        let head = print::block([
-            ("provider", self.user.provider.show()),
-            ("listen", body.listen.show()),
-            ("page", body.page.show()),
-            ("slow_after", body.slow_after.as_ref().map_or(slow_after, Layered::show)),
-            ("sdk_path", body.sdk_path.show()),
-            ("hosts", body.hosts.show()),
-        ]);
-        print::join([head, layer, routes])
+        let provider = print::block([("provider", self.user.provider.to_yaml())]);
+        print::join([provider, settings.to_yaml(), layer, routes])
     }
 }
 
-fn named_routes<'a>(keys: &'a At<UpstreamKeys>, reader: &mut Reader) -> Vec<RouteLayer<'a>> {
+fn named_routes<'a>(keys: &'a Spanned<UpstreamKeys>, reader: &mut Reader) -> Vec<NamedRoute<'a>> {
     let written = keys.routes.as_deref().unwrap_or_default();
     if written.len() > MAX_ROUTES {
-        reader.report(keys.node.mark, format!("an upstream has at most {MAX_ROUTES} routes"));
+        reader.report(keys.node.id, format!("an upstream has at most {MAX_ROUTES} routes"));
         return Vec::new();
     }
     let named = written.iter().filter_map(|keys| {
@@ -229,14 +244,14 @@ fn named_routes<'a>(keys: &'a At<UpstreamKeys>, reader: &mut Reader) -> Vec<Rout
         if &*name.0 == "default" {
             let message =
                 "`default` is the route of calls that match no other; choose another name";
-            reader.report(name.node.mark, message);
+            reader.report(name.node.id, message);
         }
         if let Some(patterns) = keys.r#match.as_ref().filter(|patterns| patterns.is_empty())
-            && !reader.is_damaged(&patterns.node)
+            && !reader.has_skipped(&patterns.node)
         {
-            reader.report(patterns.node.mark, "add a pattern such as `POST /v1/things`");
+            reader.report(patterns.node.id, "add a pattern such as `POST /v1/things`");
         }
-        Some(RouteLayer { name: &name.0, keys })
+        Some(NamedRoute { name: &name.0, keys })
     });
     let routes: Vec<_> = named.collect();
     report_repeats(routes.iter().map(|route| (route.name, &route.keys.node)), reader);
@@ -252,7 +267,12 @@ fn report_repeats<'a>(named: impl Iterator<Item = (&'a Arc<str>, &'a Node)>, rea
     }
 }
 
-fn insert_all(routes: &[RouteLayer], first_index: usize, tree: &mut Tree, reader: &mut Reader) {
+fn insert_all(
+    routes: &[NamedRoute],
+    first_index: usize,
+    tree: &mut RouteTrie,
+    reader: &mut Reader,
+) {
     for (index, route) in (first_index..).zip(routes) {
         for pattern in route.patterns() {
             if let Err(other) = tree.insert(pattern, index) {

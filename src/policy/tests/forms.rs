@@ -128,7 +128,7 @@ fn an_unset_or_empty_variable_is_an_error_that_names_the_way_out() {
 
 #[test]
 fn without_secrets_all_else_is_still_checked() {
-    let check = |yaml: &str| Inspection::of(Input::Text(yaml), &variable, true);
+    let check = |yaml: &str| Inspection::of(PolicySource::Text(yaml), &variable, true);
     let yaml = "upstreams: { a: { url: '${URL}', rate_limit: { requests: '${RATE}' }, \
                 tls: { cert_file: none.pem, key_file: '${KEY}' } } }";
     let notes = check(yaml).unwrap().notes();

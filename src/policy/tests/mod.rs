@@ -10,7 +10,7 @@ use std::{fs, sync::Arc, time::Duration};
 
 use tempfile::TempDir;
 
-use super::{load::Input, *};
+use super::{load::PolicySource, yaml::files, *};
 
 fn variable(name: &str) -> Option<String> {
     let value = match name {
@@ -25,7 +25,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn inspect(yaml: &str) -> Result<Inspection<'static>, Problems> {
-    Inspection::of(Input::Text(yaml), &variable, false)
+    Inspection::of(PolicySource::Text(yaml), &variable, false)
 }
 
 fn policy(yaml: &str) -> Policy {

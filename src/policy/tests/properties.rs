@@ -5,9 +5,11 @@ use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed
 
 use super::*;
 use crate::policy::{
-    pattern::{Pattern, Remainder, Segment},
-    read::Scalar,
-    router::Tree,
+    model::{
+        pattern::{PathSegments, Pattern, Segment},
+        router::RouteTrie,
+    },
+    raw::read::Scalar,
 };
 
 fn pattern() -> impl Strategy<Value = Pattern> {
@@ -27,16 +29,16 @@ fn call() -> impl Strategy<Value = (Method, String)> {
 
 /// The plain reading of a pattern, to hold the tree against.
 fn fits(pattern: &Pattern, (method, path): &(Method, String)) -> bool {
-    let texts: Vec<_> = Remainder::of(path).collect();
+    let texts: Vec<_> = PathSegments::of(path).collect();
     let (wanted, given) = (pattern.segments.len(), texts.len());
     (pattern.methods.is_empty() || pattern.methods.contains(method))
         && (given == wanted || given > wanted && pattern.rest.is_some())
         && pattern.segments.iter().zip(texts).all(|(segment, text)| match segment {
             Segment::Literal(literal) => literal == text,
-            Segment::Part { frame, .. } => {
-                text.len() > frame.prefix.len() + frame.suffix.len()
-                    && text.starts_with(&frame.prefix)
-                    && text.ends_with(&frame.suffix)
+            Segment::Part { affixes, .. } => {
+                text.len() > affixes.prefix.len() + affixes.suffix.len()
+                    && text.starts_with(&affixes.prefix)
+                    && text.ends_with(&affixes.suffix)
             }
         })
 }
@@ -45,7 +47,9 @@ fn fits(pattern: &Pattern, (method, path): &(Method, String)) -> bool {
 fn rank(pattern: &Pattern) -> impl Ord {
     let segments = pattern.segments.iter().map(|segment| match segment {
         Segment::Literal(_) => (0, None),
-        Segment::Part { frame, .. } => (9 - frame.prefix.len() - frame.suffix.len(), Some(frame)),
+        Segment::Part { affixes, .. } => {
+            (9 - affixes.prefix.len() - affixes.suffix.len(), Some(affixes))
+        }
     });
     let end = (if pattern.rest.is_some() { 10 } else { 0 }, None);
     (segments.chain([end]).collect::<Vec<_>>(), pattern.methods.is_empty())
@@ -100,13 +104,13 @@ proptest! {
 
     #[test]
     fn the_tree_finds_the_most_specific_pattern(patterns in vec(pattern(), 1..12), calls in vec(call(), 30)) {
-        let mut tree = Tree::default();
+        let mut tree = RouteTrie::default();
         let clashes = patterns.iter().zip(0..).filter(|(p, n)| tree.insert(p, *n).is_err()).count();
         prop_assume!(clashes == 0);
         for call in calls {
             let fitting = patterns.iter().zip(0..).filter(|(pattern, _)| fits(pattern, &call));
             let best = fitting.min_by_key(|(pattern, _)| rank(pattern)).map(|(_, index)| index);
-            prop_assert_eq!(tree.find(&call.0, Remainder::of(&call.1)), best, "{:?}", call);
+            prop_assert_eq!(tree.find(&call.0, PathSegments::of(&call.1)), best, "{:?}", call);
         }
     }
 

@@ -30,7 +30,7 @@ fn every_preset_file_is_built_in() {
 #[test]
 fn the_ready_policies_load_with_no_variables_and_with_their_suggestions_taken() {
     let path = shipped("policies");
-    let policy = Inspection::of(Input::Path(&path), &|_| None, false).unwrap().policy;
+    let policy = Inspection::of(PolicySource::Path(&path), &|_| None, false).unwrap().policy;
     assert_eq!(names(&policy), ["anthropic", "users", "openai", "postmark", "stripe", "twilio"]);
     let is_prose = |line: &str| line[6..].starts_with(char::is_uppercase);
     for file in files::list(&path).unwrap() {
@@ -63,6 +63,6 @@ fn the_reference_names_every_key_and_its_policies_load() {
     assert!(!samples.is_empty());
     for sample in samples {
         let (yaml, _) = sample.split_once("```").unwrap();
-        Inspection::of(Input::Text(yaml), &|_| None, true).unwrap();
+        Inspection::of(PolicySource::Text(yaml), &|_| None, true).unwrap();
     }
 }

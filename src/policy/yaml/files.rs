@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-const MAX_FILE: u64 = 8 << 20;
+const MAX_FILE_BYTES: u64 = 8 << 20;
 const MAX_FILES: usize = 2000;
 
 /// The file itself, or each `*.yaml` and `*.yml` directly in a folder, by name.
@@ -18,7 +18,7 @@ pub fn list(path: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(path)? {
         let entry = entry?;
-        // Dot files are editors' locks and a ConfigMap's inner workings.
+        // Dot files are editors' lock files, or the `..data` links of a mounted ConfigMap.
         let hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
         let file = entry.path();
         if !hidden && is_yaml(&file) && !file.is_dir() {
@@ -39,9 +39,9 @@ pub fn is_yaml(path: &Path) -> bool {
 
 fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE {
-        return Err(io::Error::other(format!("the file is over {} MiB", MAX_FILE >> 20)));
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!("the file is over {} MiB", MAX_FILE_BYTES >> 20)));
     }
     Ok(bytes)
 }

@@ -9,26 +9,26 @@ use std::{collections::HashSet, fmt, ops::Range, rc::Rc};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 const MAX_NODES: u32 = 2_000_000;
-const MAX_OPEN: usize = 1000;
-const MAX_TEXT: usize = 64 << 20;
+const MAX_OPEN_BRACKETS: usize = 1000;
+const MAX_TEXT_BYTES: usize = 64 << 20;
 
-/// A node's identity, ordered as the files are.
+/// Identifies a node. Ids sort by file, then by position in the file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Mark {
+pub struct NodeId {
     pub file: u32,
     ordinal: u32,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Node {
-    pub mark: Mark,
+    pub id: NodeId,
     /// The ordinal after the last descendant's.
     end: u32,
-    pub kind: Kind,
+    pub kind: NodeKind,
 }
 
 #[derive(Clone, Debug, Default)]
-pub enum Kind {
+pub enum NodeKind {
     #[default]
     Null,
     Text(Rc<str>),
@@ -39,48 +39,53 @@ pub enum Kind {
 }
 
 impl Node {
+    /// A value that is in no file.
+    pub fn literal(text: impl ToString) -> Self {
+        Self { kind: NodeKind::Literal(text.to_string().into()), ..Self::default() }
+    }
+
     /// A scalar as it was typed, variables and all.
     pub fn written(&self) -> Option<&str> {
         match &self.kind {
-            Kind::Text(text) | Kind::Literal(text) => Some(text),
+            NodeKind::Text(text) | NodeKind::Literal(text) => Some(text),
             _ => None,
         }
     }
 
     pub fn entries(&self) -> &[(Node, Node)] {
         match &self.kind {
-            Kind::Map(entries) => entries,
+            NodeKind::Map(entries) => entries,
             _ => &[],
         }
     }
 
     pub fn is_null(&self) -> bool {
-        matches!(self.kind, Kind::Null)
+        matches!(self.kind, NodeKind::Null)
     }
 
-    /// The marks of this node and of all below it.
-    pub fn extent(&self) -> Range<Mark> {
-        self.mark..Mark { ordinal: self.end, ..self.mark }
+    /// The ids of this node and of all its descendants.
+    pub fn extent(&self) -> Range<NodeId> {
+        self.id..NodeId { ordinal: self.end, ..self.id }
     }
 
-    /// The key path from here to `mark`, the node there, and the mark whose line stands for it.
-    pub fn find(&self, mark: Mark) -> (String, &Node, Mark) {
-        let (mut path, mut node, mut line) = (String::new(), self, self.mark);
-        while node.mark != mark {
-            let holds = |child: &Node| child.extent().contains(&mark);
-            if let Kind::List(items) = &node.kind
+    /// The key path from here to `id`, the node there, and the node whose line an error shows.
+    pub fn find(&self, id: NodeId) -> (String, &Node, NodeId) {
+        let (mut path, mut node, mut line) = (String::new(), self, self.id);
+        while node.id != id {
+            let holds = |child: &Node| child.extent().contains(&id);
+            if let NodeKind::List(items) = &node.kind
                 && let Some(index) = items.iter().position(holds)
             {
                 node = &items[index];
-                line = node.mark;
+                line = node.id;
                 path += &format!("[{index}]");
             } else if let Some((key, value)) =
                 node.entries().iter().find(|(key, value)| holds(key) || holds(value))
             {
                 node = if holds(key) { key } else { value };
-                line = key.mark;
+                line = key.id;
                 path += if path.is_empty() { "" } else { "." };
-                // In `{ token:secret }`, the value has become part of the key.
+                // With no space, `{ token:secret }` is all key. Keep the secret out of the path.
                 path += key.written().and_then(|key| key.split(':').next()).unwrap_or("?");
             } else {
                 break;
@@ -90,17 +95,27 @@ impl Node {
     }
 }
 
+/// `base_delay`, `Base-Delay` and `baseDelay` are one key.
+pub fn same_key(a: &str, b: &str) -> bool {
+    fn letters(key: &str) -> impl Iterator<Item = u8> {
+        key.bytes().filter(|b| !matches!(b, b'_' | b'-' | b' ')).map(|b| b.to_ascii_lowercase())
+    }
+    letters(a).eq(letters(b))
+}
+
 pub fn parse(text: &str, file: u32) -> Result<Node, serde_yaml::Error> {
     if has_runaway_brackets(text) {
-        return Err(de::Error::custom(format_args!("over {MAX_OPEN} brackets are open at once")));
+        return Err(de::Error::custom(format_args!(
+            "over {MAX_OPEN_BRACKETS} brackets are open at once"
+        )));
     }
-    let mut first = Walk { file, ..Walk::default() };
+    let mut first = TreeBuilder { file, ..TreeBuilder::default() };
     let root = first.document(text)?;
     if first.literals.is_empty() {
         return Ok(root);
     }
     drop(root);
-    Walk { file, literals: first.literals, ..Walk::default() }.document(text)
+    TreeBuilder { file, literals: first.literals, ..TreeBuilder::default() }.document(text)
 }
 
 /// The library refuses deep nesting too, but only after a scan that is quadratic in the depth.
@@ -112,17 +127,18 @@ fn has_runaway_brackets(text: &str) -> bool {
             b']' | b'}' => open = open.saturating_sub(1),
             _ => {}
         }
-        open > MAX_OPEN
+        open > MAX_OPEN_BRACKETS
     })
 }
 
-pub fn line_of(text: &str, mark: Mark) -> Option<usize> {
-    let error = Walk { stop_at: Some(mark.ordinal), ..Walk::default() }.document(text).err()?;
+pub fn line_of(text: &str, id: NodeId) -> Option<usize> {
+    let error =
+        TreeBuilder { stop_at: Some(id.ordinal), ..TreeBuilder::default() }.document(text).err()?;
     Some(error.location()?.line())
 }
 
 #[derive(Default)]
-struct Walk {
+struct TreeBuilder {
     file: u32,
     next: u32,
     text_bytes: usize,
@@ -131,9 +147,9 @@ struct Walk {
     stop_at: Option<u32>,
 }
 
-impl Walk {
+impl TreeBuilder {
     fn document(&mut self, text: &str) -> Result<Node, serde_yaml::Error> {
-        let mut root = Node { mark: Mark { file: self.file, ordinal: 0 }, ..Node::default() };
+        let mut root = Node { id: NodeId { file: self.file, ordinal: 0 }, ..Node::default() };
         for document in serde_yaml::Deserializer::from_str(text) {
             let node = self.deserialize(document)?;
             if root.is_null() {
@@ -149,21 +165,21 @@ impl Walk {
 
     fn node<E: de::Error>(
         &mut self,
-        read: impl FnOnce(&mut Self) -> Result<Kind, E>,
+        read: impl FnOnce(&mut Self) -> Result<NodeKind, E>,
     ) -> Result<Node, E> {
-        let mark = Mark { file: self.file, ordinal: self.next };
+        let id = NodeId { file: self.file, ordinal: self.next };
         if self.stop_at == Some(self.next) {
             return Err(E::custom("found"));
         }
-        if self.next >= MAX_NODES || self.text_bytes > MAX_TEXT {
+        if self.next >= MAX_NODES || self.text_bytes > MAX_TEXT_BYTES {
             return Err(E::custom(format_args!(
                 "with its aliases expanded, the file is over {MAX_NODES} values or {} MiB",
-                MAX_TEXT >> 20
+                MAX_TEXT_BYTES >> 20
             )));
         }
         self.next += 1;
         let kind = read(self)?;
-        Ok(Node { mark, end: self.next, kind })
+        Ok(Node { id, end: self.next, kind })
     }
 
     fn at_literal(&self) -> bool {
@@ -172,11 +188,11 @@ impl Walk {
 
     fn literal<E: de::Error>(&mut self) -> Result<Node, E> {
         self.literals.push(self.next);
-        self.node(|_| Ok(Kind::Literal(Rc::default())))
+        self.node(|_| Ok(NodeKind::Literal(Rc::default())))
     }
 }
 
-impl<'de> DeserializeSeed<'de> for &mut Walk {
+impl<'de> DeserializeSeed<'de> for &mut TreeBuilder {
     type Value = Node;
 
     fn deserialize<D: de::Deserializer<'de>>(self, yaml: D) -> Result<Node, D::Error> {
@@ -192,7 +208,7 @@ macro_rules! visit_literals {
     };
 }
 
-impl<'de> Visitor<'de> for &mut Walk {
+impl<'de> Visitor<'de> for &mut TreeBuilder {
     type Value = Node;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -203,7 +219,7 @@ impl<'de> Visitor<'de> for &mut Walk {
     visit_literals!(visit_i128(i128), visit_u128(u128));
 
     fn visit_unit<E: de::Error>(self) -> Result<Node, E> {
-        self.node(|_| Ok(Kind::Null))
+        self.node(|_| Ok(NodeKind::Null))
     }
 
     fn visit_none<E: de::Error>(self) -> Result<Node, E> {
@@ -211,7 +227,7 @@ impl<'de> Visitor<'de> for &mut Walk {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Node, E> {
-        let kind = if self.at_literal() { Kind::Literal } else { Kind::Text };
+        let kind = if self.at_literal() { NodeKind::Literal } else { NodeKind::Text };
         self.text_bytes += text.len();
         self.node(|_| Ok(kind(text.into())))
     }
@@ -222,7 +238,7 @@ impl<'de> Visitor<'de> for &mut Walk {
             while let Some(item) = list.next_element_seed(&mut *walk)? {
                 items.push(item);
             }
-            Ok(Kind::List(items.into()))
+            Ok(NodeKind::List(items.into()))
         })
     }
 
@@ -232,14 +248,14 @@ impl<'de> Visitor<'de> for &mut Walk {
             while let Some(key) = map.next_key_seed(&mut *walk)? {
                 let value = map.next_value_seed(&mut *walk)?;
                 match &value.kind {
-                    Kind::Map(_) if key.written() == Some("<<") => merged.push(value),
-                    Kind::List(maps) if key.written() == Some("<<") => {
+                    NodeKind::Map(_) if key.written() == Some("<<") => merged.push(value),
+                    NodeKind::List(maps) if key.written() == Some("<<") => {
                         merged.extend_from_slice(maps)
                     }
                     _ => entries.push((key, value)),
                 }
             }
-            if merged.iter().any(|map| !matches!(map.kind, Kind::Map(_))) {
+            if merged.iter().any(|map| !matches!(map.kind, NodeKind::Map(_))) {
                 return Err(de::Error::custom("`<<` takes a block, or a list of blocks"));
             }
             if !merged.is_empty() {
@@ -248,7 +264,7 @@ impl<'de> Visitor<'de> for &mut Walk {
                 let inherited = merged.iter().flat_map(Node::entries);
                 entries.extend(inherited.filter(|(key, _)| taken.insert(name(key))).cloned());
             }
-            Ok(Kind::Map(entries.into()))
+            Ok(NodeKind::Map(entries.into()))
         })
     }
 }

@@ -2,8 +2,11 @@
 
 use std::borrow::Cow;
 
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Error {
+/// Gives the value of an environment variable.
+pub type EnvLookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ExpandError {
     #[error("write a variable as ${{NAME}} or ${{NAME:-default}}, and a plain ${{ as $${{")]
     Malformed,
     #[error(
@@ -15,10 +18,7 @@ pub enum Error {
 }
 
 /// Values are trimmed, since a secret read from a file ends in a newline, and never expanded again.
-pub fn expand<'a>(
-    text: &'a str,
-    lookup: &dyn Fn(&str) -> Option<String>,
-) -> Result<Cow<'a, str>, Error> {
+pub fn expand<'a>(text: &'a str, lookup: EnvLookup) -> Result<Cow<'a, str>, ExpandError> {
     if !text.contains("${") {
         return Ok(text.into());
     }
@@ -29,12 +29,12 @@ pub fn expand<'a>(
             rest = after;
             continue;
         }
-        let (inner, after) = after.split_once('}').ok_or(Error::Malformed)?;
+        let (inner, after) = after.split_once('}').ok_or(ExpandError::Malformed)?;
         let (name, default) = inner.split_once(":-").map_or((inner, None), |(n, d)| (n, Some(d)));
         let name = name.trim();
         let is_name = name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
         if name.is_empty() || !is_name || inner.contains("${") {
-            return Err(Error::Malformed);
+            return Err(ExpandError::Malformed);
         }
         let value = lookup(name);
         match value.as_deref().map(str::trim).filter(|value| !value.is_empty()).or(default) {
@@ -43,5 +43,5 @@ pub fn expand<'a>(
         }
         rest = after;
     }
-    if unset.is_empty() { Ok((expanded + rest).into()) } else { Err(Error::Unset(unset)) }
+    if unset.is_empty() { Ok((expanded + rest).into()) } else { Err(ExpandError::Unset(unset)) }
 }

@@ -1,0 +1,241 @@
+//! Builds each block of a route from its merged keys.
+//!
+//! Every function names all the keys of its block, with no `..`, so that a key which is read but
+//! never used does not compile. `value(key)?` is for a key with a default in `builtin.yaml`.
+
+use std::{sync::Arc, time::Duration};
+
+use http::uri::Authority;
+
+use crate::policy::{
+    model::{
+        Breaker, Concurrency, Dedupe, Dialect, EgressProxy, Example, Failures, Idempotency, Inject,
+        OwnErrors, Queue, Retry, Secret, Selector, Stream, Target, Throttle, Timeout, Tls,
+    },
+    problem::suggest,
+    raw::{
+        address::{BaseUrl, key_fits},
+        conditions::ResponseSelector,
+        layer_keys::{
+            BreakerKeys, ConcurrencyKeys, ConnectionKeys, DedupeKeys, DialectKeys, IdempotencyKeys,
+            InjectKeys, OwnErrorsKeys, ProxyKeys, QueueKeys, RetryKeys, StreamKeys, ThrottleKeys,
+            TimeoutKeys, TlsKeys,
+        },
+        merge::{AdditiveList, ToggleBlock, if_on},
+        read::{OrAuto, SharedList, Spanned, items, unless_off, value},
+        reader::Reader,
+    },
+};
+
+pub(super) fn target(
+    url: &Option<Spanned<BaseUrl>>,
+    keys: &ConnectionKeys,
+    reader: &mut Reader,
+) -> Option<Target> {
+    let ConnectionKeys { http2, tls, proxy } = keys;
+    // A missing URL is reported with its upstream. In a check without secrets it is no fault.
+    let url = value(url).unwrap_or_else(|| BaseUrl {
+        https: true,
+        authority: Authority::from_static("unset.invalid"),
+        base_path: "".into(),
+    });
+    let proxy = egress_proxy(proxy, reader);
+    Some(Target {
+        https: url.https,
+        authority: url.authority,
+        base_path: url.base_path.to_string(),
+        http2: value(http2)?,
+        tls: self::tls(tls, reader).unwrap_or_default(),
+        proxy,
+    })
+}
+
+fn egress_proxy(
+    block: &Option<ToggleBlock<ProxyKeys>>,
+    reader: &mut Reader,
+) -> Option<EgressProxy> {
+    let block = block.as_ref().filter(|proxy| proxy.on)?;
+    let ProxyKeys { url, no_proxy } = &*block.keys;
+    // `url: ${PROXY:-}` is how one file serves sites with and without a proxy.
+    let is_optional = block.node.entries().iter().any(|(_, value)| reader.is_blank(value));
+    let url = if is_optional { value(url) } else { reader.require(&block.node, "url", value(url)) };
+    Some(EgressProxy { url: url?.url, no_proxy: items(no_proxy).join(",") })
+}
+
+pub(super) fn tls(block: &Option<ToggleBlock<TlsKeys>>, reader: &mut Reader) -> Option<Tls> {
+    let block = block.as_ref().filter(|tls| tls.on)?;
+    let TlsKeys { ca_file, cert_file, key_file } = &*block.keys;
+    let (chain, key) = (unless_off(cert_file), unless_off(key_file));
+    let mut client = None;
+    if chain.is_some() || key.is_some() {
+        let chain = reader.require(&block.node, "cert_file", chain)?;
+        let key = reader.require(&block.node, "key_file", key)?;
+        if !key_fits(&chain, &key) {
+            let message = "`key_file` is not the key of the first certificate in `cert_file`";
+            reader.report(block.node.id, message);
+        }
+        client = Some((chain.0.to_string(), Secret::new(&*key.0)));
+    }
+    Some(Tls { ca: unless_off(ca_file).map(|ca| ca.0.to_string()), client })
+}
+
+pub(super) fn identity(selectors: &[Spanned<Selector>], reader: &mut Reader) -> Arc<[Selector]> {
+    for circular in selectors.iter().filter(|selector| selector.value == Selector::Credential) {
+        reader.report(
+            circular.node.id,
+            "`identity` says what `credential` is; name the parts, such as header.authorization",
+        );
+    }
+    selectors.iter().map(|selector| selector.value.clone()).collect()
+}
+
+pub(super) fn dialect(keys: &DialectKeys) -> Option<Dialect> {
+    let DialectKeys {
+        code_from,
+        message_from,
+        request_id_from,
+        wait_from,
+        retry_header,
+        errors_in_success,
+        stream,
+        own_errors,
+        rules,
+    } = keys;
+    Some(Dialect {
+        rules: AdditiveList::items(rules).map(|rule| rule.value.clone()).collect(),
+        code_from: selectors(code_from),
+        message_from: selectors(message_from),
+        request_id_from: items(request_id_from).to_vec(),
+        wait_from: selectors(wait_from),
+        retry_header: unless_off(retry_header),
+        errors_in_success: value(errors_in_success)?,
+        stream: if_on(stream).map(self::stream),
+        own_errors: if_on(own_errors).map_or(Some(OwnErrors::default()), self::own_errors)?,
+    })
+}
+
+fn selectors(key: &Option<Spanned<SharedList<ResponseSelector>>>) -> Vec<Selector> {
+    items(key).iter().map(|selector| selector.0.clone()).collect()
+}
+
+fn stream(keys: &StreamKeys) -> Stream {
+    let StreamKeys { error_events, error_fields, closing_events } = keys;
+    Stream {
+        error_events: items(error_events).to_vec(),
+        error_fields: selectors(error_fields),
+        closing_events: items(closing_events).to_vec(),
+    }
+}
+
+fn own_errors(keys: &OwnErrorsKeys) -> Option<OwnErrors> {
+    let OwnErrorsKeys { id_header, first_number, fields } = keys;
+    Some(OwnErrors {
+        id_header: unless_off(id_header),
+        first_number: value(first_number)?.0,
+        fields: Arc::unwrap_or_clone(unless_off(fields).unwrap_or_default()),
+    })
+}
+
+pub(super) fn timeout(block: &ToggleBlock<TimeoutKeys>) -> Timeout {
+    let TimeoutKeys { connect, attempt, idle, total, response } = &*block.keys;
+    let limit = |key| unless_off::<Duration>(key).filter(|_| block.on).unwrap_or(Timeout::NEVER);
+    Timeout {
+        connect: limit(connect),
+        attempt: limit(attempt),
+        idle: limit(idle),
+        total: limit(total),
+        response: limit(response),
+    }
+}
+
+pub(super) fn retry(block: &ToggleBlock<RetryKeys>) -> Option<Retry> {
+    let RetryKeys { attempts, base_delay, multiplier, max_delay, jitter, budget, risk_duplicates } =
+        &*block.keys;
+    Some(Retry {
+        attempts: if block.on { value(attempts)?.0 } else { 1 },
+        base_delay: value(base_delay)?.0,
+        multiplier: value(multiplier)?.0,
+        max_delay: value(max_delay)?.0,
+        jitter: unless_off(jitter).map_or(0.0, |share| share.0),
+        budget: unless_off(budget).map(|share| share.0),
+        risk_duplicates: block.on && value(risk_duplicates)?,
+    })
+}
+
+pub(super) fn throttle(block: &ToggleBlock<ThrottleKeys>) -> Option<Throttle> {
+    let ThrottleKeys { learn, max_wait, per, limit_headers, reserved_tokens_from, patience_from } =
+        &*block.keys;
+    Some(Throttle {
+        shared: block.on,
+        learn: block.on && value(learn)?,
+        max_wait: value(max_wait)?.0,
+        per: items(per).to_vec(),
+        limit_headers: items(limit_headers).to_vec(),
+        reserved_tokens_from: items(reserved_tokens_from).to_vec(),
+        patience_from: items(patience_from).to_vec(),
+    })
+}
+
+pub(super) fn breaker(keys: &BreakerKeys) -> Option<Breaker> {
+    let BreakerKeys { failures, failure_rate, min_calls, window, open_for, per } = keys;
+    Some(Breaker {
+        failures: match unless_off(failures) {
+            None => Failures::Off,
+            Some(OrAuto(None)) => Failures::Auto,
+            Some(OrAuto(Some(count))) => Failures::Exactly(count.0),
+        },
+        failure_rate: unless_off(failure_rate).map(|share| share.0),
+        min_calls: value(min_calls)?.0,
+        window: value(window)?,
+        open_for: value(open_for)?.0,
+        per: items(per).to_vec(),
+    })
+}
+
+pub(super) fn concurrency(keys: &ConcurrencyKeys) -> Option<Concurrency> {
+    let ConcurrencyKeys { max, max_waiting } = keys;
+    Some(Concurrency { max: value(max)?.0, max_waiting: value(max_waiting)?.0 })
+}
+
+pub(super) fn idempotency(keys: &IdempotencyKeys) -> Option<Idempotency> {
+    let IdempotencyKeys { handled_by, ttl, header, account_from } = keys;
+    Some(Idempotency {
+        handled_by: value(handled_by)?,
+        ttl: value(ttl)?,
+        header: value(header)?,
+        account_from: items(account_from).to_vec(),
+    })
+}
+
+pub(super) fn dedupe(keys: &DedupeKeys) -> Option<Dedupe> {
+    let DedupeKeys { window, by } = keys;
+    Some(Dedupe { window: value(window)?, by: items(by).to_vec() })
+}
+
+pub(super) fn queue(keys: &QueueKeys) -> Option<Queue> {
+    let QueueKeys { expires_after, rounds, base_delay, max_delay } = keys;
+    Some(Queue {
+        expires_after: value(expires_after)?,
+        rounds: value(rounds)?.0,
+        base_delay: value(base_delay)?.0,
+        max_delay: value(max_delay)?.0,
+    })
+}
+
+/// An unknown example is reported only with `has_all_examples`: it may be one that failed to read.
+pub(super) fn inject(
+    block: &Option<ToggleBlock<InjectKeys>>,
+    examples: &[Arc<Example>],
+    has_all_examples: bool,
+    reader: &mut Reader,
+) -> Option<Inject> {
+    let block = block.as_ref().filter(|inject| inject.on)?;
+    let InjectKeys { example, rate } = &*block.keys;
+    let wanted = reader.require(&block.node, "example", example.as_ref())?;
+    let example = examples.iter().find(|example| example.name == wanted.0);
+    if example.is_none() && has_all_examples {
+        let advice = suggest(&wanted.0, examples.iter().map(|example| &*example.name));
+        reader.report(wanted.node.id, format!("the upstream has no example {{value}}; {advice}"));
+    }
+    Some(Inject { example: example?.clone(), rate: value(rate)?.0 })
+}

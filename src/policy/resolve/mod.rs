@@ -1,0 +1,11 @@
+//! From the keys as written to the model.
+//!
+//! `policy` joins the files and resolves each `upstream`, which resolves each `route` into its
+//! `blocks`. `reconcile` adjusts the defaults on the way, and `crosscheck` checks the result.
+
+mod blocks;
+mod crosscheck;
+pub(super) mod policy;
+mod reconcile;
+mod route;
+pub(super) mod upstream;
