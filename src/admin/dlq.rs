@@ -22,7 +22,7 @@ use crate::{
 };
 
 const DEFAULT_PAGE: usize = 50;
-const LARGEST_PAGE: usize = 1000;
+const MAX_PAGE: usize = 1000;
 /// Letters a second.
 const DEFAULT_RATE: u32 = 10;
 
@@ -66,8 +66,8 @@ pub struct Order {
 async fn list(State(server): State<Arc<Server>>, RawQuery(query): RawQuery) -> Answer<Page> {
     let (filter, Paging { limit, after }) = read_query(&query.unwrap_or_default())?;
     let limit = limit.unwrap_or(DEFAULT_PAGE);
-    if !(1..=LARGEST_PAGE).contains(&limit) {
-        return Err(ApiError::bad_request(format!("limit must be from 1 to {LARGEST_PAGE}.")));
+    if !(1..=MAX_PAGE).contains(&limit) {
+        return Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_PAGE}.")));
     }
     let Some(store) = server.proxy.queue.store().opened() else {
         return Ok(Json(Page { total: Some(0), ..Page::default() }));

@@ -8,7 +8,7 @@ use axum::{
 use http::{HeaderValue, StatusCode, header::WWW_AUTHENTICATE};
 use serde_json::json;
 
-use crate::{proxy::Refusal, store};
+use crate::{proxy::ProxyError, store};
 
 #[derive(Debug)]
 pub struct ApiError {
@@ -51,8 +51,8 @@ impl IntoResponse for ApiError {
     }
 }
 
-impl From<Refusal> for ApiError {
-    fn from(refusal: Refusal) -> Self {
+impl From<ProxyError> for ApiError {
+    fn from(refusal: ProxyError) -> Self {
         Self::new(refusal.code.status(), refusal.code.into(), refusal.message)
     }
 }

@@ -14,7 +14,7 @@ use crate::{
 };
 
 const DEFAULT_LIMIT: usize = 50;
-const LARGEST_LIMIT: usize = 1000;
+const MAX_LIMIT: usize = 1000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,8 +29,8 @@ pub struct Search {
 pub async fn list(search: Result<Query<Search>, QueryRejection>) -> Result<Response, ApiError> {
     let Query(search) = search?;
     let limit = search.limit.unwrap_or(DEFAULT_LIMIT);
-    if !(1..=LARGEST_LIMIT).contains(&limit) {
-        return Err(ApiError::bad_request(format!("limit must be from 1 to {LARGEST_LIMIT}.")));
+    if !(1..=MAX_LIMIT).contains(&limit) {
+        return Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_LIMIT}.")));
     }
     json_off_thread(move || {
         let mut failures = RECENT.newest_first();

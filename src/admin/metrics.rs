@@ -8,7 +8,7 @@ use strum::VariantArray;
 use tokio::time::Instant;
 
 use super::{ApiError, off_thread};
-use crate::{guard::Position, proxy::LiveUpstream, server::Server, telemetry::Scrape};
+use crate::{guard::BreakerState, proxy::LiveUpstream, server::Server, telemetry::Scrape};
 
 pub async fn scrape(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, ApiError> {
     let text = off_thread(move || gather(&server).into_text()).await?;
@@ -46,8 +46,8 @@ fn add_upstream(scrape: &mut Scrape, LiveUpstream { policy, state, .. }: &LiveUp
     state.metrics.collect().for_each(|family| scrape.add(family));
     let (now, upstream) = (Instant::now(), ("upstream", &*policy.name));
 
-    let current = state.breaker_position(now);
-    for &position in Position::VARIANTS {
+    let current = state.breaker_state(now);
+    for &position in BreakerState::VARIANTS {
         let (help, labels) =
             ("1 for the state of the worst breaker.", [upstream, ("state", position.into())]);
         scrape.gauge("seawall_breaker_state", help, &labels, (position == current).into());

@@ -22,9 +22,9 @@ use super::ApiError;
 use crate::{proxy::Code, server::Server};
 
 /// One more closes the oldest, so that idle sockets cannot keep a health probe out.
-const MOST_CONNECTIONS: usize = 256;
-const LARGEST_HEAD: usize = 64 << 10;
-const LARGEST_BODY: usize = 256 << 10;
+const MAX_CONNECTIONS: usize = 256;
+const MAX_HEAD: usize = 64 << 10;
+const MAX_BODY: usize = 256 << 10;
 /// A connection is asked to close after this long, and after as long again it is closed.
 const LIFE: Duration = Duration::from_secs(120);
 const AFTER_ACCEPT_FAILS: Duration = Duration::from_millis(50);
@@ -44,7 +44,7 @@ pub async fn serve(server: Arc<Server>, listener: TcpListener, router: Router) {
             continue;
         };
         open.retain(|connection| !connection.is_finished());
-        if open.len() >= MOST_CONNECTIONS
+        if open.len() >= MAX_CONNECTIONS
             && let Some(oldest) = open.pop_front()
         {
             oldest.abort();
@@ -62,7 +62,7 @@ async fn converse(stream: TcpStream, router: Router, patience: Duration) -> io::
         async { io::Result::Ok(answer.await.into_response()) }
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(LARGEST_HEAD);
+    builder.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(MAX_HEAD);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     if timeout(LIFE, &mut connection).await.is_err() {
         connection.as_mut().graceful_shutdown();
@@ -79,7 +79,7 @@ async fn answer(
     let (head, body) = request.into_parts();
     let slow = |_| Code::SlowCaller.because("The body took longer than limits.slow_caller.");
     let large = |_| Code::PayloadTooLarge.because("The admin API takes at most 256 KiB.");
-    let body = timeout(patience, Limited::new(body, LARGEST_BODY).collect()).await;
+    let body = timeout(patience, Limited::new(body, MAX_BODY).collect()).await;
     let body = Body::from(body.map_err(slow)?.map_err(large)?.to_bytes());
     Ok(router.oneshot(Request::from_parts(head, body)).await.into_response())
 }

@@ -137,7 +137,7 @@ pub async fn forget(
             forgotten.shared = Some(fleet.forget(&upstream.name).await);
         }
         let name = Arc::clone(&upstream.name);
-        let forget = move || server.proxy.memory.forget(&name, Instant::now()) as u64;
+        let forget = move || server.proxy.negative_cache.forget(&name, Instant::now()) as u64;
         forgotten.refusals = off_thread(forget).await?;
     }
     let Forgotten { refusals, keys, .. } = forgotten;

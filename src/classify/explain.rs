@@ -7,13 +7,13 @@ use std::{
 };
 
 use super::{
-    Answer, EventScanner, RequestView, Verdict, is_event_stream, needs_body,
+    EventScanner, RequestView, ResponseView, Verdict, is_event_stream, needs_body,
     verdict::{Judgement, judge_answer},
 };
 use crate::policy::{Canned, Class, Effect, ExampleRequest, Route, Rule, Upstream};
 
 /// A longer wait goes back to the caller, whatever its deadline.
-const LONGEST_WAIT: Duration = Duration::from_secs(5 * 60);
+const MAX_WAIT: Duration = Duration::from_secs(5 * 60);
 
 #[derive(Clone, Debug)]
 pub struct Explanation {
@@ -36,15 +36,15 @@ pub fn explain(upstream: &Upstream, request: &ExampleRequest, response: &Canned)
         judge_stream(route, response)
     } else {
         let body: &[u8] = if needs_body(route, *status) { body } else { &[] };
-        judge_answer(route, &Answer { status: *status, headers, body }, &SystemTime::now)
+        judge_answer(route, &ResponseView { status: *status, headers, body }, &SystemTime::now)
     };
     let ExampleRequest { method, path, headers, body } = request;
-    let effect = RequestView::new(route, method, path, &headers.into(), Some(body)).effect();
+    let effect = RequestView::new(route, method, path, headers, Some(body)).effect();
     Explanation {
         route: Arc::clone(route),
         effect,
         resend: verdict.may_resend(route, effect)
-            && verdict.wait.is_none_or(|wait| wait <= LONGEST_WAIT),
+            && verdict.wait.is_none_or(|wait| wait <= MAX_WAIT),
         class: verdict.class,
         rule: verdict.rule,
         wait: hint,

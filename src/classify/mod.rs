@@ -5,14 +5,12 @@
 //! absent, and then the status decides.
 
 mod decode;
-mod digest;
 mod event;
 mod evidence;
 mod explain;
 mod form;
 mod framer;
 mod json;
-mod packed;
 mod request;
 mod scanner;
 mod secret;
@@ -25,13 +23,11 @@ mod wait;
 mod xml;
 
 pub use decode::whole as decode_whole;
-pub use digest::Digest;
 pub use explain::{Explanation, explain};
-pub use packed::PackedHeaders;
 pub use request::RequestView;
 pub use scanner::EventScanner;
 pub use secret::{SECRET_WORDS, sounds_secret};
-pub use verdict::{Answer, Verdict, classify, needs_body, repeat_is_harmless};
+pub use verdict::{ResponseView, Verdict, classify, needs_body, repeat_is_harmless};
 pub use wait::{Allowance, Allowances, allowances};
 
 /// How much of an answer's body is read to classify it, before decoding and after.

@@ -13,20 +13,22 @@ use http::{
 };
 
 use super::{
-    Digest, PackedHeaders,
-    digest::Digester,
     form, is_type,
     json::{Document, Visit},
     tokens,
 };
-use crate::policy::{Effect, Route, Selector};
+use crate::{
+    policy::{Effect, Route, Selector},
+    util::{Digest, Digester},
+};
+use http::{HeaderMap, HeaderValue};
 
 /// Remembers the credential and how far it has read the body, so that asking again is cheap.
 pub struct RequestView<'a> {
     route: &'a Route,
     method: &'a Method,
     target: &'a PathAndQuery,
-    headers: &'a PackedHeaders,
+    headers: &'a HeaderMap,
     body: Option<&'a [u8]>,
     credential: OnceCell<Digest>,
     json: RefCell<Document<'a>>,
@@ -38,7 +40,7 @@ impl<'a> RequestView<'a> {
         route: &'a Route,
         method: &'a Method,
         target: &'a PathAndQuery,
-        headers: &'a PackedHeaders,
+        headers: &'a HeaderMap,
         body: Option<&'a [u8]>,
     ) -> Self {
         let json = RefCell::new(Document::new(body.unwrap_or_default()));
@@ -86,7 +88,7 @@ impl<'a> RequestView<'a> {
     pub fn estimated_tokens(&self) -> u32 {
         let body = self.body.unwrap_or_default();
         let is_text = self.is_json()
-            || self.headers.get(&CONTENT_TYPE).is_some_and(|it| is_type(it, "text/"));
+            || self.headers.get(&CONTENT_TYPE).is_some_and(|it| is_type(it.as_bytes(), "text/"));
         let prompt = if is_text { tokens::in_text(body) } else { 0 };
         let reserved =
             self.route.throttle.reserved_tokens_from.iter().find_map(|selector| {
@@ -135,14 +137,14 @@ impl<'a> RequestView<'a> {
             }
             Selector::WholeQuery => visit(query().into()),
             Selector::Query(name) => form::in_pairs(query(), name, visit),
-            Selector::Header(name) if self.route.headers.contains_key(name) => {
-                let set = self.route.headers.get_all(name);
-                set.iter().for_each(|value| visit(value.as_bytes().into()));
+            Selector::Header(name) => {
+                let is_set_by_policy = self.route.headers.contains_key(name);
+                let headers = if is_set_by_policy { &*self.route.headers } else { self.headers };
+                headers.get_all(name).iter().for_each(|value| visit(value.as_bytes().into()));
             }
-            Selector::Header(name) => self.headers.get_all(name).for_each(|it| visit(it.into())),
             Selector::Body => self.body.into_iter().for_each(|body| visit(body.into())),
             Selector::Form(name) => {
-                let content_type = self.headers.get(&CONTENT_TYPE);
+                let content_type = self.headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
                 form::in_body(content_type, self.body.unwrap_or_default(), name, visit);
                 form::in_pairs(query(), name, visit);
             }

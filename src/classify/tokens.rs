@@ -11,21 +11,21 @@ use memchr::{
 const BYTES_PER_TOKEN: usize = 4;
 /// About what a picture costs, whatever its size.
 const TOKENS_PER_MEDIUM: usize = 1000;
-const SMALLEST_MEDIUM: usize = TOKENS_PER_MEDIUM * BYTES_PER_TOKEN;
+const MIN_MEDIUM: usize = TOKENS_PER_MEDIUM * BYTES_PER_TOKEN;
 
 const MARKER: &[u8] = b"\"data";
 /// A long text is only sampled: a pass over megabytes costs as much as sending them. Every medium
 /// holds a whole sample.
 const SAMPLE: usize = 64;
-const STRIDE: usize = SMALLEST_MEDIUM - 2 * SAMPLE;
-const LONGEST_READ_WHOLE: usize = 64 << 10;
+const STRIDE: usize = MIN_MEDIUM - 2 * SAMPLE;
+const MAX_READ_WHOLE: usize = 64 << 10;
 
 static ESCAPE: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(br"\u"));
 
 pub(super) fn in_text(body: &[u8]) -> usize {
     let (mut rest, mut bytes) = (body, 0);
     while let Some((before, after)) = split_at_medium(rest) {
-        bytes += text_length(before) + SMALLEST_MEDIUM;
+        bytes += text_length(before) + MIN_MEDIUM;
         rest = after;
     }
     (bytes + text_length(rest)).div_ceil(BYTES_PER_TOKEN)
@@ -35,7 +35,7 @@ pub(super) fn in_text(body: &[u8]) -> usize {
 fn text_length(text: &[u8]) -> usize {
     let count = |text| ESCAPE.find_iter(text).count();
     let escapes = match text.len() {
-        ..=LONGEST_READ_WHOLE => count(text),
+        ..=MAX_READ_WHOLE => count(text),
         _ => samples(text).map(count).sum::<usize>() * STRIDE / (SAMPLE - 1),
     };
     text.len().saturating_sub(3 * escapes)
@@ -59,7 +59,7 @@ fn may_hold_medium(text: &[u8]) -> bool {
 
 /// Inline media are long strings of base64, in a `data:` URL or under the key `data`.
 fn split_at_medium(text: &[u8]) -> Option<(&[u8], &[u8])> {
-    if text.len() < SMALLEST_MEDIUM || (text.len() > LONGEST_READ_WHOLE && !may_hold_medium(text)) {
+    if text.len() < MIN_MEDIUM || (text.len() > MAX_READ_WHOLE && !may_hold_medium(text)) {
         return None;
     }
     memmem::find_iter(text, MARKER).find_map(|at| {
@@ -69,7 +69,7 @@ fn split_at_medium(text: &[u8]) -> Option<(&[u8], &[u8])> {
             _ => return None,
         };
         let (content, after) = string.split_at(memchr(b'"', string)?);
-        let is_prose = content.get(..SMALLEST_MEDIUM)?.iter().any(|byte| !byte.is_ascii_graphic());
+        let is_prose = content.get(..MIN_MEDIUM)?.iter().any(|byte| !byte.is_ascii_graphic());
         (!is_prose).then_some((&text[..at], after))
     })
 }

@@ -11,7 +11,7 @@ use super::{evidence::Evidence, wait};
 use crate::policy::{Class, Dialect, Effect, Handler, Route, Rule, Selector, When};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Answer<'a> {
+pub struct ResponseView<'a> {
     pub status: StatusCode,
     pub headers: &'a HeaderMap,
     /// As received: it may be compressed, cut short or empty.
@@ -63,7 +63,7 @@ pub fn needs_body(route: &Route, status: StatusCode) -> bool {
     is_failure(status) || rules_for(&route.dialect, status).any(|rule| reads_body(&rule.when))
 }
 
-pub fn classify(route: &Route, answer: &Answer, now: impl Fn() -> SystemTime) -> Verdict {
+pub fn classify(route: &Route, answer: &ResponseView, now: impl Fn() -> SystemTime) -> Verdict {
     judge_answer(route, answer, &now).verdict
 }
 
@@ -79,7 +79,7 @@ impl Judgement {
 
 pub(super) fn judge_answer(
     route: &Route,
-    answer: &Answer,
+    answer: &ResponseView,
     now: &dyn Fn() -> SystemTime,
 ) -> Judgement {
     let mut rules = rules_for(&route.dialect, answer.status).peekable();

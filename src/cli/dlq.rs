@@ -18,8 +18,8 @@ use crate::{
     admin::dlq::{Order, Page, Paging},
     policy::Class,
     queue::{Batch, Letter, Summary},
-    store::{Cursor, Filter, JobId, Reason, Time},
-    words::counted,
+    store::{Cursor, DeathReason, Filter, JobId, Time},
+    util::words::counted,
 };
 
 #[derive(clap::Args)]
@@ -104,7 +104,7 @@ struct FilterArgs {
     rule: Option<String>,
     /// That died for this reason
     #[arg(long, value_parser = one_of(&REASONS))]
-    reason: Option<Reason>,
+    reason: Option<DeathReason>,
 }
 
 pub fn run(Args { command, admin: args }: &Args) -> anyhow::Result<()> {
@@ -184,8 +184,12 @@ impl From<&FilterArgs> for Filter {
     }
 }
 
-const REASONS: [Reason; 4] =
-    [Reason::Refused, Reason::Exhausted, Reason::Expired, Reason::OutcomeUnknown];
+const REASONS: [DeathReason; 4] = [
+    DeathReason::Refused,
+    DeathReason::Exhausted,
+    DeathReason::Expired,
+    DeathReason::OutcomeUnknown,
+];
 
 /// Has the help, the errors and the completions list the choices.
 fn one_of<T>(choices: &[T]) -> impl TypedValueParser<Value = T> + use<T>

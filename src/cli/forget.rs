@@ -9,7 +9,7 @@ use crate::{
         status::Status,
         upstreams::{Forget, Forgotten},
     },
-    words::counted,
+    util::words::counted,
 };
 
 #[derive(clap::Args)]

@@ -10,7 +10,7 @@ use crate::{
     admin::status::{Facts, Health, Status, Throttle, UpstreamStatus},
     policy::suggest,
     proxy::Switch,
-    words::{counted, grouped, percent, span},
+    util::words::{counted, grouped, percent, span},
 };
 
 #[derive(clap::Args)]

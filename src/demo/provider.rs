@@ -19,8 +19,8 @@ use super::{
     scene::{Enforcer, Fault},
 };
 use crate::{
-    classify::Digest,
     policy::{Canned, LimitHeaders, Upstream},
+    util::Digest,
 };
 
 pub struct Provider {

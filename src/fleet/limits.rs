@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Fleet;
 use crate::{
-    guard::{Census, Grant, Share},
+    guard::{Grant, QuotaShare, ScopeUsage},
     proxy::peers::{Errand, Event, News},
     store::redis::Script,
 };
@@ -21,7 +21,7 @@ static LIMITS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lim
 static SHARES: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("shares.lua")));
 
 /// Keeps a script, during which Redis serves nobody else, to a few milliseconds.
-const MOST_IN_A_BATCH: usize = 256;
+const MAX_BATCH: usize = 256;
 /// Between commands, so that a flood of scopes makes them larger rather than more.
 const LEASE_GAP: Duration = Duration::from_millis(2);
 const SHARE_GAP: Duration = Duration::from_millis(20);
@@ -29,7 +29,7 @@ const SHARE_GAP: Duration = Duration::from_millis(20);
 impl Fleet {
     pub(super) async fn renew_leases(self: Arc<Self>) {
         loop {
-            let errands = self.peers.next_errands(MOST_IN_A_BATCH).await;
+            let errands = self.peers.next_errands(MAX_BATCH).await;
             let keys = Vec::from_iter(errands.iter().map(|it| self.scope_key("limit", it.scope)));
             let asks = json!(Vec::from_iter(errands.iter().map(|it| it.ask))).to_string();
             let mut grants = self.run_batch::<(Grant, bool)>(&LIMITS, &keys, asks).await;
@@ -47,12 +47,12 @@ impl Fleet {
 
     pub(super) async fn count_shares(self: Arc<Self>) {
         loop {
-            let (shares, now) = (self.peers.next_shares(MOST_IN_A_BATCH).await, Instant::now());
+            let (shares, now) = (self.peers.next_shares(MAX_BATCH).await, Instant::now());
             let keys_of = |scope| ["users", "calls"].map(|kind| self.scope_key(kind, scope));
             let keys = Vec::from_iter(shares.iter().flat_map(|(scope, _)| keys_of(*scope)));
             let calls = Vec::from_iter(shares.iter().map(|(_, share)| share.lock().report(now)));
-            let args = (self.id, Share::MEMORY, calls);
-            let censuses = self.run_batch::<Census>(&SHARES, &keys, args).await;
+            let args = (self.id, QuotaShare::MEMORY, calls);
+            let censuses = self.run_batch::<ScopeUsage>(&SHARES, &keys, args).await;
             for ((_, share), census) in shares.iter().zip(censuses) {
                 share.lock().counted(now, census);
             }

@@ -13,12 +13,12 @@ use std::sync::{
 };
 
 use crate::{
-    classify::Digest,
     proxy::{Proxy, peers::Peers},
     store::{
         MasterKey, OpenError,
-        redis::{Fault, Link},
+        redis::{Link, LinkError},
     },
+    util::Digest,
 };
 
 pub struct Fleet {
@@ -79,7 +79,7 @@ impl Fleet {
     }
 
     /// Logs the start and the end of an outage.
-    fn noting<T>(&self, reply: Result<T, Fault>) -> Option<T> {
+    fn noting<T>(&self, reply: Result<T, LinkError>) -> Option<T> {
         match (self.is_up.swap(reply.is_ok(), Relaxed), &reply) {
             (true, Err(cause)) => tracing::warn!(message = "cut off from the fleet", %cause),
             (false, Ok(_)) => tracing::info!(message = "back with the fleet"),

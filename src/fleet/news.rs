@@ -17,7 +17,7 @@ const CHANNEL: &str = "news";
 /// Between batches, in a small fleet. Every replica hears each one, so a large fleet waits longer.
 const GAP: Duration = Duration::from_millis(10);
 const GAP_PER_REPLICA: Duration = Duration::from_millis(1);
-const LONGEST_GAP: Duration = Duration::from_millis(250);
+const MAX_GAP: Duration = Duration::from_millis(250);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -47,7 +47,7 @@ impl Fleet {
         loop {
             let news = self.peers.outbox.next().await;
             self.publish(news.into_iter().map(Item::News).collect()).await;
-            sleep((GAP_PER_REPLICA * self.replicas()).clamp(GAP, LONGEST_GAP)).await;
+            sleep((GAP_PER_REPLICA * self.replicas()).clamp(GAP, MAX_GAP)).await;
         }
     }
 
@@ -102,8 +102,8 @@ impl Fleet {
         upstream.iter().for_each(|upstream| self.peers.outbox.drop_refusals(upstream));
         let proxy = Arc::clone(&self.proxy);
         let forget = move || match upstream {
-            Some(upstream) => _ = proxy.memory.forget(&upstream, Instant::now()),
-            None => proxy.memory.clear(),
+            Some(upstream) => _ = proxy.negative_cache.forget(&upstream, Instant::now()),
+            None => proxy.negative_cache.clear(),
         };
         // It looks at every entry.
         let _ = tokio::task::spawn_blocking(forget).await;

@@ -6,27 +6,27 @@ mod breaker;
 mod budget;
 mod buffer;
 mod bulkhead;
-mod fading;
+mod decaying_sum;
 mod lease;
 mod limiter;
-mod memory;
 mod meter;
+mod negative_cache;
 mod pacer;
 mod pause;
-mod scopes;
 mod share;
 
 pub use backoff::backoff;
-pub use breaker::{Admit, Breaker, Change, Outcome, Position, Reason, Ticket};
+pub use breaker::{
+    Admit, Breaker, BreakerOutcome, BreakerState, BreakerTicket, Transition, TripReason,
+};
 pub use budget::Budget;
 pub use buffer::{BufferLimits, BufferShare, Reserved};
 pub use bulkhead::Bulkhead;
-pub use lease::{Ask, Due, Grant, Lease, Terms};
+pub use lease::{Ask, Due, Grant, Lease, LimitTerms};
 pub use limiter::Limiter;
-pub use memory::Memory;
 pub use meter::{Allowance, Blocked, Cost, Meter};
-pub use pacer::{Learned, Lesson, Pacer, Sent};
+pub use negative_cache::NegativeCache;
+pub use pacer::{Learned, Pacer, Sent, ThrottleReport};
 use pacer::{seconds, seconds_between};
-pub use pause::Pause;
-pub use scopes::{Forgettable, Scopes};
-pub use share::{Census, Share};
+pub use pause::PauseMeter;
+pub use share::{QuotaShare, ScopeUsage};

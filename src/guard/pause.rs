@@ -11,12 +11,12 @@ const RELEASE_GAP: Duration = Duration::from_millis(50);
 const RELEASE_LASTS: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
-pub struct Pause {
+pub struct PauseMeter {
     until: Instant,
     next: Instant,
 }
 
-impl Pause {
+impl PauseMeter {
     pub fn new(now: Instant) -> Self {
         Self { until: now, next: now }
     }
@@ -36,7 +36,7 @@ impl Pause {
     }
 }
 
-impl Meter for Pause {
+impl Meter for PauseMeter {
     type Receipt = ();
 
     fn take(&mut self, now: Instant, _: Cost) -> Result<(), Blocked> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use super::{Allowance, Due, fading::Fading};
+use super::{Allowance, Due, decaying_sum::DecayingSum};
 
 /// A share is dropped this long after room was last short.
 const KEPT: Duration = Duration::from_secs(30);
@@ -17,23 +17,23 @@ const WORTH_CHANGING: f64 = 1.4;
 
 /// The replicas that are using one scope.
 #[derive(Clone, Copy, Debug, Deserialize)]
-pub struct Census {
+pub struct ScopeUsage {
     pub replicas: u32,
-    /// Their calls, fading over [`Share::MEMORY`].
+    /// Their calls, fading over [`QuotaShare::MEMORY`].
     pub calls: f64,
 }
 
 #[derive(Debug)]
-pub struct Share {
+pub struct QuotaShare {
     part: f64,
     unreported: u32,
-    reported: Fading,
+    reported: DecayingSum,
     reported_at: Option<Instant>,
     began: Instant,
     short_at: Instant,
 }
 
-impl Share {
+impl QuotaShare {
     /// In seconds.
     pub const MEMORY: f64 = 2.0;
 
@@ -41,7 +41,7 @@ impl Share {
         Self {
             part: 1.0,
             unreported: 0,
-            reported: Fading::new(Self::MEMORY, now),
+            reported: DecayingSum::new(Self::MEMORY, now),
             reported_at: None,
             began: now,
             short_at: now,
@@ -79,7 +79,7 @@ impl Share {
     }
 
     /// A busy replica gets the part that it uses, and a quiet one room to grow to an even part.
-    pub fn counted(&mut self, now: Instant, census: Census) {
+    pub fn counted(&mut self, now: Instant, census: ScopeUsage) {
         let even = f64::from(census.replicas.max(1)).recip();
         let used = self.reported.get(now) / census.calls.max(1.0);
         let is_settled = now >= self.began + COUNT_EVERY;
@@ -107,7 +107,7 @@ mod tests {
     use super::*;
     use crate::policy::Unit;
 
-    fn remaining_of_100(share: &Share) -> u64 {
+    fn remaining_of_100(share: &QuotaShare) -> u64 {
         let (limit, unit) = (Some(200), Unit::Requests);
         let mut allowances = [Allowance { index: 0, unit, limit, remaining: 100, reset: None }];
         share.narrow(&mut allowances);
@@ -118,10 +118,10 @@ mod tests {
     fn follows_use_but_never_falls_below_an_even_part() {
         for (own_calls, expected) in [(60, 60), (1, 20)] {
             let t0 = Instant::now();
-            let (mut share, now) = (Share::new(t0), t0 + COUNT_EVERY);
+            let (mut share, now) = (QuotaShare::new(t0), t0 + COUNT_EVERY);
             (0..own_calls).for_each(|_| _ = share.answered(now, true));
             assert_eq!(share.report(now), own_calls);
-            share.counted(now, Census { replicas: 5, calls: 100.0 });
+            share.counted(now, ScopeUsage { replicas: 5, calls: 100.0 });
             assert_eq!(remaining_of_100(&share), expected);
 
             assert_eq!(share.answered(now + KEPT, false), Due::Never);

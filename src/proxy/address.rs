@@ -8,7 +8,7 @@ use http::{
 };
 use percent_encoding::percent_decode_str;
 
-use super::{Call, Code, LiveUpstream, Refusal, Snapshot};
+use super::{Call, Code, LiveUpstream, ProxyError, Snapshot};
 
 /// One of the proxy's listeners.
 #[derive(Clone, Debug)]
@@ -26,7 +26,11 @@ pub struct Address<'s> {
     pub is_bare: bool,
 }
 
-pub fn resolve<'s>(snapshot: &'s Snapshot, port: &Port, uri: &Uri) -> Result<Address<'s>, Refusal> {
+pub fn resolve<'s>(
+    snapshot: &'s Snapshot,
+    port: &Port,
+    uri: &Uri,
+) -> Result<Address<'s>, ProxyError> {
     let whole = uri.path_and_query().map_or("", PathAndQuery::as_str);
     let Some(after_slash) = whole.strip_prefix('/') else {
         return Err(Code::BadRequest
@@ -56,7 +60,7 @@ pub fn resolve<'s>(snapshot: &'s Snapshot, port: &Port, uri: &Uri) -> Result<Add
 }
 
 /// Servers differ in what they take for `..`, so every spelling is refused.
-pub fn check_stays_inside(path: &str) -> Result<(), Refusal> {
+pub fn check_stays_inside(path: &str) -> Result<(), ProxyError> {
     if memchr::memchr2(b'.', b'%', path.as_bytes()).is_none() {
         return Ok(());
     }
@@ -75,7 +79,7 @@ fn as_host(segment: &str) -> Option<Authority> {
     is_name.then(|| segment.to_ascii_lowercase().try_into().ok()).flatten()
 }
 
-fn by_host<'s>(snapshot: &'s Snapshot, host: &Authority) -> Result<&'s LiveUpstream, Refusal> {
+fn by_host<'s>(snapshot: &'s Snapshot, host: &Authority) -> Result<&'s LiveUpstream, ProxyError> {
     let mut serving = snapshot.policy.upstreams.iter().filter(|up| up.allows_host(host.as_str()));
     match (serving.next().and_then(|only| snapshot.upstream(&only.name)), serving.next()) {
         (Some(only), None) => Ok(only),
@@ -87,12 +91,11 @@ fn by_host<'s>(snapshot: &'s Snapshot, host: &Authority) -> Result<&'s LiveUpstr
     }
 }
 
-fn unknown(snapshot: &Snapshot) -> Refusal {
-    const MOST_NAMED: usize = 10;
+fn unknown(snapshot: &Snapshot) -> ProxyError {
+    const MAX_NAMED: usize = 10;
     let upstreams = &snapshot.policy.upstreams;
-    let names =
-        Vec::from_iter(upstreams.iter().take(MOST_NAMED).map(|up| format!("/{}/", up.name)));
-    let more = if upstreams.len() > MOST_NAMED { " and others" } else { "" };
+    let names = Vec::from_iter(upstreams.iter().take(MAX_NAMED).map(|up| format!("/{}/", up.name)));
+    let more = if upstreams.len() > MAX_NAMED { " and others" } else { "" };
     Code::UnknownUpstream.because(format!(
         "No upstream is served at this path. The policy has {}{more}.",
         names.join(", ")

@@ -4,7 +4,9 @@ use std::sync::LazyLock;
 
 use http::{HeaderMap, HeaderValue, Response, StatusCode, Version, header::RETRY_AFTER};
 
-use super::{Body, Call, LiveRoute, Outcome, Refusal, Source, headers, refusal::ErrorBody, report};
+use super::{
+    Body, Call, LiveRoute, Outcome, ProxyError, Source, error::ErrorBody, headers, report,
+};
 use crate::policy::{self, Class, ErrorStyle, OwnErrors, Route, preset};
 
 /// Envelopes take the numbers from here up, by class; seawall's own errors those below.
@@ -42,7 +44,7 @@ pub fn finish(call: &Call, mut outcome: Outcome) -> Response<Body> {
 pub fn refusal_response(
     route: Option<&LiveRoute>,
     request: &mut HeaderMap,
-    refusal: Refusal,
+    refusal: ProxyError,
 ) -> Response<Body> {
     let id = headers::ensure_correlation_id(request);
     report::turned_away(route, &id, &refusal);

@@ -10,13 +10,13 @@ use http::Response;
 use http_body::{Frame, SizeHint};
 use tokio::sync::mpsc;
 
-use super::flow::Flow;
+use super::streaming_body::StreamingBody;
 use crate::{policy::Canned, upstream::SendError};
 
 pub enum Body {
     Whole(Bytes),
     /// Still arriving from the provider, so it may yet fail.
-    Flowing(Box<Flow>),
+    Streaming(Box<StreamingBody>),
     /// Read by a task of its own, which goes on if the caller leaves.
     Relayed(mpsc::Receiver<Piece>),
 }
@@ -34,7 +34,7 @@ impl Body {
     pub fn in_hand(&self) -> &[u8] {
         match self {
             Self::Whole(bytes) => bytes,
-            Self::Flowing(flow) => flow.held(),
+            Self::Streaming(flow) => flow.held(),
             Self::Relayed(_) => &[],
         }
     }
@@ -60,7 +60,7 @@ impl http_body::Body for Body {
         match self.get_mut() {
             Self::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Self::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
-            Self::Flowing(flow) => flow.poll_frame(cx),
+            Self::Streaming(flow) => flow.poll_frame(cx),
             Self::Relayed(pieces) => pieces.poll_recv(cx),
         }
     }
@@ -72,7 +72,7 @@ impl http_body::Body for Body {
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Self::Flowing(_) | Self::Relayed(_) => SizeHint::default(),
+            Self::Streaming(_) | Self::Relayed(_) => SizeHint::default(),
         }
     }
 }

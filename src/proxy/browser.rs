@@ -10,7 +10,7 @@ use http::{
     uri::Authority,
 };
 
-use super::{Code, Refusal};
+use super::{Code, ProxyError};
 use crate::policy::Allow;
 
 static FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
@@ -25,7 +25,7 @@ pub fn addressed_as(request: &Parts) -> Option<&str> {
 }
 
 /// `loopback` says whether the port that took the request is bound to loopback only.
-pub fn check(request: &Parts, allow: &Allow, loopback: bool) -> Result<(), Refusal> {
+pub fn check(request: &Parts, allow: &Allow, loopback: bool) -> Result<(), ProxyError> {
     check_host(request, allow, loopback)?;
     let from_elsewhere = match request.headers.get(ORIGIN) {
         Some(origin) => !is_own(origin, request) && !is_listed(origin.as_bytes(), &allow.origins),
@@ -40,7 +40,7 @@ pub fn check(request: &Parts, allow: &Allow, loopback: bool) -> Result<(), Refus
     Ok(())
 }
 
-pub fn check_host(request: &Parts, allow: &Allow, loopback: bool) -> Result<(), Refusal> {
+pub fn check_host(request: &Parts, allow: &Allow, loopback: bool) -> Result<(), ProxyError> {
     let Some(authority) = addressed_as(request) else { return Ok(()) };
     let name = without_port(authority).trim_end_matches('.');
     let is_cluster_name = || {

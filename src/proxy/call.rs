@@ -10,21 +10,21 @@ use http::{
     header::HOST,
     uri::{Authority, PathAndQuery},
 };
-use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{LiveRoute, Payload, Priority, Proxy, headers, report, tunnel::Upgrade};
+use super::{LiveRoute, Priority, Proxy, ReplayBody, headers, report, tunnel::Upgrade};
 use crate::{
-    classify::{self, Digest, PackedHeaders, RequestView},
+    classify::{self, RequestView},
     policy::{Effect, Handler},
     queue::Clearance,
     telemetry::trace::Trace,
     upstream::{Pool, RequestBody},
+    util::Digest,
 };
 
 /// The most that `http::Uri` holds.
-const LONGEST_TARGET: usize = u16::MAX as usize - 1;
+const MAX_TARGET: usize = u16::MAX as usize - 1;
 
 pub struct Call {
     pub route: Arc<LiveRoute>,
@@ -36,10 +36,8 @@ pub struct Call {
     /// No path followed the prefix, so the call is for the base path itself, as a webhook's is.
     pub(super) is_bare: bool,
     /// What goes to the provider, but for the policy's `headers`.
-    pub headers: PackedHeaders,
-    /// The same headers as a map, until the first send takes it.
-    pub(super) unsent_headers: Mutex<Option<HeaderMap>>,
-    pub payload: Payload,
+    pub headers: HeaderMap,
+    pub payload: ReplayBody,
     pub id: HeaderValue,
     /// The idempotency key, if the caller sent none and seawall made one.
     pub made_key: Option<HeaderValue>,
@@ -73,7 +71,7 @@ impl Call {
         method: Method,
         target: PathAndQuery,
         mut headers: HeaderMap,
-        payload: Payload,
+        payload: ReplayBody,
     ) -> Self {
         let id = headers::ensure_correlation_id(&mut headers);
         let trace =
@@ -98,8 +96,7 @@ impl Call {
             method,
             target,
             is_bare: false,
-            headers: (&headers).into(),
-            unsent_headers: Mutex::new(Some(headers)),
+            headers,
             payload,
             id,
             made_key,
@@ -118,7 +115,7 @@ impl Call {
     }
 
     /// The call's time starts when its body is in: a slow upload is not the provider's doing.
-    pub(super) fn set_payload(&mut self, payload: Payload) {
+    pub(super) fn set_payload(&mut self, payload: ReplayBody) {
         self.payload = payload;
         self.effect.take();
         self.began = Instant::now();
@@ -161,7 +158,7 @@ impl Call {
 
     /// Whether the base path and the call's own make a URI together. If not, it must not be sent.
     pub(super) fn fits_base_path(&self) -> bool {
-        self.pool.target().base_path.len() + self.target.as_str().len() <= LONGEST_TARGET
+        self.pool.target().base_path.len() + self.target.as_str().len() <= MAX_TARGET
     }
 
     fn time_allowed(&self) -> Duration {
@@ -183,7 +180,7 @@ impl Call {
     /// When waiting, in line or for a retry, stops being of use to the caller.
     pub(super) fn wait_until(&self) -> Instant {
         let stated = self.route.policy.throttle.patience_from.iter().filter_map(|name| {
-            let seconds: f64 = str::from_utf8(self.headers.get(name)?).ok()?.parse().ok()?;
+            let seconds: f64 = self.headers.get(name)?.to_str().ok()?.parse().ok()?;
             // SDKs round down to whole seconds, so 0 is some part of one.
             Duration::try_from_secs_f64(if seconds == 0.0 { 1.0 } else { seconds }).ok()
         });
@@ -216,7 +213,7 @@ impl Call {
         *request.uri_mut() = joined.flatten().unwrap_or_else(|| self.target.clone().into());
 
         let headers = request.headers_mut();
-        *headers = self.unsent_headers.lock().take().unwrap_or_else(|| self.headers.unpack());
+        *headers = self.headers.clone();
         for (name, value) in self.route.policy.headers.iter() {
             headers.insert(name, value.clone());
         }

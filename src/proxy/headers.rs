@@ -17,7 +17,7 @@ pub static STOPPED: HeaderName = HeaderName::from_static("seawall-stopped");
 pub static TIMEOUT: HeaderName = HeaderName::from_static("seawall-timeout");
 pub static PRIORITY: HeaderName = HeaderName::from_static("seawall-priority");
 
-const LONGEST_CORRELATION_ID: usize = 128;
+const MAX_CORRELATION_ID: usize = 128;
 
 /// Removes what concerns one connection only (RFC 9110, section 7.6.1), and seawall's own headers.
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
@@ -84,7 +84,7 @@ pub fn join_cookies(headers: &mut HeaderMap) {
 /// Keeps the caller's id if it is fit for logs, and otherwise sets a new one.
 pub fn ensure_correlation_id(headers: &mut HeaderMap) -> HeaderValue {
     let is_sane = |id: &[u8]| {
-        (1..=LONGEST_CORRELATION_ID).contains(&id.len())
+        (1..=MAX_CORRELATION_ID).contains(&id.len())
             && id.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/=+@|".contains(byte))
     };
     let new = || hexadecimal(fastrand::u128(..).to_ne_bytes());

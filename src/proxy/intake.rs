@@ -11,15 +11,15 @@ use http::{
 use hyper::body::Incoming;
 
 use super::{
-    Body, Call, Code, LiveRoute, Outcome, Payload, Port, Priority, Proxy, Refusal, Snapshot,
-    Source, address, answer, browser, cors, headers, keyed,
-    payload::{self, BodyLimits},
-    pipeline, report,
+    Body, Call, Code, LiveRoute, Outcome, Port, Priority, Proxy, ProxyError, ReplayBody, Snapshot,
+    Source, address, answer, browser, cors, headers, keyed, pipeline,
+    replay_body::{self, BodyLimits},
+    report,
     tunnel::Upgrade,
 };
 
 /// A request whose head has been read. It is small, as every future that holds it is moved whole.
-pub struct Arrival {
+pub struct InboundRequest {
     kind: Kind,
     /// A front end that is due CORS headers.
     origin: Option<Box<HeaderValue>>,
@@ -35,13 +35,13 @@ enum Kind {
     Other(BoxFuture<'static, Response<Body>>),
 }
 
-impl Arrival {
+impl InboundRequest {
     /// `no_room` is the refusal for a request that is not to be served, whatever it asks.
     pub fn new(
         proxy: &Arc<Proxy>,
         port: &Port,
         request: Request<Incoming>,
-        no_room: Option<Refusal>,
+        no_room: Option<ProxyError>,
     ) -> Self {
         let (mut head, body) = request.into_parts();
         let snapshot = proxy.snapshot();
@@ -66,7 +66,7 @@ impl Arrival {
         let mut response = match self.kind {
             Kind::Other(answering) => answering.await,
             Kind::Call { mut call, body, limits } => 'call: {
-                match Payload::read(body, &call.route, limits).await {
+                match ReplayBody::read(body, &call.route, limits).await {
                     Ok(payload) => call.set_payload(payload),
                     Err(why) => break 'call answer::finish(&call, report::refused(&call, why)),
                 }
@@ -113,7 +113,7 @@ fn respond(
     let is_over = matches!(response.body(), Body::Whole(_));
     match is_over.then(|| call.payload.take_unread()).flatten() {
         None => Either::Left(ready(response)),
-        Some(unread) => Either::Right(Box::pin(payload::drain(unread).map(|()| response))),
+        Some(unread) => Either::Right(Box::pin(replay_body::drain(unread).map(|()| response))),
     }
 }
 
@@ -123,8 +123,8 @@ fn accept(
     snapshot: &Snapshot,
     port: &Port,
     head: &mut Parts,
-    no_room: Option<Refusal>,
-) -> Result<Box<Call>, (Option<Arc<LiveRoute>>, Refusal)> {
+    no_room: Option<ProxyError>,
+) -> Result<Box<Call>, (Option<Arc<LiveRoute>>, ProxyError)> {
     let policy = &snapshot.policy;
     browser::check(head, &policy.allow, port.loopback).map_err(|refusal| (None, refusal))?;
     let address = address::resolve(snapshot, port, &head.uri).map_err(|refusal| (None, refusal))?;
@@ -132,7 +132,7 @@ fn accept(
     let wishes = no_room
         .map_or_else(|| address::check_stays_inside(address.target.path()), Err)
         .and_then(|()| check_method(&head.method, &route))
-        .and_then(|()| Wishes::read(head, policy.limits.head));
+        .and_then(|()| RequestOptions::read(head, policy.limits.head));
     let wishes = match wishes {
         Ok(wishes) => wishes,
         Err(refusal) => return Err((Some(route), refusal)),
@@ -160,7 +160,7 @@ fn accept(
     Ok(call)
 }
 
-fn check_method(method: &Method, route: &LiveRoute) -> Result<(), Refusal> {
+fn check_method(method: &Method, route: &LiveRoute) -> Result<(), ProxyError> {
     let why = match *method {
         Method::CONNECT => "seawall opens no tunnels. Set it as the SDK's base URL instead.",
         Method::TRACE if !route.policy.headers.is_empty() => {
@@ -173,15 +173,15 @@ fn check_method(method: &Method, route: &LiveRoute) -> Result<(), Refusal> {
 
 /// What a request's headers ask of seawall itself.
 #[derive(Default)]
-struct Wishes {
+struct RequestOptions {
     timeout: Option<Duration>,
     priority: Priority,
     websocket: bool,
     trailers: bool,
 }
 
-impl Wishes {
-    fn read(head: &Parts, head_limit: usize) -> Result<Self, Refusal> {
+impl RequestOptions {
+    fn read(head: &Parts, head_limit: usize) -> Result<Self, ProxyError> {
         let mut wishes = Self::default();
         let mut size = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
         for (name, value) in &head.headers {
@@ -208,7 +208,7 @@ impl Wishes {
     }
 }
 
-fn parse_timeout(value: &HeaderValue) -> Result<Duration, Refusal> {
+fn parse_timeout(value: &HeaderValue) -> Result<Duration, ProxyError> {
     let text = value.to_str().unwrap_or_default().trim().to_ascii_lowercase();
     let timeout = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
@@ -219,7 +219,7 @@ fn parse_timeout(value: &HeaderValue) -> Result<Duration, Refusal> {
     })
 }
 
-fn parse_priority(value: &HeaderValue) -> Result<Priority, Refusal> {
+fn parse_priority(value: &HeaderValue) -> Result<Priority, ProxyError> {
     let priority = value.to_str().unwrap_or_default().trim().parse();
     priority.map_err(|_| Code::BadRequest.because("seawall-priority must be high, normal or low."))
 }
@@ -228,11 +228,11 @@ async fn turn_away(
     route: Option<Arc<LiveRoute>>,
     mut headers: HeaderMap,
     body: Incoming,
-    refusal: Refusal,
+    refusal: ProxyError,
 ) -> Response<Body> {
     // A caller that asked before sending its body is spared the upload.
     if !headers.contains_key(EXPECT) {
-        payload::drain(body).await;
+        replay_body::drain(body).await;
     }
     answer::refusal_response(route.as_deref(), &mut headers, refusal)
 }

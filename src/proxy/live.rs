@@ -23,13 +23,13 @@ use super::{
     fallback::LastGood, keyed::Flights, peers::Peers,
 };
 use crate::{
-    classify::Digest,
-    guard::{BufferLimits, Memory, Scopes},
+    guard::{BufferLimits, NegativeCache},
     policy::{Backend, Policy, Route, Target, Upstream},
     queue::Queue,
     store,
     telemetry::RouteMetrics,
     upstream::{Dial, Pool},
+    util::{Digest, Scopes},
 };
 
 type Dialer = Box<dyn Fn(&Target) -> Box<dyn Dial> + Send + Sync>;
@@ -37,7 +37,7 @@ type Dialer = Box<dyn Fn(&Target) -> Box<dyn Dial> + Send + Sync>;
 pub struct Proxy {
     snapshot: ArcSwap<Snapshot>,
     pub workload: Workload,
-    pub memory: Memory,
+    pub negative_cache: NegativeCache,
     pub queue: Arc<Queue>,
     /// `None` without Redis.
     pub peers: Option<Arc<Peers>>,
@@ -79,13 +79,13 @@ impl Proxy {
         dialer: impl Fn(&Target) -> Box<dyn Dial> + Send + Sync + 'static,
     ) -> Arc<Self> {
         let common_buffer = Arc::default();
-        let store = store::Handle::new(policy.store.clone());
+        let store = store::LazyStore::new(policy.store.clone());
         let peers = matches!(policy.store.backend, Backend::Redis { .. }).then(Arc::default);
         Arc::new(Self {
             snapshot: ArcSwap::from_pointee(Snapshot::new(policy, None, &common_buffer, &peers)),
             peers,
             workload: Workload::default(),
-            memory: Memory::default(),
+            negative_cache: NegativeCache::default(),
             queue: Arc::new(Queue::new(store)),
             flights: Flights::default(),
             last_good: Arc::default(),

@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc, time::SystemTime};
 
 use http::{Response, StatusCode};
 
-use super::{Body, Refusal};
+use super::{Body, ProxyError};
 use crate::{
     classify::Verdict,
     policy::{Class, Rule},
@@ -12,7 +12,7 @@ use crate::{
 
 pub struct Outcome {
     /// An answer to pass on, or one of seawall's own errors.
-    pub result: Result<Response<Body>, Refusal>,
+    pub result: Result<Response<Body>, ProxyError>,
     pub class: Class,
     pub rule: Option<Arc<Rule>>,
     /// A business error's own words.
@@ -71,7 +71,7 @@ pub struct FailedAttempt {
 impl Outcome {
     /// An outcome for which nothing has been sent.
     pub fn new(
-        result: Result<Response<Body>, Refusal>,
+        result: Result<Response<Body>, ProxyError>,
         class: Class,
         source: Option<Source>,
     ) -> Self {
@@ -89,7 +89,7 @@ impl Outcome {
     }
 
     pub fn judged(
-        result: Result<Response<Body>, Refusal>,
+        result: Result<Response<Body>, ProxyError>,
         verdict: Verdict,
         source: Option<Source>,
     ) -> Self {
@@ -108,8 +108,8 @@ impl Outcome {
     }
 }
 
-impl From<Refusal> for Outcome {
-    fn from(refusal: Refusal) -> Self {
+impl From<ProxyError> for Outcome {
+    fn from(refusal: ProxyError) -> Self {
         let class = refusal.code.class();
         Self::new(Err(refusal), class, Some(Source::Proxy))
     }

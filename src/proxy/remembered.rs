@@ -20,11 +20,12 @@ use super::{
     report,
 };
 use crate::{
-    classify::{self, Answer, Digest, RequestView},
+    classify::{self, RequestView, ResponseView},
     policy::{Canned, Class, Remember, Rule, Selector},
+    util::Digest,
 };
 
-const LARGEST_REPLY: usize = 64 << 10;
+const MAX_REPLY: usize = 64 << 10;
 
 /// The rules that have something remembered, so that calls work out keys for those alone.
 #[derive(Default)]
@@ -34,10 +35,11 @@ pub struct RulesInUse {
 }
 
 pub fn recall(proxy: &Proxy, call: &Call) -> Option<Outcome> {
-    let reply =
-        keys_in_use(call).into_iter().find_map(|key| proxy.memory.recall(key, Instant::now()))?;
+    let reply = keys_in_use(call)
+        .into_iter()
+        .find_map(|key| proxy.negative_cache.recall(key, Instant::now()))?;
     // Judged anew, so that it follows an edit of the rules.
-    let answer = Answer { status: reply.status, headers: &reply.headers, body: &reply.body };
+    let answer = ResponseView { status: reply.status, headers: &reply.headers, body: &reply.body };
     let verdict = classify::classify(&call.route.policy, &answer, SystemTime::now);
     verdict.rule.as_ref()?.remember.as_ref()?;
     call.route.state.metrics.count_shielded(Source::Memory.into());
@@ -46,23 +48,24 @@ pub fn recall(proxy: &Proxy, call: &Call) -> Option<Outcome> {
 
 pub fn learn(proxy: &Proxy, call: &Call, outcome: &Outcome) {
     if outcome.class == Class::Success {
-        for key in keys_in_use(call).into_iter().filter(|&key| proxy.memory.succeeded(key)) {
+        for key in keys_in_use(call).into_iter().filter(|&key| proxy.negative_cache.succeeded(key))
+        {
             call.route.state.tell_peers(key, Duration::ZERO, || Event::Succeeded);
         }
     } else if let (Some(rule), Ok(reply), None) = (&outcome.rule, &outcome.result, outcome.source)
         && let (Some(remember), Body::Whole(body)) = (&rule.remember, reply.body())
-        && body.len() <= LARGEST_REPLY
+        && body.len() <= MAX_REPLY
         && let Some(key) = key(call, &call.view(), rule, remember)
     {
         let (state, now) = (&call.route.state, Instant::now());
         let copy = || Canned::copy_of(reply.status(), reply.headers(), body);
-        if proxy.memory.refused(&state.name, key, remember, copy, now) {
+        if proxy.negative_cache.refused(&state.name, key, remember, copy, now) {
             report::remembered(call, rule, remember.lasts);
         }
         note_rule_in_use(state, &rule.name, now + remember.lasts);
         state.tell_peers(key, remember.lasts, || {
-            let reply = proxy.memory.recall(key, now).map(Reply::new);
-            let (rule, count) = (rule.name.to_string(), proxy.memory.count(key, now));
+            let reply = proxy.negative_cache.recall(key, now).map(Reply::new);
+            let (rule, count) = (rule.name.to_string(), proxy.negative_cache.count(key, now));
             Event::Refused(Refused { rule, count, reply })
         });
     }
@@ -100,7 +103,7 @@ fn key(call: &Call, view: &RequestView, rule: &Rule, remember: &Remember) -> Opt
         }
     }
     // The reply may be compressed, so it suits only callers that accept the same.
-    let encodings = call.headers.get(&ACCEPT_ENCODING).unwrap_or_default();
+    let encodings = call.headers.get(ACCEPT_ENCODING).map_or(&[][..], |it| it.as_bytes());
     let names = [&rule.name, call.target.path()].map(str::as_bytes);
     Some(
         call.identity(view)

@@ -10,10 +10,10 @@ use http::HeaderValue;
 pub use spans::began;
 use tracing::Level;
 
-use super::{Body, Call, LiveRoute, Outcome, Refusal, attempt::Attempt};
+use super::{Body, Call, LiveRoute, Outcome, ProxyError, attempt::Attempt};
 use crate::{
     classify::Verdict,
-    guard::Change,
+    guard::Transition,
     policy::{Class, Rule},
     telemetry::{sentry, trace::Trace},
     upstream::SendError,
@@ -31,10 +31,10 @@ macro_rules! log_as {
     };
 }
 
-const LONGEST_ID: usize = 128;
+const MAX_ID: usize = 128;
 
 fn text(value: &HeaderValue) -> Option<&str> {
-    value.to_str().ok().filter(|text| text.len() <= LONGEST_ID)
+    value.to_str().ok().filter(|text| text.len() <= MAX_ID)
 }
 
 /// The provider's own id for an attempt.
@@ -121,13 +121,13 @@ pub fn body_ended(
 }
 
 /// Logs a call that seawall refuses itself.
-pub fn refused(call: &Call, refusal: Refusal) -> Outcome {
+pub fn refused(call: &Call, refusal: ProxyError) -> Outcome {
     log_refusal(Some(&call.route), &call.id, call.user.as_ref(), &refusal);
     refusal.into()
 }
 
 /// For a request that never became a call.
-pub fn turned_away(route: Option<&LiveRoute>, id: &HeaderValue, refusal: &Refusal) {
+pub fn turned_away(route: Option<&LiveRoute>, id: &HeaderValue, refusal: &ProxyError) {
     log_refusal(route, id, None, refusal);
     if let Some(route) = route {
         route.metrics.count_call(refusal.code.class());
@@ -139,7 +139,7 @@ fn log_refusal(
     route: Option<&LiveRoute>,
     id: &HeaderValue,
     user: Option<&HeaderValue>,
-    refusal: &Refusal,
+    refusal: &ProxyError,
 ) {
     let class = refusal.code.class();
     log_as!(
@@ -169,20 +169,20 @@ pub fn ended(call: &Call, outcome: &mut Outcome) {
     concluded(call, outcome);
     call.route.metrics.time_call(call.began.elapsed());
     match outcome.result.as_mut().map(|answer| answer.body_mut()) {
-        Ok(Body::Flowing(flow)) if outcome.class == Class::Success => flow.count_for(&call.route),
+        Ok(Body::Streaming(flow)) if outcome.class == Class::Success => flow.count_for(&call.route),
         _ => call.route.metrics.count_call(outcome.class),
     }
 }
 
-pub fn breaker_changed(route: &LiveRoute, change: Change) {
+pub fn breaker_changed(route: &LiveRoute, change: Transition) {
     let (upstream, name) = (&*route.upstream.name, &*route.policy.name);
     match change {
-        Change::Opened(reason) => {
+        Transition::Opened(reason) => {
             route.state.metrics.count_breaker_opened();
             tracing::warn!(message = "breaker opened", upstream, route = name, %reason);
             sentry::breaker_opened(upstream, name, reason);
         }
-        Change::Closed => tracing::info!(message = "breaker closed", upstream, route = name),
+        Transition::Closed => tracing::info!(message = "breaker closed", upstream, route = name),
     }
 }
 

@@ -7,8 +7,8 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::copy_bidirectional;
 
-use super::{Body, Proxy, Work, admission::Lease, headers};
-use crate::tcp;
+use super::{Body, Proxy, Work, admission::Permit, headers};
+use crate::net;
 
 /// The caller's half, which is ready once it has been answered 101.
 pub struct Upgrade {
@@ -23,7 +23,7 @@ impl Upgrade {
     }
 
     /// The tunnel keeps its slot for as long as it is open, `longest` at most.
-    pub fn open(&self, response: &mut Response<Body>, lease: Lease, longest: Duration) {
+    pub fn open(&self, response: &mut Response<Body>, lease: Permit, longest: Duration) {
         headers::set_websocket_upgrade(response.headers_mut());
         let (caller, provider) = (self.caller.clone(), hyper::upgrade::on(response));
         let held = (lease, self.work.clone());
@@ -32,7 +32,7 @@ impl Upgrade {
             if let (Ok(caller), Ok(provider)) = tokio::join!(caller, provider) {
                 let (mut caller, mut provider) = (TokioIo::new(caller), TokioIo::new(provider));
                 // Either side may leave as it likes; the other then sees its socket close.
-                let _ = tcp::unheld(copy_bidirectional(&mut caller, &mut provider)).await;
+                let _ = net::unheld(copy_bidirectional(&mut caller, &mut provider)).await;
             }
         }));
     }

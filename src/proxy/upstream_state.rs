@@ -14,8 +14,9 @@ use super::{
     remembered::RulesInUse,
 };
 use crate::{
-    guard::{Budget, BufferShare, Bulkhead, Limiter, Pacer, Position, Scopes},
+    guard::{BreakerState, Budget, BufferShare, Bulkhead, Limiter, Pacer},
     telemetry::UpstreamMetrics,
+    util::Scopes,
 };
 
 pub struct UpstreamState {
@@ -67,14 +68,14 @@ impl UpstreamState {
     }
 
     /// The kill switch if it is set, else the worst of the breakers.
-    pub fn breaker_position(&self, now: Instant) -> Position {
+    pub fn breaker_state(&self, now: Instant) -> BreakerState {
         match self.switch.get() {
-            Switch::Open => Position::Open,
-            Switch::Closed => Position::Closed,
+            Switch::Open => BreakerState::Open,
+            Switch::Closed => BreakerState::Closed,
             Switch::Auto => {
                 let positions =
                     self.breakers.iter().map(|scope| scope.breaker.lock().position(now));
-                positions.max().unwrap_or(Position::Closed)
+                positions.max().unwrap_or(BreakerState::Closed)
             }
         }
     }

@@ -10,7 +10,9 @@ use super::{
     Clearance, Courier, Delivery, Queue,
     schedule::{self, Terms},
 };
-use crate::store::{Job, JobHead, JobState, Outcome, Request, Store, Ticket, Time, insist};
+use crate::store::{
+    FencingToken, Job, JobHead, JobState, KeyOutcome, Store, StoredRequest, Time, retry_until_ok,
+};
 
 /// Jobs in line or being sent at once.
 const MAX_SENDS: usize = 64;
@@ -36,10 +38,11 @@ impl Lane {
         while !self.queue.stop.is_cancelled() {
             let mut next_due = None;
             if sends.len() < MAX_SENDS && bytes < MAX_BYTES {
-                let (limit, ticket) = (MAX_SENDS - sends.len(), Ticket::random());
+                let (limit, ticket) = (MAX_SENDS - sends.len(), FencingToken::random());
                 let jobs;
                 (jobs, next_due) =
-                    insist(|| self.store.take(&self.upstream, limit, ticket, Time::now())).await;
+                    retry_until_ok(|| self.store.take(&self.upstream, limit, ticket, Time::now()))
+                        .await;
                 for job in jobs {
                     let request = job.as_ref().ok().and_then(|job| job.request.as_ref());
                     let size = request.map_or(0, |request| request.body.len());
@@ -81,8 +84,8 @@ impl Lane {
         if job.head.state == JobState::Dead {
             self.give_up_key(&mut job).await;
         }
-        let version = Ticket::random();
-        if insist(|| self.store.update(&job, version)).await {
+        let version = FencingToken::random();
+        if retry_until_ok(|| self.store.update(&job, version)).await {
             self.report(&job.head, &job.progress.correlation_id);
         }
         if turned_back {
@@ -90,7 +93,7 @@ impl Lane {
         }
     }
 
-    async fn round(&self, job: &Job, request: Request) -> Delivery {
+    async fn round(&self, job: &Job, request: StoredRequest) -> Delivery {
         let (clearance, give_up) = (Arc::new(Clearance::default()), self.queue.stop.child_token());
         let mark_as_sent = async {
             clearance.asked().await;
@@ -118,19 +121,20 @@ impl Lane {
             return;
         };
         // After a stall, another replica may have taken the job over and delivered it.
-        let stored = insist(|| self.store.job(job.head.id, false)).await;
+        let stored = retry_until_ok(|| self.store.job(job.head.id, false)).await;
         if stored.is_none_or(|stored| stored.ticket != job.ticket) {
             return;
         }
-        let fate = if job.progress.unknown { Outcome::Unknown } else { Outcome::DidNotHappen };
-        insist(|| self.store.settle(&key, ticket, &fate, Time::now())).await;
+        let fate =
+            if job.progress.unknown { KeyOutcome::Unknown } else { KeyOutcome::DidNotHappen };
+        retry_until_ok(|| self.store.settle(&key, ticket, &fate, Time::now())).await;
     }
 
     /// A damaged job cannot be sent, and must not stay in the way of the rest.
-    async fn bury(&self, mut head: JobHead, from: Ticket) {
+    async fn bury(&self, mut head: JobHead, from: FencingToken) {
         schedule::damaged(&mut head, Time::now());
-        let version = Ticket::random();
-        insist(|| self.store.bury(head.clone(), from, version)).await;
+        let version = FencingToken::random();
+        retry_until_ok(|| self.store.bury(head.clone(), from, version)).await;
         self.report(&head, "");
     }
 

@@ -7,7 +7,9 @@ use http::HeaderMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Queue, schedule};
-use crate::store::{Cursor, Error, Filter, JobHead, JobId, JobState, Reason, Store, Ticket, Time};
+use crate::store::{
+    Cursor, DeathReason, Error, FencingToken, Filter, JobHead, JobId, JobState, Store, Time,
+};
 
 pub const MAX_BATCH: usize = 500;
 /// Letters that are read and rewritten at once, and so share a commit.
@@ -135,7 +137,7 @@ impl Queue {
 }
 
 fn is_unknown(head: &JobHead) -> bool {
-    head.death.as_ref().is_some_and(|death| death.reason == Reason::OutcomeUnknown)
+    head.death.as_ref().is_some_and(|death| death.reason == DeathReason::OutcomeUnknown)
 }
 
 /// False if the letter has changed since it was selected, as when two people replay it at once.
@@ -154,5 +156,5 @@ async fn revive(store: &Store, id: JobId, how: &Replay, due: Time) -> Result<boo
         store.forget_key(key.id).await?;
     }
     schedule::revive(&mut job, due);
-    store.update(&job, Ticket::random()).await
+    store.update(&job, FencingToken::random()).await
 }

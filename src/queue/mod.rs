@@ -27,7 +27,7 @@ pub use view::{Letter, Status, Summary, decoded};
 
 use crate::{
     policy::{Policy, Route, Upstream},
-    store::{self, Backlog, Claimed, Error, Job, JobState, Key, Request, Store, Time},
+    store::{self, Backlog, Claimed, Error, Job, JobState, Key, Store, StoredRequest, Time},
 };
 
 /// The least time between two counts of the backlog.
@@ -37,13 +37,13 @@ const RETRY_UPKEEP_AFTER: Duration = Duration::from_secs(1);
 /// Sends queued calls. The proxy is one; the queue knows no more of it than this.
 #[async_trait]
 pub trait Courier: Send + Sync {
-    fn route(&self, upstream: &str, request: &Request) -> Option<Routed>;
+    fn route(&self, upstream: &str, request: &StoredRequest) -> Option<Routed>;
 
     /// One round. It sends nothing without clearance, and starts no attempt after `give_up`.
     async fn deliver(
         &self,
         job: &Job,
-        request: Request,
+        request: StoredRequest,
         clearance: Arc<Clearance>,
         give_up: CancellationToken,
     ) -> Delivery;
@@ -52,7 +52,7 @@ pub trait Courier: Send + Sync {
 pub struct Queue {
     /// What was queued earlier may have been queued under another policy.
     pub started: Time,
-    store: store::Handle,
+    store: store::LazyStore,
     /// What wakes each upstream's lane.
     lanes: Mutex<HashMap<String, Arc<Notify>>>,
     changed: Notify,
@@ -71,7 +71,7 @@ pub struct Census {
 }
 
 impl Queue {
-    pub fn new(store: store::Handle) -> Self {
+    pub fn new(store: store::LazyStore) -> Self {
         let (lanes, changed, census, stop, tasks) = Default::default();
         Self { started: Time::now(), store, lanes, changed, census, stop, tasks }
     }
@@ -80,7 +80,7 @@ impl Queue {
         self.census.lock().clone()
     }
 
-    pub fn store(&self) -> &store::Handle {
+    pub fn store(&self) -> &store::LazyStore {
         &self.store
     }
 
@@ -146,7 +146,7 @@ impl Queue {
     async fn watch_backlog(&self, store: &Store, wake_lane: impl Fn(&str)) {
         loop {
             let started = Instant::now();
-            let backlog = store::insist(|| store.backlog()).await;
+            let backlog = store::retry_until_ok(|| store.backlog()).await;
             backlog.iter().filter(|it| it.depth > 0).for_each(|it| wake_lane(&it.upstream));
             self.census.lock().backlog = backlog;
             // Counting a long queue takes a while; keep it to a small share of the time.
@@ -165,11 +165,11 @@ pub struct Routed {
 }
 
 impl Routed {
-    pub fn find(policy: &Policy, upstream: &str, request: &Request) -> Option<Self> {
+    pub fn find(policy: &Policy, upstream: &str, request: &StoredRequest) -> Option<Self> {
         Self::of(policy.upstream(upstream)?, request)
     }
 
-    pub fn of(upstream: &Upstream, request: &Request) -> Option<Self> {
+    pub fn of(upstream: &Upstream, request: &StoredRequest) -> Option<Self> {
         let target = format!("{}{}", if request.is_bare() { "/" } else { "" }, request.target);
         let (method, target): (Method, PathAndQuery) =
             (request.method.parse().ok()?, target.parse().ok()?);

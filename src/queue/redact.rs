@@ -13,12 +13,12 @@ use serde_json::Value;
 use super::Routed;
 use crate::{
     classify::{RequestView, sounds_secret},
-    store::Request,
+    store::StoredRequest,
 };
 
 const MASK: &str = "***";
 /// Anything shorter is masked only under its own name: elsewhere it would match by chance.
-const SHORTEST_ECHO: usize = 6;
+const MIN_ECHO: usize = 6;
 /// Bounds the passes over each text. Those of `identity` and of headers come first.
 const MAX_SECRETS: usize = 64;
 
@@ -45,11 +45,11 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    pub fn new(request: &Request, routed: Option<&Routed>) -> Self {
+    pub fn new(request: &StoredRequest, routed: Option<&Routed>) -> Self {
         let mut values: Vec<String> = Vec::new();
         if let Some(Routed { route, method, target }) = routed {
-            let headers = (&request.headers).into();
-            let view = RequestView::new(route, method, target, &headers, Some(&request.body));
+            let view =
+                RequestView::new(route, method, target, &request.headers, Some(&request.body));
             let identity = route.identity.iter().filter_map(|selector| view.get(selector));
             values.extend(identity.map(|value| text(&value)));
             values.extend(route.headers.values().map(|value| text(value.as_bytes())));
@@ -59,7 +59,7 @@ impl Redactor {
         values.extend(secret.map(|(_, value)| text(value.as_bytes())));
 
         let mut secrets: Vec<_> = (values.iter().flat_map(|value| spellings(value)))
-            .filter(|secret| secret.len() >= SHORTEST_ECHO)
+            .filter(|secret| secret.len() >= MIN_ECHO)
             .collect::<IndexSet<_>>()
             .into_iter()
             .take(MAX_SECRETS)

@@ -14,7 +14,7 @@ use super::{Routed, redact::Redactor};
 use crate::{
     classify,
     policy::Policy,
-    store::{Answer, Death, Job, JobHead, JobId, JobState, Round, Time},
+    store::{Death, Job, JobHead, JobId, JobState, Round, StoredResponse, Time},
 };
 
 /// The answer to an enqueue, and to a GET of its `Location`.
@@ -135,18 +135,19 @@ impl Letter {
 }
 
 /// The answer without its `Content-Encoding`, if it is whole and can be decoded within bounds.
-pub fn decoded(answer: &Answer) -> Option<Answer> {
-    const LARGEST_DECODED: usize = 32 << 20;
-    let body = classify::decode_whole(&answer.headers, &answer.body, LARGEST_DECODED);
-    let mut plain = Answer { body: body.filter(|_| answer.whole)?, ..answer.clone() };
+pub fn decoded(answer: &StoredResponse) -> Option<StoredResponse> {
+    const MAX_DECODED: usize = 32 << 20;
+    let body = classify::decode_whole(&answer.headers, &answer.body, MAX_DECODED);
+    let mut plain = StoredResponse { body: body.filter(|_| answer.whole)?, ..answer.clone() };
     plain.headers.remove(CONTENT_ENCODING);
     plain.headers.remove(CONTENT_LENGTH);
     Some(plain)
 }
 
 /// Decompressed, where that can be done.
-fn readable(answer: &Answer) -> (HeaderMap, Option<Bytes>) {
-    let Answer { headers, whole, body, .. } = decoded(answer).unwrap_or_else(|| answer.clone());
+fn readable(answer: &StoredResponse) -> (HeaderMap, Option<Bytes>) {
+    let StoredResponse { headers, whole, body, .. } =
+        decoded(answer).unwrap_or_else(|| answer.clone());
     (headers, whole.then_some(body))
 }
 

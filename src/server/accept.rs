@@ -18,7 +18,7 @@ const BACKLOG: u32 = 4096;
 /// Idle connections are never closed from our side, which could cross a call. This finds dead ones.
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
 /// Past the limit, this many connections at a time are told why; the rest are just closed.
-const MOST_BEING_REFUSED: usize = 1024;
+const MAX_BEING_REFUSED: usize = 1024;
 const AFTER_ACCEPT_FAILS: Duration = Duration::from_millis(50);
 
 /// Counts a connection for as long as its socket is open.
@@ -52,7 +52,7 @@ pub async fn run(server: Arc<Server>, listener: TcpListener, port: Port) {
         let others = server.connections.fetch_add(1, Relaxed);
         let counted = Counted(Arc::clone(&server));
         let limit = server.proxy.snapshot().policy.limits.connections;
-        if others < limit.saturating_add(MOST_BEING_REFUSED) {
+        if others < limit.saturating_add(MAX_BEING_REFUSED) {
             server.workers.spawn(connection::serve(counted, stream, port.clone(), others >= limit));
         }
     }

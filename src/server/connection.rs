@@ -26,15 +26,15 @@ use super::{
     watchdog::{Caller, OpenCall, Socket, Watchdog},
 };
 use crate::{
+    net::SelfWake,
     policy::Limits,
-    proxy::{Arrival, Body, Code, Port},
-    self_wake::SelfWake,
+    proxy::{Body, Code, InboundRequest, Port},
     upstream::SendError,
 };
 
 /// Bounds what a body that streams through holds in memory, in each direction.
 const BUFFER: usize = 128 << 10;
-const MOST_STREAMS: u32 = 1000;
+const MAX_STREAMS: u32 = 1000;
 const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = 16 << 20;
 const PING_AFTER: Duration = Duration::from_secs(60);
@@ -80,7 +80,7 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
         .http2()
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_AFTER)
-        .max_concurrent_streams(MOST_STREAMS)
+        .max_concurrent_streams(MAX_STREAMS)
         .max_header_list_size(buffer.try_into().unwrap_or(u32::MAX))
         .max_send_buf_size(BUFFER)
         .initial_stream_window_size(STREAM_WINDOW)
@@ -99,7 +99,7 @@ fn answer(
     let no_room = over_limit.then(|| {
         Code::Overloaded.because("seawall has as many connections as limits.connections allows.")
     });
-    let arrival = Arrival::new(caller.proxy(), &caller.port, request, no_room);
+    let arrival = InboundRequest::new(caller.proxy(), &caller.port, request, no_room);
     async move {
         let response = arrival.answer(call.caller.proxy(), &call.caller.port).await;
         Ok(fit_to_connection(response, call, is_head, over_limit))

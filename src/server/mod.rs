@@ -50,7 +50,7 @@ pub struct Addresses {
 impl Server {
     /// Starts serving the proxy's ports, and gives the admin port for the caller to serve.
     pub async fn start(policy: Policy) -> anyhow::Result<(Arc<Self>, TcpListener)> {
-        let needs_store = store::Handle::is_required_by(&policy);
+        let needs_store = store::LazyStore::is_required_by(&policy);
         let main = accept::bind(policy.listen).context("cannot open the port in `listen`")?;
         let admin =
             accept::bind(policy.admin.listen).context("cannot open the port in `admin.listen`")?;

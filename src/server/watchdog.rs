@@ -23,8 +23,8 @@ use tokio::{
 
 use super::accept::Counted;
 use crate::{
+    net,
     proxy::{Code, Port, Proxy, Work},
-    tcp,
 };
 
 /// What a connection's socket, calls and watchdog know of each other.
@@ -48,7 +48,7 @@ pub struct OpenCall {
 }
 
 pub struct Socket {
-    stream: tcp::Stream,
+    stream: net::Stream,
     caller: Arc<Caller>,
     stalls: u32,
     /// An answer that is not yet written holds off shutdown.
@@ -140,7 +140,7 @@ impl Watchdog {
 
 impl Socket {
     pub fn new(stream: TcpStream, caller: Arc<Caller>) -> Self {
-        Self { stream: tcp::Stream::new(stream), caller, stalls: 0, unwritten: None }
+        Self { stream: net::Stream::new(stream), caller, stalls: 0, unwritten: None }
     }
 
     fn note_write<T>(&mut self, written: Poll<T>) -> Poll<T> {

@@ -6,7 +6,7 @@ use std::{future::pending, io, num::NonZeroUsize, sync::Arc, thread, time::Durat
 use futures_util::future::join_all;
 use tokio::runtime::Handle;
 
-use crate::tcp;
+use crate::net;
 
 const WEDGED_AFTER: Duration = Duration::from_secs(3);
 
@@ -23,7 +23,7 @@ impl Workers {
     pub fn start(count: Option<NonZeroUsize>) -> io::Result<Self> {
         let count = count.map_or_else(thread::available_parallelism, Ok)?;
         let start = |number| {
-            let runtime = tcp::runtime()?;
+            let runtime = net::runtime()?;
             let worker = Worker { runtime: runtime.handle().clone(), load: Arc::default() };
             let thread = thread::Builder::new().name(format!("worker-{number}"));
             thread.spawn(move || runtime.block_on(pending::<()>()))?;
@@ -53,7 +53,7 @@ impl Workers {
     /// Has the answers of calls that have ended written, or else counted as work again.
     pub async fn finish_writes(&self) {
         let finish = || async {
-            tcp::send_held();
+            net::send_held();
             tokio::task::yield_now().await;
         };
         self.run_on_each(finish).await;

@@ -1,7 +1,7 @@
 //! The interface that SQLite and Redis implement. `behaviour.rs` is its executable form.
 //!
 //! - **Durable and atomic.** An operation that returns `Ok` survives a crash, whole.
-//! - **Repeatable.** An answer can be lost, so an operation run twice with the same [`Ticket`] has
+//! - **Repeatable.** An answer can be lost, so an operation run twice with the same [`FencingToken`] has
 //!   the effect of running once.
 //! - **Owned.** Each opened backend is one *owner* of the claims and sends that it starts. It stays
 //!   one for as long as its lease: a file lock, or a deadline that [`Backend::maintain`] renews.
@@ -24,11 +24,11 @@ pub const TAKE_BYTES: usize = 8 << 20;
 pub trait Backend: Send + Sync {
     /// Takes a key that is free or has expired, and returns `None`; else says what holds it. A key
     /// whose owner is still at work never expires. Needs [`Room::NewWork`] only to take the key.
-    async fn claim(&self, claim: Claim, now: Time) -> Result<Option<Held>, Error>;
+    async fn claim(&self, claim: KeyClaim, now: Time) -> Result<Option<Held>, Error>;
 
     /// Ends a claim, even after its owner's lease, or replaces how it ended. Does nothing if
     /// another ticket holds the key.
-    async fn settle(&self, key: KeyId, ticket: Ticket, how: Settlement) -> Result<(), Error>;
+    async fn settle(&self, key: KeyId, ticket: FencingToken, how: Settlement) -> Result<(), Error>;
 
     /// Frees the keys of this name whose outcome is unknown, in one scope or all, and counts them.
     async fn forget(&self, name: Hash, scope: Option<Hash>) -> Result<u64, Error>;
@@ -38,7 +38,7 @@ pub trait Backend: Send + Sync {
     async fn insert(
         &self,
         job: JobRow,
-        claim: Option<(Claim, Bytes)>,
+        claim: Option<(KeyClaim, Bytes)>,
         room: Room,
         now: Time,
     ) -> Result<Option<Held>, Error>;
@@ -50,12 +50,17 @@ pub trait Backend: Send + Sync {
         &self,
         upstream: &str,
         limit: usize,
-        ticket: Ticket,
+        ticket: FencingToken,
         now: Time,
-    ) -> Result<Taken, Error>;
+    ) -> Result<TakenJobs, Error>;
 
     /// Changes a job that still has the ticket `from`. True if it then has the change's ticket.
-    async fn update(&self, from: Ticket, change: Change, room: Room) -> Result<bool, Error>;
+    async fn update(
+        &self,
+        from: FencingToken,
+        change: JobChange,
+        room: Room,
+    ) -> Result<bool, Error>;
 
     /// `with_request: false` spares reading the large part.
     async fn job(&self, id: JobId, with_request: bool) -> Result<Option<JobRow>, Error>;
@@ -115,9 +120,9 @@ pub type Hash = [u8; 16];
 
 /// Names one operation, and then the version of the record that it wrote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ticket(pub i64);
+pub struct FencingToken(pub i64);
 
-impl Ticket {
+impl FencingToken {
     pub fn random() -> Self {
         Self(i64::from_le_bytes(super::seal::random()))
     }
@@ -139,10 +144,10 @@ impl KeyId {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Claim {
+pub struct KeyClaim {
     pub key: KeyId,
     pub fingerprint: Hash,
-    pub ticket: Ticket,
+    pub ticket: FencingToken,
     pub expires: Time,
 }
 
@@ -208,7 +213,7 @@ pub struct JobHead {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Death {
-    pub reason: Reason,
+    pub reason: DeathReason,
     pub class: Class,
     pub rule: Option<String>,
 }
@@ -227,7 +232,7 @@ pub struct Death {
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Reason {
+pub enum DeathReason {
     /// The provider refused it in a way that time does not mend.
     Refused,
     Exhausted,
@@ -239,25 +244,25 @@ pub enum Reason {
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobRow {
     pub head: JobHead,
-    pub ticket: Ticket,
+    pub ticket: FencingToken,
     pub progress: Bytes,
     /// Gone once the job is done.
     pub request: Option<Bytes>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Change {
+pub struct JobChange {
     /// With the same id, upstream and route. `Sending` only if the job is, and it keeps its owner.
     pub head: JobHead,
     /// May be the one that the job has.
-    pub ticket: Ticket,
+    pub ticket: FencingToken,
     pub progress: Bytes,
     /// `None` keeps the request, unless the job is now done.
     pub request: Option<Bytes>,
 }
 
 #[derive(Debug, Default)]
-pub struct Taken {
+pub struct TakenJobs {
     pub jobs: Vec<JobRow>,
     /// When the first of the jobs that are still queued is due.
     pub next_due: Option<Time>,
@@ -275,7 +280,7 @@ pub struct Filter {
     pub route: Option<String>,
     pub class: Option<Class>,
     pub rule: Option<String>,
-    pub reason: Option<Reason>,
+    pub reason: Option<DeathReason>,
 }
 
 /// A place in the list of dead letters, which stays valid while letters come and go.

@@ -56,9 +56,9 @@ fn at(seconds: u64) -> Time {
     Time(4_000_000_000_000).plus(Duration::from_secs(seconds))
 }
 
-fn claim(name: u8, scope: u8) -> Claim {
+fn claim(name: u8, scope: u8) -> KeyClaim {
     let key = KeyId { name: [name; 16], scope: [scope; 16] };
-    Claim { key, fingerprint: [7; 16], ticket: Ticket::random(), expires: at(TTL) }
+    KeyClaim { key, fingerprint: [7; 16], ticket: FencingToken::random(), expires: at(TTL) }
 }
 
 fn held(state: KeyState) -> Result<Option<Held>, Error> {
@@ -81,14 +81,14 @@ fn queued(upstream: &str, due: u64) -> JobRow {
         death: None,
     };
     let (progress, request) = (Bytes::from_static(b"\0\xFFprogress"), Some("request".into()));
-    JobRow { head, ticket: Ticket::random(), progress, request }
+    JobRow { head, ticket: FencingToken::random(), progress, request }
 }
 
-fn ended(job: &JobRow, state: JobState) -> Change {
-    let death = Death { reason: Reason::Refused, class: Class::Permanent, rule: None };
+fn ended(job: &JobRow, state: JobState) -> JobChange {
+    let death = Death { reason: DeathReason::Refused, class: Class::Permanent, rule: None };
     let death = (state == JobState::Dead).then_some(death);
     let head = JobHead { state, keep_until: Some(at(TTL)), death, ..job.head.clone() };
-    Change { head, ticket: Ticket::random(), progress: "ended".into(), request: None }
+    JobChange { head, ticket: FencingToken::random(), progress: "ended".into(), request: None }
 }
 
 async fn add(store: &dyn Backend, job: &JobRow) {
@@ -96,7 +96,7 @@ async fn add(store: &dyn Backend, job: &JobRow) {
 }
 
 async fn take(store: &dyn Backend, upstream: &str, now: u64) -> Vec<JobRow> {
-    store.take(upstream, 100, Ticket::random(), at(now)).await.unwrap().jobs
+    store.take(upstream, 100, FencingToken::random(), at(now)).await.unwrap().jobs
 }
 
 fn ids(jobs: &[JobRow]) -> Vec<JobId> {
@@ -112,7 +112,7 @@ async fn succeed(site: &impl Site, dead: Box<dyn Backend>) -> Box<dyn Backend> {
 
 pub async fn a_key_is_pending_then_kept_then_free(site: &impl Site) {
     let store = site.open(ROOMY, at(0)).await;
-    let first = Claim { expires: at(1), ..claim(1, 1) };
+    let first = KeyClaim { expires: at(1), ..claim(1, 1) };
     assert_eq!(store.claim(first, at(0)).await, Ok(None));
     assert_eq!(store.claim(first, at(0)).await, Ok(None), "a claim is repeatable");
     assert_eq!(store.claim(claim(1, 2), at(0)).await, Ok(None), "scopes are apart");
@@ -204,7 +204,7 @@ pub async fn due_jobs_are_taken_once_in_order(site: &impl Site) {
     for job in &jobs {
         add(&*store, job).await;
     }
-    let ticket = Ticket::random();
+    let ticket = FencingToken::random();
     for _ in 0..2 {
         let taken = store.take("a", 2, ticket, at(2)).await.unwrap();
         assert_eq!(ids(&taken.jobs), [jobs[1].head.id, jobs[2].head.id]);
@@ -217,7 +217,7 @@ pub async fn due_jobs_are_taken_once_in_order(site: &impl Site) {
 
     let depths: Vec<_> = store.backlog().await.unwrap().into_iter().map(|it| it.depth).collect();
     assert_eq!(depths, [4, 1]);
-    assert_eq!(store.take("b", 9, Ticket::random(), at(2)).await.unwrap().next_due, None);
+    assert_eq!(store.take("b", 9, FencingToken::random(), at(2)).await.unwrap().next_due, None);
 }
 
 pub async fn large_jobs_are_taken_a_few_at_a_time(site: &impl Site) {
@@ -238,7 +238,7 @@ pub async fn an_update_needs_the_current_ticket(site: &impl Site) {
     assert_eq!(store.update(job.ticket, done.clone(), Room::Answer).await, Ok(false));
 
     let head = JobHead { at: at(1), ..job.head.clone() };
-    let again = Change { head, request: Some("new".into()), ..ended(&job, JobState::Dead) };
+    let again = JobChange { head, request: Some("new".into()), ..ended(&job, JobState::Dead) };
     for _ in 0..2 {
         assert_eq!(store.update(sending.ticket, again.clone(), Room::Answer).await, Ok(true));
     }
@@ -259,7 +259,7 @@ pub async fn a_dead_owners_jobs_are_taken_over(site: &impl Site) {
     add(&*store, &sent).await;
     add(&*store, &waiting).await;
     let JobRow { head, ticket, .. } = take(&*store, "a", 0).await.remove(0);
-    let marked = Change { head, ticket, progress: "marked".into(), request: None };
+    let marked = JobChange { head, ticket, progress: "marked".into(), request: None };
     assert_eq!(store.update(ticket, marked.clone(), Room::Answer).await, Ok(true));
     assert_eq!(take(&*store, "a", 0).await, []);
 
@@ -285,7 +285,8 @@ pub async fn dead_letters_are_filtered_paged_and_deleted(site: &impl Site) {
         job.head.route = ["x", "y", "z"][n % 3].into();
         if n % 5 == 0 {
             let rule = Some("down".into());
-            job.head.death = Some(Death { reason: Reason::Expired, class: Class::Transient, rule });
+            job.head.death =
+                Some(Death { reason: DeathReason::Expired, class: Class::Transient, rule });
         }
         add(&*store, &job).await;
         letters.push(job.head);
@@ -305,7 +306,7 @@ pub async fn dead_letters_are_filtered_paged_and_deleted(site: &impl Site) {
         }),
         (Filter { class: Some(Class::Transient), ..any() }, rare),
         (Filter { rule: Some("down".into()), ..any() }, rare),
-        (Filter { reason: Some(Reason::Expired), ..any() }, rare),
+        (Filter { reason: Some(DeathReason::Expired), ..any() }, rare),
     ];
     for (filter, wanted) in cases {
         let wanted: Vec<_> = letters.iter().filter(|head| wanted(head)).cloned().collect();

@@ -1,20 +1,20 @@
 //! Queued calls and dead letters.
 
 use super::{
-    Backlog, Claimed, Cursor, Error, Filter, JobHead, JobId, JobState, Kept, Key, Progress,
-    Request, Store, Ticket, Time,
-    backend::{Change, JobRow, Room},
-    patiently,
+    Backlog, Claimed, Cursor, Error, FencingToken, Filter, JobHead, JobId, JobProgress, JobState,
+    Kept, Key, Store, StoredRequest, Time,
+    backend::{JobChange, JobRow, Room},
     record::Record,
+    with_timeout,
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
     pub head: JobHead,
     /// The version that was read. An update fails if the job has changed since.
-    pub ticket: Ticket,
-    pub progress: Progress,
-    pub request: Option<Request>,
+    pub ticket: FencingToken,
+    pub progress: JobProgress,
+    pub request: Option<StoredRequest>,
 }
 
 impl Store {
@@ -27,7 +27,7 @@ impl Store {
         let row = JobRow { head, ticket, progress, request };
         if dead {
             // Being refused spare room says nothing of the store's health.
-            return patiently(self.backend.insert(row, None, Room::Spare, now))
+            return with_timeout(self.backend.insert(row, None, Room::Spare, now))
                 .await
                 .map(|_| Claimed::Ours);
         }
@@ -36,7 +36,7 @@ impl Store {
             kept.map(|kept| (key.claim(ticket, now), kept))
         };
         let claim = key.map(receipt).transpose()?;
-        self.judge(key, patiently(self.backend.insert(row, claim, Room::NewWork, now)).await)
+        self.judge(key, with_timeout(self.backend.insert(row, claim, Room::NewWork, now)).await)
     }
 
     /// The due jobs, and when the next is due. A job that cannot be decrypted comes as its head.
@@ -44,10 +44,10 @@ impl Store {
         &self,
         upstream: &str,
         limit: usize,
-        ticket: Ticket,
+        ticket: FencingToken,
         now: Time,
     ) -> Result<(Vec<Result<Job, Box<JobHead>>>, Option<Time>), Error> {
-        let taken = patiently(self.backend.take(upstream, limit, ticket, now)).await?;
+        let taken = with_timeout(self.backend.take(upstream, limit, ticket, now)).await?;
         let open = |row: JobRow| {
             let head = row.head.clone();
             self.open_job(row).map_err(|_| Box::new(head))
@@ -57,19 +57,23 @@ impl Store {
 
     /// Writes the job's head and progress, and its request if it carries one, as version `to`.
     /// False if someone else has changed the job.
-    pub async fn update(&self, job: &Job, to: Ticket) -> Result<bool, Error> {
+    pub async fn update(&self, job: &Job, to: FencingToken) -> Result<bool, Error> {
         let id = &job.head.id.0;
         let request = job.request.clone().map(|it| it.seal(&self.secret, id)).transpose()?;
-        let write = async |progress: Progress, room| {
+        let write = async |progress: JobProgress, room| {
             let progress = progress.seal(&self.secret, id)?;
-            let change =
-                Change { head: job.head.clone(), ticket: to, progress, request: request.clone() };
-            patiently(self.backend.update(job.ticket, change, room)).await
+            let change = JobChange {
+                head: job.head.clone(),
+                ticket: to,
+                progress,
+                request: request.clone(),
+            };
+            with_timeout(self.backend.update(job.ticket, change, room)).await
         };
         match write(job.progress.clone(), Room::Answer).await {
             Err(Error::Full) => {
                 let mut bare = job.progress.clone();
-                bare.answer.iter_mut().for_each(super::Answer::drop_body);
+                bare.answer.iter_mut().for_each(super::StoredResponse::drop_body);
                 write(bare, Room::Outcome).await
             }
             written => written,
@@ -77,19 +81,24 @@ impl Store {
     }
 
     /// Makes a dead letter of a job that [`Store::take`] could not read.
-    pub async fn bury(&self, head: JobHead, from: Ticket, to: Ticket) -> Result<bool, Error> {
-        let row = patiently(self.backend.job(head.id, false)).await?;
+    pub async fn bury(
+        &self,
+        head: JobHead,
+        from: FencingToken,
+        to: FencingToken,
+    ) -> Result<bool, Error> {
+        let row = with_timeout(self.backend.job(head.id, false)).await?;
         let progress = row.map(|row| row.progress).unwrap_or_default();
-        let change = Change { head, ticket: to, progress, request: None };
-        patiently(self.backend.update(from, change, Room::Outcome)).await
+        let change = JobChange { head, ticket: to, progress, request: None };
+        with_timeout(self.backend.update(from, change, Room::Outcome)).await
     }
 
     pub async fn head(&self, id: JobId) -> Result<Option<JobHead>, Error> {
-        Ok(patiently(self.backend.job(id, false)).await?.map(|row| row.head))
+        Ok(with_timeout(self.backend.job(id, false)).await?.map(|row| row.head))
     }
 
     pub async fn job(&self, id: JobId, with_request: bool) -> Result<Option<Job>, Error> {
-        let row = patiently(self.backend.job(id, with_request)).await?;
+        let row = with_timeout(self.backend.job(id, with_request)).await?;
         row.map(|row| self.open_job(row)).transpose()
     }
 
@@ -100,25 +109,26 @@ impl Store {
         after: Option<Cursor>,
         limit: usize,
     ) -> Result<Vec<JobHead>, Error> {
-        patiently(self.backend.dead_letters(filter, after, limit)).await
+        with_timeout(self.backend.dead_letters(filter, after, limit)).await
     }
 
     pub async fn count_dead_letters(&self, filter: Filter) -> Result<u64, Error> {
-        patiently(self.backend.count_dead_letters(filter)).await
+        with_timeout(self.backend.count_dead_letters(filter)).await
     }
 
     pub async fn delete_dead_letters(&self, ids: Vec<JobId>) -> Result<u64, Error> {
-        patiently(self.backend.delete_dead_letters(ids)).await
+        with_timeout(self.backend.delete_dead_letters(ids)).await
     }
 
     pub async fn backlog(&self) -> Result<Vec<Backlog>, Error> {
-        patiently(self.backend.backlog()).await
+        with_timeout(self.backend.backlog()).await
     }
 
     fn open_job(&self, row: JobRow) -> Result<Job, Error> {
         let JobRow { head, ticket, progress, request } = row;
-        let progress = Progress::open(&self.secret, &head.id.0, progress)?;
-        let request = request.map(|it| Request::open(&self.secret, &head.id.0, it)).transpose()?;
+        let progress = JobProgress::open(&self.secret, &head.id.0, progress)?;
+        let request =
+            request.map(|it| StoredRequest::open(&self.secret, &head.id.0, it)).transpose()?;
         Ok(Job { head, ticket, progress, request })
     }
 }

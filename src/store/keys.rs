@@ -5,10 +5,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Error, Hash, Kept, KeyId, Store, Ticket, Time,
-    backend::{Claim, Held, KeyState, Room, Settlement},
-    patiently,
+    Error, FencingToken, Hash, Kept, KeyId, Store, Time,
+    backend::{Held, KeyClaim, KeyState, Room, Settlement},
     record::Record,
+    with_timeout,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,15 +32,20 @@ pub enum Claimed {
 }
 
 #[derive(Clone, Debug)]
-pub enum Outcome {
+pub enum KeyOutcome {
     DidNotHappen,
     Unknown,
-    Happened(super::Answer),
+    Happened(super::StoredResponse),
 }
 
 impl Key {
-    pub(super) fn claim(&self, ticket: Ticket, now: Time) -> Claim {
-        Claim { key: self.id, fingerprint: self.fingerprint, ticket, expires: now.plus(self.ttl) }
+    pub(super) fn claim(&self, ticket: FencingToken, now: Time) -> KeyClaim {
+        KeyClaim {
+            key: self.id,
+            fingerprint: self.fingerprint,
+            ticket,
+            expires: now.plus(self.ttl),
+        }
     }
 }
 
@@ -51,28 +56,34 @@ impl Store {
     }
 
     /// After [`Error::Unsure`] the key may be ours, and must be settled like any other.
-    pub async fn claim(&self, key: &Key, ticket: Ticket, now: Time) -> Result<Claimed, Error> {
-        let held = patiently(self.backend.claim(key.claim(ticket, now), now)).await;
+    pub async fn claim(
+        &self,
+        key: &Key,
+        ticket: FencingToken,
+        now: Time,
+    ) -> Result<Claimed, Error> {
+        let held = with_timeout(self.backend.claim(key.claim(ticket, now), now)).await;
         self.judge(Some(key), held)
     }
 
     pub async fn settle(
         &self,
         key: &Key,
-        ticket: Ticket,
-        outcome: &Outcome,
+        ticket: FencingToken,
+        outcome: &KeyOutcome,
         now: Time,
     ) -> Result<(), Error> {
         let expires = now.plus(key.ttl);
-        let settle = |how| patiently(self.backend.settle(key.id, ticket, how));
+        let settle = |how| with_timeout(self.backend.settle(key.id, ticket, how));
         let keep = |answer, room| {
             let result = Kept::Answer(answer).seal(&self.secret, &key.id.to_bytes())?;
             Ok::<_, Error>(Settlement::Keep { result, expires, room })
         };
         match outcome {
-            Outcome::DidNotHappen => settle(Settlement::Free).await,
-            Outcome::Unknown => settle(Settlement::Unknown { expires }).await,
-            Outcome::Happened(answer) => match settle(keep(answer.clone(), Room::Answer)?).await {
+            KeyOutcome::DidNotHappen => settle(Settlement::Free).await,
+            KeyOutcome::Unknown => settle(Settlement::Unknown { expires }).await,
+            KeyOutcome::Happened(answer) => match settle(keep(answer.clone(), Room::Answer)?).await
+            {
                 Err(Error::Full) => {
                     let mut bare = answer.clone();
                     bare.drop_body();
@@ -86,12 +97,12 @@ impl Store {
     /// Frees an `Idempotency-Key` whose outcome is unknown, whichever credential used it, so that
     /// the next repeat is sent. Keys with a result or a call under way stay. Returns how many.
     pub async fn forget(&self, upstream: &str, key: &str) -> Result<u64, Error> {
-        patiently(self.backend.forget(self.key_name(upstream, key.as_bytes()), None)).await
+        with_timeout(self.backend.forget(self.key_name(upstream, key.as_bytes()), None)).await
     }
 
     /// As [`Store::forget`], for one caller's key.
     pub async fn forget_key(&self, id: KeyId) -> Result<u64, Error> {
-        patiently(self.backend.forget(id.name, Some(id.scope))).await
+        with_timeout(self.backend.forget(id.name, Some(id.scope))).await
     }
 
     /// Reads the backend's answer to an offer of new work.

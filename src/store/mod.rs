@@ -7,9 +7,9 @@ pub mod backend;
 #[cfg(test)]
 pub(crate) mod behaviour;
 mod error;
-mod handle;
 mod jobs;
 mod keys;
+mod lazy;
 mod record;
 pub mod redis;
 mod seal;
@@ -24,14 +24,14 @@ use std::{
 };
 
 pub use backend::{
-    Backend, Backlog, Cursor, Death, Filter, Hash, JobHead, JobId, JobState, KeyId, Reason, Ticket,
-    Upkeep,
+    Backend, Backlog, Cursor, Death, DeathReason, FencingToken, Filter, Hash, JobHead, JobId,
+    JobState, KeyId, Upkeep,
 };
 pub use error::{Error, OpenError};
-pub use handle::Handle;
 pub use jobs::Job;
-pub use keys::{Claimed, Key, Outcome};
-pub use record::{Answer, Kept, Progress, Request, Round};
+pub use keys::{Claimed, Key, KeyOutcome};
+pub use lazy::LazyStore;
+pub use record::{JobProgress, Kept, Round, StoredRequest, StoredResponse};
 pub use seal::{KEY_VARIABLE, MasterKey, Stamp};
 pub use time::Time;
 
@@ -61,7 +61,7 @@ impl Store {
 
     /// See [`Backend::maintain`].
     pub async fn maintain(&self, now: Time) -> Result<Upkeep, Error> {
-        let upkeep = patiently(self.backend.maintain(now)).await;
+        let upkeep = with_timeout(self.backend.maintain(now)).await;
         self.note_health(match &upkeep {
             Ok(upkeep) if upkeep.has_room => None,
             Ok(_) => Some(&Error::Full),
@@ -82,7 +82,7 @@ impl Store {
 }
 
 /// Repeats an operation until it succeeds: the outcome of accepted work is never given up.
-pub async fn insist<T, F: Future<Output = Result<T, Error>>>(
+pub async fn retry_until_ok<T, F: Future<Output = Result<T, Error>>>(
     mut operation: impl FnMut() -> F,
 ) -> T {
     let mut pause = Duration::from_millis(50);
@@ -96,7 +96,7 @@ pub async fn insist<T, F: Future<Output = Result<T, Error>>>(
     }
 }
 
-async fn patiently<T>(operation: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+async fn with_timeout<T>(operation: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let late = |_| Error::Unsure(format!("no answer within {PATIENCE:?}"));
     tokio::time::timeout(PATIENCE, operation).await.map_err(late)?
 }

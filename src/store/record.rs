@@ -8,12 +8,12 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, de::DeserializeOwned};
 
-use super::{Error, Hash, JobId, Key, MasterKey, Ticket, Time};
+use super::{Error, FencingToken, Hash, JobId, Key, MasterKey, Time};
 use crate::policy::Class;
 
 /// A call as its caller made it. Headers from the policy are laid on top at each send.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Request {
+pub struct StoredRequest {
     pub method: String,
     /// One of the upstream's `hosts`, if the caller named one.
     pub host: Option<String>,
@@ -26,7 +26,7 @@ pub struct Request {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Answer {
+pub struct StoredResponse {
     #[serde(with = "status")]
     pub status: StatusCode,
     #[serde(with = "headers")]
@@ -41,13 +41,13 @@ pub struct Answer {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kept {
-    Answer(Answer),
+    Answer(StoredResponse),
     Queued(JobId),
 }
 
 /// The part of a job that changes with each round of delivery.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Progress {
+pub struct JobProgress {
     /// A keyed hash of the credential that may read the job's state.
     pub caller: Hash,
     pub correlation_id: String,
@@ -63,10 +63,10 @@ pub struct Progress {
     pub key: Option<Key>,
     /// The enqueue's claim on that key, which a dead letter gives up. Its caller may then repeat
     /// the call, so a replay must claim the key anew.
-    pub holds_key: Option<Ticket>,
+    pub holds_key: Option<FencingToken>,
     pub history: Vec<Round>,
     /// The latest.
-    pub answer: Option<Answer>,
+    pub answer: Option<StoredResponse>,
 }
 
 /// One pass through the attempt loop, with its quick retries.
@@ -83,14 +83,14 @@ pub struct Round {
     pub unknown: bool,
 }
 
-impl Request {
+impl StoredRequest {
     /// No path followed the upstream's prefix.
     pub fn is_bare(&self) -> bool {
         !self.target.starts_with('/')
     }
 }
 
-impl Answer {
+impl StoredResponse {
     pub fn drop_body(&mut self) {
         self.whole = false;
         self.body = Bytes::new();
@@ -126,7 +126,7 @@ pub(super) trait Record: Serialize + DeserializeOwned + Clone {
     }
 }
 
-impl Record for Request {
+impl Record for StoredRequest {
     const KIND: u8 = b'r';
 
     fn body(&mut self) -> Option<&mut Bytes> {
@@ -145,7 +145,7 @@ impl Record for Kept {
     }
 }
 
-impl Record for Progress {
+impl Record for JobProgress {
     const KIND: u8 = b'p';
 
     fn body(&mut self) -> Option<&mut Bytes> {

@@ -46,14 +46,14 @@ fn headers() -> HeaderMap {
     headers
 }
 
-fn answer() -> Answer {
+fn answer() -> StoredResponse {
     let body = format!("{MARKER}\n\0").into();
-    Answer { status: StatusCode::CREATED, headers: headers(), whole: true, body }
+    StoredResponse { status: StatusCode::CREATED, headers: headers(), whole: true, body }
 }
 
 fn job(store: &Store, number: u8, state: JobState) -> Job {
     let rule = Some("bad_number".to_owned());
-    let death = Death { reason: Reason::Refused, class: Class::Permanent, rule: rule.clone() };
+    let death = Death { reason: DeathReason::Refused, class: Class::Permanent, rule: rule.clone() };
     let (class, status) = (death.class, Some(400));
     let round = Round { at: NOW, attempts: 1, class, rule, status, error: None, unknown: false };
     let dead = state == JobState::Dead;
@@ -68,8 +68,8 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
             keep_until: dead.then_some(Time(NOW.0 + 1000)),
             death: dead.then_some(death),
         },
-        ticket: Ticket(number.into()),
-        progress: Progress {
+        ticket: FencingToken(number.into()),
+        progress: JobProgress {
             address: None,
             caller: [2; 16],
             correlation_id: MARKER.into(),
@@ -82,7 +82,7 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
             history: vec![round],
             answer: Some(answer()),
         },
-        request: Some(Request {
+        request: Some(StoredRequest {
             method: "POST".into(),
             host: None,
             target: format!("/{MARKER}?to={MARKER}"),
@@ -94,8 +94,9 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
 
 /// One of each kind of record. The fixture of format 1 was written by this.
 async fn fill(store: &Store) {
-    for (text, outcome) in [(MARKER, Outcome::Happened(answer())), ("lost", Outcome::Unknown)] {
-        let (key, ticket) = (key(store, text), Ticket::random());
+    for (text, outcome) in [(MARKER, KeyOutcome::Happened(answer())), ("lost", KeyOutcome::Unknown)]
+    {
+        let (key, ticket) = (key(store, text), FencingToken::random());
         store.claim(&key, ticket, NOW).await.unwrap();
         store.settle(&key, ticket, &outcome, NOW).await.unwrap();
     }
@@ -104,7 +105,8 @@ async fn fill(store: &Store) {
 }
 
 async fn assert_filled(store: &Store) {
-    let claim = async |text| store.claim(&key(store, text), Ticket::random(), NOW).await.unwrap();
+    let claim =
+        async |text| store.claim(&key(store, text), FencingToken::random(), NOW).await.unwrap();
     assert_eq!(claim(MARKER).await, Claimed::Kept(Kept::Answer(answer())));
     assert_eq!(claim("lost").await, Claimed::Unknown);
     assert_eq!(claim("queued").await, Claimed::Kept(Kept::Queued(JobId([1; 16]))));
@@ -179,12 +181,12 @@ fn a_record_opens_only_unchanged_in_its_place_under_its_key() {
 async fn an_answer_with_no_room_is_kept_without_its_body() {
     let folder = tempfile::tempdir().unwrap();
     let store = open(folder.path(), None).unwrap();
-    let (key, ticket) = (key(&store, "large"), Ticket::random());
-    let mut large = Answer { body: vec![0; 1 << 20].into(), ..answer() };
+    let (key, ticket) = (key(&store, "large"), FencingToken::random());
+    let mut large = StoredResponse { body: vec![0; 1 << 20].into(), ..answer() };
     store.claim(&key, ticket, NOW).await.unwrap();
-    store.settle(&key, ticket, &Outcome::Happened(large.clone()), NOW).await.unwrap();
+    store.settle(&key, ticket, &KeyOutcome::Happened(large.clone()), NOW).await.unwrap();
 
     large.drop_body();
-    let repeat = store.claim(&key, Ticket::random(), NOW).await;
+    let repeat = store.claim(&key, FencingToken::random(), NOW).await;
     assert_eq!(repeat, Ok(Claimed::Kept(Kept::Answer(large))));
 }

@@ -12,7 +12,7 @@ use crate::upstream::Client;
 
 const WAITS: [Duration; 3] =
     [Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(15)];
-const LONGEST_WAIT: Duration = Duration::from_secs(300);
+const MAX_WAIT: Duration = Duration::from_secs(300);
 
 /// Tries again after no answer, or one with a status in `may_pass`. Once `stopping`, only once.
 pub async fn post(
@@ -27,7 +27,7 @@ pub async fn post(
             Ok(answer) => return Ok(answer),
             Err(_) => None,
         };
-        let wait = hint.unwrap_or(wait.mul_f64(0.75 + fastrand::f64() / 2.0)).min(LONGEST_WAIT);
+        let wait = hint.unwrap_or(wait.mul_f64(0.75 + fastrand::f64() / 2.0)).min(MAX_WAIT);
         if stopping.run_until_cancelled(sleep(wait)).await.is_none() {
             break;
         }

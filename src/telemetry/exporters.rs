@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::{sentry, trace};
 use crate::policy::Secret;
 
-const LONGEST_FLUSH: Duration = Duration::from_secs(2);
+const MAX_FLUSH: Duration = Duration::from_secs(2);
 
 /// Dropping it waits a moment for what is queued to be sent.
 pub struct Exporters {
@@ -46,7 +46,7 @@ impl Exporters {
 impl Drop for Exporters {
     fn drop(&mut self) {
         self.stopping.cancel();
-        let _ = self.thread_ended.recv_timeout(LONGEST_FLUSH);
+        let _ = self.thread_ended.recv_timeout(MAX_FLUSH);
     }
 }
 

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 
 const PERIOD: Duration = Duration::from_secs(5);
-const MOST_IN_PERIOD: u64 = 50;
+const MAX_IN_PERIOD: u64 = 50;
 
 /// `T` describes a kind in its summary.
 pub struct Flood<T> {
@@ -30,7 +30,7 @@ impl<T> Flood<T> {
         let fresh = || Kind { ends: now + PERIOD, seen: 0, description: None };
         let kind = self.kinds.entry(kind).or_insert_with(fresh);
         kind.seen += 1;
-        if kind.seen > MOST_IN_PERIOD {
+        if kind.seen > MAX_IN_PERIOD {
             kind.description.get_or_insert_with(describe);
         }
         kind.description.is_none()
@@ -39,9 +39,7 @@ impl<T> Flood<T> {
     /// Ends the periods that are over by `now`, or with `None` all, and gives what each held back.
     pub fn summarise(&mut self, now: Option<Instant>) -> Vec<(T, u64)> {
         let ended = self.kinds.extract_if(|_, kind| now.is_none_or(|now| now >= kind.ends));
-        ended
-            .filter_map(|(_, kind)| Some((kind.description?, kind.seen - MOST_IN_PERIOD)))
-            .collect()
+        ended.filter_map(|(_, kind)| Some((kind.description?, kind.seen - MAX_IN_PERIOD))).collect()
     }
 
     pub fn next_end(&self) -> Option<Instant> {

@@ -26,8 +26,8 @@ use tracing::{
 
 use super::{flood::Flood, sentry};
 
-const MOST_QUEUED: usize = 4096;
-const LONGEST_FLUSH: Duration = Duration::from_secs(1);
+const MAX_QUEUED: usize = 4096;
+const MAX_FLUSH: Duration = Duration::from_secs(1);
 /// Events of one place in the code that agree in these fields are of one kind.
 const KIND_FIELDS: [&str; 6] = ["message", "upstream", "route", "class", "rule", "code"];
 
@@ -52,7 +52,7 @@ enum Message {
 impl Log {
     /// Becomes the destination of seawall's `tracing` events.
     pub fn install(level: Level) -> anyhow::Result<Arc<Self>> {
-        let (queue, queued) = mpsc::sync_channel(MOST_QUEUED);
+        let (queue, queued) = mpsc::sync_channel(MAX_QUEUED);
         let log = Arc::new(Self {
             level: level.into(),
             flood: Mutex::default(),
@@ -74,7 +74,7 @@ impl Log {
     pub fn flush(&self) {
         let (done, flushed) = mpsc::sync_channel(1);
         if self.queue.try_send(Message::Flush(done)).is_ok() {
-            let _ = flushed.recv_timeout(LONGEST_FLUSH);
+            let _ = flushed.recv_timeout(MAX_FLUSH);
         }
     }
 

@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use crate::policy::Class;
 
-pub const MOST_KEPT: usize = 10_000;
+pub const MAX_KEPT: usize = 10_000;
 /// Spreads the search for the longest lane over this many calls.
 const DROPPED_AT_ONCE: usize = 16;
 
@@ -76,7 +76,7 @@ impl Recent {
         let lane = Lane { upstream, class, was_sent: failure.attempts > 0 };
         let failure = Arc::new(failure);
         let Lanes { lanes, kept } = &mut *self.0.lock();
-        if *kept >= MOST_KEPT
+        if *kept >= MAX_KEPT
             && let Some(longest) = lanes.values_mut().max_by_key(|lane| lane.len())
         {
             *kept -= longest.drain(..DROPPED_AT_ONCE.min(longest.len().div_ceil(2))).count();
@@ -107,11 +107,11 @@ mod tests {
         };
         add("quiet", 0, "elsewhere".into());
         add("noisy", 3, "sent".into());
-        (0..3 * MOST_KEPT).for_each(|number| add("noisy", 0, number.to_string()));
+        (0..3 * MAX_KEPT).for_each(|number| add("noisy", 0, number.to_string()));
 
         let kept = recent.newest_first();
         let has = |id: &str| kept.iter().any(|failure| failure.correlation_id == id);
-        assert!((MOST_KEPT - DROPPED_AT_ONCE..=MOST_KEPT).contains(&kept.len()));
+        assert!((MAX_KEPT - DROPPED_AT_ONCE..=MAX_KEPT).contains(&kept.len()));
         assert!(has("elsewhere") && has("sent") && has("29999") && !has("0"));
     }
 }

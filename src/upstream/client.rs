@@ -15,10 +15,10 @@ use percent_encoding::percent_decode_str;
 use tokio::time::{Instant, timeout_at};
 use url::{Position, Url};
 
-use super::{Freshness, Network, Pool, Protocols, RequestBody, Unsent};
+use super::{Freshness, Network, Pool, Protocols, RequestBody, SendFailure};
 use crate::policy::{EgressProxy, Secret, Target, Tls};
 
-const LARGEST_ANSWER: usize = 128 << 20;
+const MAX_ANSWER: usize = 128 << 20;
 
 /// Its errors name the host and nothing more of the URL, which for a webhook is the secret.
 pub struct Client {
@@ -110,12 +110,12 @@ impl Client {
             };
             match self.pool.send(connection, request.clone().map(RequestBody::Whole)).await {
                 Ok(response) => break response.into_parts(),
-                Err(Unsent::Closed) if reused => {}
-                Err(Unsent::Closed) => bail!("the connection closed as soon as it opened"),
-                Err(Unsent::Failed(error)) => return Err(error.into()),
+                Err(SendFailure::Closed) if reused => {}
+                Err(SendFailure::Closed) => bail!("the connection closed as soon as it opened"),
+                Err(SendFailure::Failed(error)) => return Err(error.into()),
             }
         };
-        let body = Limited::new(body, LARGEST_ANSWER).collect().await;
+        let body = Limited::new(body, MAX_ANSWER).collect().await;
         Ok(Response::from_parts(head, body.map_err(anyhow::Error::from_boxed)?.to_bytes()))
     }
 }

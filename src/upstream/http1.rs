@@ -20,14 +20,14 @@ use tokio::time::Instant;
 
 use super::{
     Io, RequestBody, ResponseBody, SendError,
-    pool::{Pool, Unsent},
+    pool::{Pool, SendFailure},
 };
-use crate::self_wake::SelfWake;
+use crate::net::SelfWake;
 
 /// Bounds what a body that streams through holds in memory, in each direction.
 const BUFFER: usize = 128 << 10;
 /// Below the 60 s after which common load balancers close an idle connection.
-const LONGEST_IDLE: Duration = Duration::from_secs(50);
+const MAX_IDLE: Duration = Duration::from_secs(50);
 
 pub struct Http1 {
     sender: http1::SendRequest<RequestBody>,
@@ -52,7 +52,7 @@ pin_project_lite::pin_project! {
 }
 
 impl<F: Future<Output = Answered>> Future for Sending<F> {
-    type Output = Result<Response<ResponseBody>, Unsent>;
+    type Output = Result<Response<ResponseBody>, SendFailure>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
@@ -63,7 +63,7 @@ impl<F: Future<Output = Answered>> Future for Sending<F> {
         };
         let response = answered?;
         if connection.idle_since == connection.opened {
-            connection.idle_limit = idle_limit(response.headers()).unwrap_or(LONGEST_IDLE);
+            connection.idle_limit = idle_limit(response.headers()).unwrap_or(MAX_IDLE);
         }
         Poll::Ready(Ok(response.map(|incoming| ResponseBody::over_http1(incoming, connection))))
     }
@@ -86,7 +86,7 @@ impl Http1 {
             pool,
             opened: now,
             idle_since: now,
-            idle_limit: LONGEST_IDLE,
+            idle_limit: MAX_IDLE,
         }))
     }
 
@@ -127,7 +127,7 @@ impl Http1 {
     }
 }
 
-impl From<TrySendError<Request<RequestBody>>> for Unsent {
+impl From<TrySendError<Request<RequestBody>>> for SendFailure {
     fn from(error: TrySendError<Request<RequestBody>>) -> Self {
         match error.message() {
             Some(_) => Self::Closed,
@@ -145,5 +145,5 @@ fn poll_io(io: &mut Option<BoxFuture<'static, hyper::Result<()>>>, cx: &mut Cont
 fn idle_limit(headers: &HeaderMap) -> Option<Duration> {
     let mut parameters = headers.get("keep-alive")?.to_str().ok()?.split(',');
     let seconds = parameters.find_map(|p| p.trim().strip_prefix("timeout=")?.parse().ok())?;
-    Some(LONGEST_IDLE.min(Duration::from_secs(seconds) / 2))
+    Some(MAX_IDLE.min(Duration::from_secs(seconds) / 2))
 }

@@ -19,14 +19,14 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{BoxError, Io, RequestBody, ResponseBody, pool::Unsent};
+use super::{BoxError, Io, RequestBody, ResponseBody, pool::SendFailure};
 
 const PING_AFTER: Duration = Duration::from_secs(15);
 const STREAM_WINDOW: u32 = 256 << 10;
 /// So wide that callers who read slowly cannot stall the other streams.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 /// As over HTTP/1.1. hyper's own bound is 16 KiB.
-const LARGEST_HEAD: u32 = 128 << 10;
+const MAX_HEAD: u32 = 128 << 10;
 const SETTINGS_POLL: Duration = Duration::from_millis(2);
 
 type Dispatcher = http2::Connection<TokioIo<Box<dyn Io>>, RequestBody, TokioExecutor>;
@@ -55,7 +55,7 @@ impl Http2 {
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .initial_max_send_streams(0)
-            .max_header_list_size(LARGEST_HEAD)
+            .max_header_list_size(MAX_HEAD)
             .handshake(TokioIo::new(io))
             .await?;
         let dispatcher = Arc::new(Mutex::new(dispatcher));
@@ -103,7 +103,7 @@ impl Stream {
     pub async fn send(
         mut self,
         request: Request<RequestBody>,
-    ) -> Result<Response<ResponseBody>, Unsent> {
+    ) -> Result<Response<ResponseBody>, SendFailure> {
         let response = self.sender.try_send_request(request).await?;
         Ok(response.map(|incoming| ResponseBody::over_http2(incoming, self)))
     }

@@ -19,13 +19,13 @@ use super::{
     http1::Http1,
     http2::{self, Http2},
 };
-use crate::{guard::Forgettable, policy::Target};
+use crate::{policy::Target, util::Forgettable};
 
 /// For each worker and target.
-const MOST_IDLE: usize = 1024;
+const MAX_IDLE: usize = 1024;
 /// Even a busy connection is replaced, so that a name that has moved is followed.
-const LONGEST_LIFE: Duration = Duration::from_secs(300);
-const LONGEST_IDLE_HTTP2: Duration = Duration::from_secs(90);
+const MAX_LIFE: Duration = Duration::from_secs(300);
+const MAX_IDLE_HTTP2: Duration = Duration::from_secs(90);
 /// Servers close idle connections after two seconds or more.
 const RECENT: Duration = Duration::from_secs(1);
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
@@ -72,7 +72,7 @@ enum Kind {
     Http2(http2::Stream),
 }
 
-pub enum Unsent {
+pub enum SendFailure {
     /// The connection had closed, and not a byte was written.
     Closed,
     Failed(SendError),
@@ -122,7 +122,7 @@ impl Pool {
     ) -> Option<Connection> {
         let mut open = self.workers.get()?.open.lock();
         if self.speaks_http2(protocols) {
-            open.shared.retain(|shared| !shared.is_closed() && now < shared.opened + LONGEST_LIFE);
+            open.shared.retain(|shared| !shared.is_closed() && now < shared.opened + MAX_LIFE);
             // HTTP/2 says which requests a closing connection did not process, so any will do,
             // but for a retry: the one that failed it may be dead, and pings take time to tell.
             let will_do =
@@ -157,7 +157,7 @@ impl Pool {
         &self,
         connection: Connection,
         mut request: Request<RequestBody>,
-    ) -> impl Future<Output = Result<Response<ResponseBody>, Unsent>> + use<> {
+    ) -> impl Future<Output = Result<Response<ResponseBody>, SendFailure>> + use<> {
         match connection.0 {
             Kind::Http1(connection) => Either::Left(connection.send(request)),
             Kind::Http2(stream) => {
@@ -215,7 +215,7 @@ impl Pool {
 
     pub(super) fn keep(self: &Arc<Self>, connection: Box<Http1>) {
         let mut open = self.workers.get_or_default().open.lock();
-        if open.idle.len() < MOST_IDLE {
+        if open.idle.len() < MAX_IDLE {
             open.idle.push(connection);
             self.start_sweeping(&mut open);
         }
@@ -244,8 +244,7 @@ impl Open {
     fn sweep(&mut self, now: Instant) -> bool {
         self.idle.retain_mut(|idle| is_worth_keeping(idle, now) && idle.is_usable());
         self.shared.retain(|shared| {
-            !shared.is_closed()
-                && (!shared.is_idle() || now < shared.last_used + LONGEST_IDLE_HTTP2)
+            !shared.is_closed() && (!shared.is_idle() || now < shared.last_used + MAX_IDLE_HTTP2)
         });
         self.sweeping = !self.idle.is_empty() || !self.shared.is_empty();
         self.sweeping
@@ -253,7 +252,7 @@ impl Open {
 }
 
 fn is_worth_keeping(idle: &Http1, now: Instant) -> bool {
-    now < idle.idle_since + idle.idle_limit && now < idle.opened + LONGEST_LIFE
+    now < idle.idle_since + idle.idle_limit && now < idle.opened + MAX_LIFE
 }
 
 /// Its sweeper holds on to a pool that has connections, so one that nobody holds is empty.

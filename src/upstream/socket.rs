@@ -15,15 +15,15 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::tcp;
+use crate::net;
 
 pub struct Socket {
-    stream: tcp::Stream,
+    stream: net::Stream,
 }
 
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
-        Self { stream: tcp::Stream::new(stream) }
+        Self { stream: net::Stream::new(stream) }
     }
 }
 

@@ -2,10 +2,10 @@
 
 use super::model::{Facts, Health, TopError, Tripped};
 use crate::{
-    guard::Position,
+    guard::BreakerState,
     policy::Class,
     proxy::Switch,
-    words::{counted, percent, span},
+    util::words::{counted, percent, span},
 };
 
 /// The thresholds of the shipped alerts, so that the page agrees with the pager.
@@ -18,7 +18,7 @@ pub fn health(facts: &Facts) -> Health {
         facts.errors.first.iter().any(|it| it.class == Class::Critical && it.fresh > 0);
     if facts.switch == Switch::Open {
         Health::Off
-    } else if facts.breaker != Position::Closed
+    } else if facts.breaker != BreakerState::Closed
         || has_critical
         || traffic.failed_share() > FAILING_ABOVE
     {
@@ -137,7 +137,7 @@ fn tripped(worst: &Tripped, others: u64) -> String {
 /// Behind an open breaker, the error that opened it may be older than the last minute.
 fn chief_error(facts: &Facts) -> Option<&TopError> {
     let counts = |error: &&TopError| {
-        error.class.is_failure() && (error.fresh > 0 || facts.breaker != Position::Closed)
+        error.class.is_failure() && (error.fresh > 0 || facts.breaker != BreakerState::Closed)
     };
     let errors = facts.errors.first.iter().filter(counts).rev();
     errors.max_by_key(|error| (error.class == Class::Critical && error.fresh > 0, error.fresh))

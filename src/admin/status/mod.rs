@@ -55,7 +55,7 @@ fn gather(server: &Server, history: &mut History) -> Status {
         now,
         history,
         last_seen: last_seen(&failures),
-        remembered: proxy.memory.counts(now),
+        remembered: proxy.negative_cache.counts(now),
         backlogs: backlogs.map(|backlog| (backlog.upstream.clone(), backlog)).collect(),
     };
     let mut upstreams = Vec::from_iter(snapshot.upstreams().map(|it| sources.upstream(it)));
@@ -97,7 +97,7 @@ impl Sources<'_> {
         let backlog = self.backlogs.get(name);
         let facts = Facts {
             switch: state.switch.get(),
-            breaker: state.breaker_position(self.now),
+            breaker: state.breaker_state(self.now),
             tripped: tripped(state, self.now).into(),
             paused_scopes: state.paused_scopes(self.now) as u64,
             throttles: throttles(state, self.now).into(),

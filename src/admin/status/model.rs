@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{guard::Position, policy::Class, proxy::Switch};
+use crate::{guard::BreakerState, policy::Class, proxy::Switch};
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {
@@ -60,7 +60,7 @@ pub enum Health {
 pub struct Facts {
     pub switch: Switch,
     /// The switch if it is set, and else the worst of the breakers.
-    pub breaker: Position,
+    pub breaker: BreakerState,
     pub tripped: Shortlist<Tripped>,
     pub paused_scopes: u64,
     pub throttles: Shortlist<Throttle>,
@@ -88,7 +88,7 @@ pub struct Shortlist<T> {
 pub struct Tripped {
     /// Its route, host and `per` values, if it has any. This is callers' text.
     pub label: String,
-    pub state: Position,
+    pub state: BreakerState,
     pub reason: String,
     pub probe_in_ms: u64,
 }

@@ -49,7 +49,7 @@ fn noon() -> SystemTime {
 
 fn judge(route: &Route, status: u16, pairs: &[(&str, &str)], body: impl AsRef<[u8]>) -> Verdict {
     let status = StatusCode::from_u16(status).unwrap();
-    classify(route, &Answer { status, headers: &headers(pairs), body: body.as_ref() }, noon)
+    classify(route, &ResponseView { status, headers: &headers(pairs), body: body.as_ref() }, noon)
 }
 
 fn compress(encoding: &str, text: &[u8]) -> Vec<u8> {

@@ -6,7 +6,10 @@ use std::collections::{BTreeSet, HashMap};
 use serde_json::Value;
 
 use super::*;
-use crate::policy::{Canned, ExampleRequest, preset};
+use crate::{
+    policy::{Canned, ExampleRequest, preset},
+    util::Digest,
+};
 
 fn presets() -> HashMap<&'static str, Arc<Upstream>> {
     preset::names().map(|name| (name, upstream(&format!("provider: {name}")))).collect()
@@ -119,7 +122,7 @@ fn memory_key(upstream: &Upstream, name: &str, body: &str) -> Digest {
     let example = upstream.examples.iter().find(|example| *example.name == *name).unwrap();
     let ExampleRequest { method, path, headers, .. } = &example.request;
     let found = explain(upstream, &example.request, &example.response);
-    RequestView::new(&found.route, method, path, &headers.into(), Some(body.as_bytes()))
+    RequestView::new(&found.route, method, path, headers, Some(body.as_bytes()))
         .digest(&found.rule.unwrap().remember.as_ref().unwrap().by)
 }
 

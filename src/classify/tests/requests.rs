@@ -1,5 +1,8 @@
 use super::*;
-use crate::policy::{Effect, Selector};
+use crate::{
+    policy::{Effect, Selector},
+    util::Digest,
+};
 
 const CHAT: &str = "/v1/chat/completions";
 
@@ -11,36 +14,7 @@ fn with_view<T>(
     read: impl FnOnce(&RequestView) -> T,
 ) -> T {
     let (target, headers) = (target.parse().unwrap(), headers(pairs));
-    read(&RequestView::new(
-        route,
-        &Method::POST,
-        &target,
-        &(&headers).into(),
-        Some(body.as_bytes()),
-    ))
-}
-
-proptest::proptest! {
-    #![proptest_config(seeded())]
-
-    #[test]
-    fn packed_headers_are_the_headers_that_were_packed(
-        fields in proptest::collection::vec(("[ab]{1,3}|host", "[\t -~é]{0,80}", proptest::bool::ANY), 0..20),
-    ) {
-        let mut map = HeaderMap::new();
-        for (name, value, is_sensitive) in fields {
-            let mut value = http::HeaderValue::from_bytes(value.as_bytes()).unwrap();
-            value.set_sensitive(is_sensitive);
-            map.append(name.parse::<http::HeaderName>().unwrap(), value);
-        }
-        let packed = PackedHeaders::from(&map);
-        let unpacked = packed.unpack();
-        assert!(unpacked.iter().eq(&map));
-        assert!(unpacked.values().zip(map.values()).all(|(a, b)| a.is_sensitive() == b.is_sensitive()));
-        for name in map.keys().chain([&http::header::ACCEPT]) {
-            assert!(map.get_all(name).iter().map(|it| it.as_bytes()).eq(packed.get_all(name)));
-        }
-    }
+    read(&RequestView::new(route, &Method::POST, &target, &headers, Some(body.as_bytes())))
 }
 
 fn selector(text: &str) -> Selector {

@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::week::{Calls, Digest, TopError, TopRoute, Weeks};
 use crate::{
     cli::client::plain,
-    words::{counted, grouped, percent},
+    util::words::{counted, grouped, percent},
 };
 
 const TITLE: &str = "seawall: the last 7 days";
 /// Slack refuses a block of over 3,000 characters.
-const LONGEST_LINE: usize = 200;
+const MAX_LINE: usize = 200;
 
 pub fn terminal(digest: &Digest) -> String {
     let section = |(title, lines): (&str, Vec<String>)| {
@@ -27,7 +27,7 @@ pub fn slack(digest: &Digest) -> Value {
     for (title, lines) in sections(digest) {
         let heading = json!({ "type": "mrkdwn", "text": format!("*{title}*") });
         let inert = |line: &String| {
-            let line = String::from_iter(plain(line).chars().take(LONGEST_LINE));
+            let line = String::from_iter(plain(line).chars().take(MAX_LINE));
             line.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
         };
         let body = text(Vec::from_iter(lines.iter().map(inert)).join("\n"));

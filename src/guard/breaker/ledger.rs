@@ -6,10 +6,10 @@
 use std::collections::VecDeque;
 
 /// A call that this many later ones have passed no longer takes part in runs.
-const MOST_MARKS: usize = 16_384;
+const MAX_MARKS: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum BreakerOutcome {
     Success,
     /// The last attempt failed, and the call may try again.
     Failing,
@@ -29,7 +29,7 @@ pub struct Run {
 #[derive(Debug, Default)]
 pub struct Ledger {
     /// `None` is a call whose first attempt is in flight.
-    marks: VecDeque<Option<Outcome>>,
+    marks: VecDeque<Option<BreakerOutcome>>,
     /// The number of the call in `marks[0]`.
     front: u64,
     /// Failed calls in a row just before `front`.
@@ -41,7 +41,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn begin(&mut self) -> u64 {
-        if self.marks.len() == MOST_MARKS {
+        if self.marks.len() == MAX_MARKS {
             self.drop_front();
         }
         self.marks.push_back(None);
@@ -50,24 +50,24 @@ impl Ledger {
     }
 
     /// Marks a call, and gives the run that a failure belongs to.
-    pub fn mark(&mut self, call: u64, outcome: Outcome) -> Run {
-        if outcome != Outcome::Failing {
+    pub fn mark(&mut self, call: u64, outcome: BreakerOutcome) -> Run {
+        if outcome != BreakerOutcome::Failing {
             self.open_calls -= 1;
         }
-        if outcome == Outcome::Success {
+        if outcome == BreakerOutcome::Success {
             self.last_success = self.last_success.max(Some(call));
         }
         let Some(at) = call.checked_sub(self.front).map(|at| at as usize) else {
             return Run::default();
         };
         self.marks[at] = Some(outcome);
-        let is_failure = matches!(outcome, Outcome::Failing | Outcome::Failed);
+        let is_failure = matches!(outcome, BreakerOutcome::Failing | BreakerOutcome::Failed);
         let run = if is_failure && Some(call) > self.last_success {
             self.run_around(at)
         } else {
             Run::default()
         };
-        while !matches!(self.marks.front(), None | Some(None | Some(Outcome::Failing))) {
+        while !matches!(self.marks.front(), None | Some(None | Some(BreakerOutcome::Failing))) {
             self.drop_front();
         }
         run
@@ -79,24 +79,25 @@ impl Ledger {
 
     fn drop_front(&mut self) {
         match self.marks.pop_front().flatten() {
-            Some(Outcome::Failed) => self.failed_before += 1,
-            Some(Outcome::Neutral) => {}
+            Some(BreakerOutcome::Failed) => self.failed_before += 1,
+            Some(BreakerOutcome::Neutral) => {}
             _ => self.failed_before = 0,
         }
         self.front += 1;
     }
 
     fn run_around(&self, at: usize) -> Run {
-        let ends_run = |mark: &Option<Outcome>| matches!(mark, None | Some(Outcome::Success));
+        let ends_run =
+            |mark: &Option<BreakerOutcome>| matches!(mark, None | Some(BreakerOutcome::Success));
         let start = self.marks.range(..at).rposition(ends_run).map_or(0, |end| end + 1);
         let failed = if start == 0 { self.failed_before } else { 0 };
         let mut run = Run { first: self.front + start as u64, failing: 0, failed };
         for mark in self.marks.range(start..) {
             match mark {
-                Some(Outcome::Failing) => run.failing += 1,
-                Some(Outcome::Failed) => run.failed += 1,
-                Some(Outcome::Neutral) => {}
-                Some(Outcome::Success) | None => break,
+                Some(BreakerOutcome::Failing) => run.failing += 1,
+                Some(BreakerOutcome::Failed) => run.failed += 1,
+                Some(BreakerOutcome::Neutral) => {}
+                Some(BreakerOutcome::Success) | None => break,
             }
         }
         run

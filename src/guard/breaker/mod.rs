@@ -14,7 +14,7 @@ mod window;
 
 use std::{fmt, time::Duration};
 
-pub use ledger::Outcome;
+pub use ledger::BreakerOutcome;
 use ledger::{Ledger, Run};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -49,7 +49,7 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(5);
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Position {
+pub enum BreakerState {
     Closed,
     HalfOpen,
     Open,
@@ -66,13 +66,13 @@ pub enum Admit {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
-    Opened(Reason),
+pub enum Transition {
+    Opened(TripReason),
     Closed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
+pub enum TripReason {
     InARow(u32),
     Rate { failed: u64, of: u64 },
     ProbeFailed,
@@ -80,7 +80,7 @@ pub enum Reason {
 
 /// One call's standing with a breaker, kept across its attempts.
 #[derive(Debug, Default)]
-pub struct Ticket {
+pub struct BreakerTicket {
     generation: u64,
     /// Its place in the ledger.
     call: Option<u64>,
@@ -105,7 +105,7 @@ enum State {
 
 #[derive(Debug)]
 struct Open {
-    reason: Reason,
+    reason: TripReason,
     length: Duration,
     until: Instant,
     next_probe: Instant,
@@ -140,7 +140,12 @@ impl Breaker {
         }
     }
 
-    pub fn admit(&mut self, now: Instant, policy: &policy::Breaker, ticket: &mut Ticket) -> Admit {
+    pub fn admit(
+        &mut self,
+        now: Instant,
+        policy: &policy::Breaker,
+        ticket: &mut BreakerTicket,
+    ) -> Admit {
         if self.is_forgotten(now) {
             match self.state {
                 State::Closed => self.ledger.forget_run(),
@@ -149,7 +154,7 @@ impl Breaker {
         }
         self.touch(now, policy);
         if ticket.generation != self.generation {
-            *ticket = Ticket { generation: self.generation, ..Ticket::default() };
+            *ticket = BreakerTicket { generation: self.generation, ..BreakerTicket::default() };
         }
         ticket.probe = None;
         match &mut self.state {
@@ -180,43 +185,44 @@ impl Breaker {
     }
 
     /// Whether an admission still stands, for a call that has waited in line since.
-    pub fn still_admits(&self, ticket: &Ticket) -> bool {
+    pub fn still_admits(&self, ticket: &BreakerTicket) -> bool {
         ticket.generation == self.generation
             && (ticket.probe.is_some() || matches!(self.state, State::Closed))
     }
 
-    /// Every outcome but [`Outcome::Failing`] ends the ticket.
+    /// Every outcome but [`BreakerOutcome::Failing`] ends the ticket.
     pub fn record(
         &mut self,
         now: Instant,
         policy: &policy::Breaker,
-        ticket: &mut Ticket,
-        outcome: Outcome,
-    ) -> Option<Change> {
-        let Ticket { generation, call, failing: was_failing, probe } = std::mem::take(ticket);
+        ticket: &mut BreakerTicket,
+        outcome: BreakerOutcome,
+    ) -> Option<Transition> {
+        let BreakerTicket { generation, call, failing: was_failing, probe } =
+            std::mem::take(ticket);
         if generation != self.generation {
             return None;
         }
         self.touch(now, policy);
         let Some(call) = call else { return self.record_probe(now, policy, probe?, outcome) };
 
-        self.warned_until.take_if(|until| outcome == Outcome::Success || now >= *until);
-        let failing = outcome == Outcome::Failing;
+        self.warned_until.take_if(|until| outcome == BreakerOutcome::Success || now >= *until);
+        let failing = outcome == BreakerOutcome::Failing;
         self.failing = self.failing + u32::from(failing) - u32::from(was_failing);
         if failing {
-            *ticket = Ticket { generation, call: Some(call), failing, probe: None };
+            *ticket = BreakerTicket { generation, call: Some(call), failing, probe: None };
         }
         let run = self.ledger.mark(call, outcome);
         let bucket = self.window.advance(now, policy.window);
-        bucket.succeeded += u64::from(outcome == Outcome::Success);
-        bucket.failed += u64::from(outcome == Outcome::Failed);
+        bucket.succeeded += u64::from(outcome == BreakerOutcome::Success);
+        bucket.failed += u64::from(outcome == BreakerOutcome::Failed);
 
         let reason = match &mut self.state {
             State::InDoubt { run, threshold, .. } => {
-                run.failed += u32::from(outcome == Outcome::Failed);
-                let reason = (run.failed >= *threshold).then_some(Reason::InARow(run.failed));
+                run.failed += u32::from(outcome == BreakerOutcome::Failed);
+                let reason = (run.failed >= *threshold).then_some(TripReason::InARow(run.failed));
                 let recovered =
-                    outcome == Outcome::Success && (probe.is_some() || call >= run.first);
+                    outcome == BreakerOutcome::Success && (probe.is_some() || call >= run.first);
                 if recovered || self.failing == 0 {
                     self.state = State::Closed;
                 }
@@ -224,21 +230,22 @@ impl Breaker {
             }
             _ => self.judge_run(now, policy, call, run),
         };
-        let by_rate = || (outcome == Outcome::Failed).then(|| self.judge_rate(policy)).flatten();
+        let by_rate =
+            || (outcome == BreakerOutcome::Failed).then(|| self.judge_rate(policy)).flatten();
         let reason = reason.or_else(by_rate)?;
         Some(self.open(now, policy, reason, AUTO_OPEN_FIRST))
     }
 
-    pub fn position(&self, now: Instant) -> Position {
+    pub fn position(&self, now: Instant) -> BreakerState {
         match &self.state {
-            State::Open(open) if now < open.until => Position::Open,
-            State::Open(_) if !self.is_forgotten(now) => Position::HalfOpen,
-            _ => Position::Closed,
+            State::Open(open) if now < open.until => BreakerState::Open,
+            State::Open(_) if !self.is_forgotten(now) => BreakerState::HalfOpen,
+            _ => BreakerState::Closed,
         }
     }
 
     /// Why it is not closed, and when a probe is next due.
-    pub fn trouble(&self, now: Instant) -> Option<(Reason, Instant)> {
+    pub fn trouble(&self, now: Instant) -> Option<(TripReason, Instant)> {
         match &self.state {
             State::Open(open) if !self.is_forgotten(now) => Some((open.reason, open.next_probe)),
             _ => None,
@@ -269,13 +276,13 @@ impl Breaker {
         policy: &policy::Breaker,
         call: u64,
         run: Run,
-    ) -> Option<Reason> {
+    ) -> Option<TripReason> {
         if run == Run::default() {
             return None;
         }
         let threshold = self.threshold(policy)?;
         if run.failed >= threshold {
-            return Some(Reason::InARow(run.failed));
+            return Some(TripReason::InARow(run.failed));
         }
         if run.failed + run.failing >= threshold {
             let (next_probe, prober) = (now + PROBE_GAP, Some(call));
@@ -299,13 +306,13 @@ impl Breaker {
         }
     }
 
-    fn judge_rate(&self, policy: &policy::Breaker) -> Option<Reason> {
+    fn judge_rate(&self, policy: &policy::Breaker) -> Option<TripReason> {
         let total = self.window.total();
         let ended = total.succeeded + total.failed;
         let of = ended + u64::from(self.ledger.open_calls);
         let too_high = total.failed as f64 > policy.failure_rate? * of as f64;
         (too_high && ended >= policy.min_calls.into())
-            .then_some(Reason::Rate { failed: total.failed, of })
+            .then_some(TripReason::Rate { failed: total.failed, of })
     }
 
     fn record_probe(
@@ -313,21 +320,21 @@ impl Breaker {
         now: Instant,
         policy: &policy::Breaker,
         probe: Probe,
-        outcome: Outcome,
-    ) -> Option<Change> {
+        outcome: BreakerOutcome,
+    ) -> Option<Transition> {
         let State::Open(open) = &mut self.state else { return None };
         match (outcome, probe) {
-            (Outcome::Success, _) => {
+            (BreakerOutcome::Success, _) => {
                 self.enter(State::Closed, now);
-                Some(Change::Closed)
+                Some(Transition::Closed)
             }
-            (Outcome::Neutral, Probe::HalfOpen) => {
+            (BreakerOutcome::Neutral, Probe::HalfOpen) => {
                 open.next_probe = now;
                 None
             }
             (_, Probe::HalfOpen) => {
                 let doubled = (2 * open.length).min(AUTO_OPEN_LONGEST);
-                Some(self.open(now, policy, Reason::ProbeFailed, doubled))
+                Some(self.open(now, policy, TripReason::ProbeFailed, doubled))
             }
             _ => None,
         }
@@ -337,16 +344,16 @@ impl Breaker {
         &mut self,
         now: Instant,
         policy: &policy::Breaker,
-        reason: Reason,
+        reason: TripReason,
         auto_length: Duration,
-    ) -> Change {
+    ) -> Transition {
         let length = policy.open_for.unwrap_or(auto_length);
         let until = now + length;
         let open =
             Open { reason, length, until, next_probe: until, next_early_probe: now, refused: 0 };
         self.enter(State::Open(open), now);
         self.touch(now, policy);
-        Change::Opened(reason)
+        Transition::Opened(reason)
     }
 
     fn enter(&mut self, state: State, now: Instant) {
@@ -370,19 +377,19 @@ impl Open {
     }
 }
 
-impl Ticket {
+impl BreakerTicket {
     pub fn is_probe(&self) -> bool {
         self.probe.is_some()
     }
 
     /// What to record for a call that ends with no further result, unless there is nothing.
-    pub fn parting_outcome(&self) -> Option<Outcome> {
-        let outcome = if self.failing { Outcome::Failed } else { Outcome::Neutral };
+    pub fn parting_outcome(&self) -> Option<BreakerOutcome> {
+        let outcome = if self.failing { BreakerOutcome::Failed } else { BreakerOutcome::Neutral };
         (self.call.is_some() || self.is_probe()).then_some(outcome)
     }
 }
 
-impl fmt::Display for Reason {
+impl fmt::Display for TripReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::InARow(count) => write!(f, "{count} calls in a row failed"),

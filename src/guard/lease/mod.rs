@@ -16,7 +16,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Blocked, Cost, Meter, fading::Fading, seconds, seconds_between};
+use super::{Blocked, Cost, Meter, decaying_sum::DecayingSum, seconds, seconds_between};
 use crate::policy::{RateLimit, Unit};
 
 /// Units that lie unused for this long go back, and debts are reported no later.
@@ -24,13 +24,13 @@ const SETTLE_AFTER: Duration = Duration::from_secs(1);
 /// Seconds of this replica's traffic to hold while there is room, and to reserve when there is none.
 const AHEAD: f64 = 0.5;
 const BATCH: f64 = 0.1;
-const LONGEST_RESERVATION: Duration = Duration::from_secs(30);
+const MAX_RESERVATION: Duration = Duration::from_secs(30);
 /// The part of an even share that is left to a replica which had no traffic.
-const LEAST_SHARE: f64 = 0.25;
+const MIN_SHARE: f64 = 0.25;
 const ROUNDING: f64 = 1e-6;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Terms {
+pub struct LimitTerms {
     pub unit: Unit,
     /// Per second.
     pub rate: f64,
@@ -40,7 +40,7 @@ pub struct Terms {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Ask {
     #[serde(flatten)]
-    pub terms: Terms,
+    pub terms: LimitTerms,
     /// Spent on credit; or, if negative, handed back.
     pub owed: f64,
     /// What a waiting call lacks. It is reserved if it comes within `patience` seconds.
@@ -73,7 +73,7 @@ pub enum Due {
 
 #[derive(Debug)]
 pub struct Lease {
-    terms: Terms,
+    terms: LimitTerms,
     /// How long its calls would wait for a reservation.
     pub patience: Duration,
     pub replicas: u32,
@@ -90,9 +90,9 @@ pub struct Lease {
     asked_at: Option<Instant>,
     last_call: (f64, Instant),
     /// About a second's worth of this replica's calls.
-    pace: Fading,
+    pace: DecayingSum,
     /// This replica's part of [`Grant::used`].
-    paid: Fading,
+    paid: DecayingSum,
     share: Option<f64>,
     spare: Option<Level>,
 }
@@ -103,7 +103,7 @@ struct Level {
     at: Instant,
 }
 
-impl Terms {
+impl LimitTerms {
     pub fn of(limit: &RateLimit) -> Self {
         let rate = f64::from(limit.count.get()) / limit.period.as_secs_f64().max(ROUNDING);
         Self { unit: limit.unit, rate, burst: limit.burst.get().into() }
@@ -129,7 +129,7 @@ impl Lease {
     /// The longest that a call waits for a [`Grant`].
     pub const ANSWER_WITHIN: Duration = Duration::from_millis(100);
 
-    pub fn new(terms: Terms, now: Instant) -> Self {
+    pub fn new(terms: LimitTerms, now: Instant) -> Self {
         Self {
             terms,
             patience: Duration::ZERO,
@@ -142,8 +142,8 @@ impl Lease {
             reporting: None,
             asked_at: None,
             last_call: (0.0, now),
-            pace: Fading::new(1.0, now),
-            paid: Fading::new(terms.memory(), now),
+            pace: DecayingSum::new(1.0, now),
+            paid: DecayingSum::new(terms.memory(), now),
             share: None,
             spare: None,
         }
@@ -201,7 +201,7 @@ impl Lease {
         let whole = grant.used.max(self.terms.rate * self.terms.memory());
         let unused = (whole - grant.used) * self.even_share();
         let share = (self.paid.get(now) + unused) / whole;
-        self.share = Some(share.max(LEAST_SHARE * self.even_share()).min(1.0));
+        self.share = Some(share.max(MIN_SHARE * self.even_share()).min(1.0));
         if self.asked_at.is_some_and(|at| now <= at + Self::ANSWER_WITHIN) {
             self.spare = None;
         }
@@ -310,7 +310,7 @@ impl Lease {
     }
 
     fn horizon(&self) -> Duration {
-        self.patience.clamp(Self::ANSWER_WITHIN, LONGEST_RESERVATION)
+        self.patience.clamp(Self::ANSWER_WITHIN, MAX_RESERVATION)
     }
 
     fn share(&self) -> f64 {

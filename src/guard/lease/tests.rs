@@ -6,7 +6,7 @@ const CALL: Cost = Cost { requests: 1, tokens: 0 };
 
 fn lease(rate: f64, burst: f64, replicas: u32) -> (Lease, Instant) {
     let now = Instant::now();
-    let lease = Lease::new(Terms { unit: Unit::Requests, rate, burst }, now);
+    let lease = Lease::new(LimitTerms { unit: Unit::Requests, rate, burst }, now);
     (Lease { replicas, patience: 30 * SECOND, ..lease }, now)
 }
 

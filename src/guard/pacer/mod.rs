@@ -32,7 +32,7 @@ use self::{
     traffic::{Refusal, Traffic},
     trial::Trial,
 };
-pub use self::{overheard::Lesson, traffic::Sent};
+pub use self::{overheard::ThrottleReport, traffic::Sent};
 use super::{Allowance, Blocked, Cost, Meter};
 use crate::policy::{Throttle, Unit};
 

@@ -10,7 +10,7 @@ use super::{Pacer, traffic::Refusal};
 use crate::guard::{Allowance, Cost};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Lesson {
+pub struct ThrottleReport {
     pub tokens: u32,
     pub allowances: Vec<Allowance>,
     /// The provider named no wait, so the next refusal should double this one.
@@ -19,7 +19,7 @@ pub struct Lesson {
 
 impl Pacer {
     /// To be called before [`Self::pause`]: refusals during one pause are one piece of news.
-    pub fn overhear(&mut self, now: Instant, until: Instant, lesson: &Lesson) {
+    pub fn overhear(&mut self, now: Instant, until: Instant, lesson: &ThrottleReport) {
         if self.paused_until(now).is_some() {
             return;
         }

@@ -9,8 +9,8 @@ use crate::guard::Blocked;
 
 /// With no hint a pause starts short, as most limits free up within moments, and doubles for as
 /// long as the first call after it is refused.
-const SHORTEST_GUESS: Duration = Duration::from_millis(50);
-const LONGEST_GUESS: Duration = Duration::from_secs(4);
+const MIN_GUESS: Duration = Duration::from_millis(50);
+const MAX_GUESS: Duration = Duration::from_secs(4);
 
 /// A bucket has room long before it is full, so a long refill gets an early look first.
 const LONG_REFILL: Duration = Duration::from_secs(5);
@@ -48,7 +48,7 @@ impl Pause {
     pub fn new(now: Instant) -> Self {
         Self {
             until: now,
-            guess: SHORTEST_GUESS,
+            guess: MIN_GUESS,
             next_release: now,
             gap: FIRST_GAP,
             scout: None,
@@ -69,7 +69,7 @@ impl Pause {
         if let Some(scout) = self.scout.take_if(|_| !is_straggler) {
             self.is_dry = sent.serial == scout;
             self.guess = if self.is_dry { self.guess * 2 } else { clues.gap.max(self.guess / 2) };
-            self.guess = self.guess.clamp(SHORTEST_GUESS, LONGEST_GUESS);
+            self.guess = self.guess.clamp(MIN_GUESS, MAX_GUESS);
         }
         let look_early = |refill| {
             if refill > LONG_REFILL && clues.trickles && !self.is_dry { FIRST_LOOK } else { refill }
@@ -82,7 +82,7 @@ impl Pause {
     /// Another replica was refused. If it had to guess the wait, the next guess goes on from its.
     pub fn overheard(&mut self, guess: Option<Duration>) {
         self.scout = None;
-        self.guess = guess.unwrap_or(self.guess).clamp(SHORTEST_GUESS, LONGEST_GUESS);
+        self.guess = guess.unwrap_or(self.guess).clamp(MIN_GUESS, MAX_GUESS);
     }
 
     pub fn extend(&mut self, until: Instant) {

@@ -22,7 +22,7 @@ const CALLS_PER_PLATEAU: f64 = 20.0;
 /// The seconds that the gradual release adds to the cost of a pause.
 const RELEASE: f64 = 0.1;
 /// In seconds. It bounds how long a raised limit goes unnoticed.
-const LONGEST_PLATEAU: f64 = 20.0;
+const MAX_PLATEAU: f64 = 20.0;
 /// A lone refusal may be a stray. It is kept just long enough for the refused calls to return.
 const SHORT_MEMORY: Duration = Duration::from_secs(3);
 const TRAIL: usize = 32;
@@ -185,7 +185,7 @@ impl Search {
         };
         let calls = CALLS_PER_PLATEAU * dry.call / self.resumed_at;
         let pauses = PAUSES_PER_PLATEAU * (dry.pause + RELEASE);
-        self.plateau = trust * pauses.max(calls.min(PAUSES_PER_PLATEAU)).min(LONGEST_PLATEAU);
+        self.plateau = trust * pauses.max(calls.min(PAUSES_PER_PLATEAU)).min(MAX_PLATEAU);
     }
 
     /// A run that is exactly one or two depths long, however long it took, had no refill during

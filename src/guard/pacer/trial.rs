@@ -18,7 +18,7 @@ const SUSPICIOUS: std::ops::Range<f64> = 0.7..30.0;
 const FALLEN: f64 = 0.6;
 /// With the pace lifted, calls must be accepted this much faster, and this many for each refusal.
 const GAIN: f64 = 1.3;
-const FEWEST_ACCEPTED: f64 = 1.2;
+const MIN_ACCEPTED: f64 = 1.2;
 
 #[derive(Debug, Default)]
 pub struct Trial {
@@ -49,7 +49,7 @@ impl Trial {
         let each = calls / f64::from(self.refusals);
         match self.to_beat {
             Some(paced) => {
-                self.has_won = rate > GAIN * paced && each >= FEWEST_ACCEPTED;
+                self.has_won = rate > GAIN * paced && each >= MIN_ACCEPTED;
                 if !self.has_won {
                     (self.to_beat, self.best) = (None, rate.max(paced));
                 }

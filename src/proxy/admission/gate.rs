@@ -13,7 +13,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use crate::guard::{Blocked, Cost, Forgettable, Meter};
+use crate::{
+    guard::{Blocked, Cost, Meter},
+    util::Forgettable,
+};
 
 /// One turn in this many goes to whoever has waited longest, so that no priority starves.
 const FAIR_TURN: u64 = 5;
@@ -261,12 +264,12 @@ mod tests {
     use futures_util::future::join_all;
 
     use super::*;
-    use crate::guard::Pause;
+    use crate::guard::PauseMeter;
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn paused_for(wait: Duration) -> Arc<Gate<Pause>> {
-        let gate = Gate::new(Pause::new(Instant::now()));
+    fn paused_for(wait: Duration) -> Arc<Gate<PauseMeter>> {
+        let gate = Gate::new(PauseMeter::new(Instant::now()));
         gate.update(|pause| pause.extend(Instant::now() + wait));
         Arc::new(gate)
     }

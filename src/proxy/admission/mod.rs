@@ -1,37 +1,38 @@
 //! What every attempt, retries included, must pass before it is sent:
 //! the breaker, the configured limits, the pauses and learned limits, and a slot.
 
+mod breaker;
 mod gate;
 mod narrow;
 mod route_gates;
-mod standing;
 
 use std::{
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
+pub use breaker::{BreakerPermit, ScopedBreaker, Switch, SwitchCell};
 use gate::{Candidate, TurnedAway};
 pub use gate::{Gate, Priority};
 pub use narrow::NarrowPauses;
 pub use route_gates::RouteGates;
 use smallvec::SmallVec;
-pub use standing::{ScopedBreaker, Standing, Switch, SwitchCell};
 use tokio::time::Instant;
 
 use super::{
-    Call, Code, LiveRoute, Refusal,
+    Call, Code, LiveRoute, ProxyError,
     attempt::Attempt,
     peers::{Event, Leased},
 };
 use crate::{
-    classify::{self, Digest},
-    guard::{Allowance, Bulkhead, Cost, Lesson, Limiter, Meter, Pacer, Sent, Terms},
+    classify::{self},
+    guard::{Allowance, Bulkhead, Cost, LimitTerms, Limiter, Meter, Pacer, Sent, ThrottleReport},
     policy::{Class, Pause},
+    util::Digest,
 };
 
 /// In one line for a pause or a limit.
-const MOST_WAITING: usize = 100_000;
+const MAX_WAITING: usize = 100_000;
 /// However short `throttle.max_wait` is, a call may wait out [`crate::guard::Lease::ANSWER_WITHIN`].
 const LEASE_PATIENCE: Duration = Duration::from_millis(150);
 /// A pause that grows by less is no news to the other replicas.
@@ -48,7 +49,7 @@ pub enum Denied {
 
 /// One call's gates, looked up once for all its attempts.
 pub struct Admission {
-    pub standing: Standing,
+    pub standing: BreakerPermit,
     limits: SmallVec<[Limit; 2]>,
     pacer: Option<Arc<Gate<Pacer>>>,
     pacer_scope: Digest,
@@ -68,7 +69,7 @@ enum Entry {
 }
 
 /// An admitted attempt's place among the calls in flight.
-pub struct Lease {
+pub struct Permit {
     route: Arc<LiveRoute>,
     paced: Option<(Arc<Gate<Pacer>>, Sent)>,
     has_slot: bool,
@@ -83,7 +84,7 @@ impl Admission {
             let bucket = |scope| state.limiters.get_or_make(scope, now, make);
             let scope = salt.mix(view.digest(&limit.per));
             let entry = match state.peers.as_ref().filter(|_| limit.fleet_wide) {
-                Some(peers) => Entry::Fleet(peers.lease(scope, Terms::of(limit), now)),
+                Some(peers) => Entry::Fleet(peers.lease(scope, LimitTerms::of(limit), now)),
                 None => Entry::Replica(bucket(scope)),
             };
             Limit { entry, exit: bucket(scope.and(b"exit")) }
@@ -100,7 +101,7 @@ impl Admission {
             _ => gates.breaker_salt,
         };
         Self {
-            standing: Standing::new(call, &view, breaker_salt),
+            standing: BreakerPermit::new(call, &view, breaker_salt),
             limits: limits.collect(),
             pacer,
             pacer_scope,
@@ -108,7 +109,7 @@ impl Admission {
         }
     }
 
-    pub async fn admit(&mut self, call: &Call) -> Result<Lease, Denied> {
+    pub async fn admit(&mut self, call: &Call) -> Result<Permit, Denied> {
         if call.is_abandoned() {
             return Err(Denied::Abandoned);
         }
@@ -140,7 +141,7 @@ impl Admission {
         }
     }
 
-    async fn pass_gates(&self, line: &mut Line<'_>, limits: &[Limit]) -> Result<Lease, Denied> {
+    async fn pass_gates(&self, line: &mut Line<'_>, limits: &[Limit]) -> Result<Permit, Denied> {
         let route = &line.call.route;
         for pause in route.state.narrow_pauses.holding(line.call, line.now) {
             line.pass(&pause).await?;
@@ -155,7 +156,7 @@ impl Admission {
                 Entry::Fleet(gate) => line.pass_lease(gate).await?,
             }
         }
-        let mut lease = Lease { route: Arc::clone(route), paced: None, has_slot: false };
+        let mut lease = Permit { route: Arc::clone(route), paced: None, has_slot: false };
         if let Some(pacer) = &self.pacer {
             lease.paced = Some((Arc::clone(pacer), line.pass(pacer).await?));
         }
@@ -166,7 +167,7 @@ impl Admission {
     }
 
     /// Lets an attempt's answer pause its scope, or teach it the provider's limits.
-    pub fn learn(&self, call: &Call, lease: &Lease, attempt: &Attempt, now: Instant) {
+    pub fn learn(&self, call: &Call, lease: &Permit, attempt: &Attempt, now: Instant) {
         let (Some((pacer, sent)), policy) = (&lease.paced, &call.route.policy) else { return };
         let throttled = attempt.verdict.class == Class::Throttled;
         let mut allowances = match &attempt.result {
@@ -215,13 +216,13 @@ impl Admission {
         self.paused_until(Instant::now()).is_some_and(|until| until >= at)
     }
 
-    pub fn into_standing(self) -> Standing {
+    pub fn into_standing(self) -> BreakerPermit {
         self.standing
     }
 
-    fn lesson(&self, allowances: &[Allowance], is_guess: bool) -> Lesson {
+    fn lesson(&self, allowances: &[Allowance], is_guess: bool) -> ThrottleReport {
         let tokens = self.cost.tokens.try_into().unwrap_or(u32::MAX);
-        Lesson { tokens, allowances: allowances.to_vec(), is_guess }
+        ThrottleReport { tokens, allowances: allowances.to_vec(), is_guess }
     }
 
     fn paused_until(&self, now: Instant) -> Option<Instant> {
@@ -248,7 +249,7 @@ impl Line<'_> {
         if let Some(receipt) = gate.try_pass(self.now, self.cost) {
             return Ok(receipt);
         }
-        Box::pin(self.wait(gate, self.deadline(), MOST_WAITING, Denied::by_limit)).await
+        Box::pin(self.wait(gate, self.deadline(), MAX_WAITING, Denied::by_limit)).await
     }
 
     async fn pass_lease(&mut self, gate: &Gate<Leased>) -> Result<(), Denied> {
@@ -257,7 +258,7 @@ impl Line<'_> {
         }
         let deadline = self.patience.max(self.now + LEASE_PATIENCE).min(self.call.wait_until());
         gate.update(|leased| leased.lease.patience = deadline.duration_since(self.now));
-        Box::pin(self.wait(gate, deadline, MOST_WAITING, Denied::by_limit)).await
+        Box::pin(self.wait(gate, deadline, MAX_WAITING, Denied::by_limit)).await
     }
 
     async fn take_slot(&mut self) -> Result<(), Denied> {
@@ -287,7 +288,7 @@ impl Line<'_> {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Permit {
     fn drop(&mut self) {
         if let Some((pacer, _)) = &self.paced {
             pacer.update(Pacer::finished);
@@ -309,7 +310,7 @@ impl Denied {
         }
     }
 
-    pub fn refusal(self) -> Refusal {
+    pub fn refusal(self) -> ProxyError {
         let now = Instant::now();
         match self {
             Self::Switch => Code::CircuitOpen

@@ -10,15 +10,16 @@ use tokio::time::Instant;
 
 use super::Gate;
 use crate::{
-    classify::{Digest, RequestView},
-    guard::{Pause, Scopes},
+    classify::RequestView,
+    guard::PauseMeter,
     policy::{self, Rule},
     proxy::Call,
+    util::{Digest, Scopes},
 };
 
 #[derive(Default)]
 pub struct NarrowPauses {
-    scopes: Scopes<Gate<Pause>>,
+    scopes: Scopes<Gate<PauseMeter>>,
     /// While this is false, no call needs its fields read.
     any: AtomicBool,
     all_rest_at: Mutex<Option<Instant>>,
@@ -32,15 +33,15 @@ impl NarrowPauses {
     }
 
     pub fn pause(&self, scope: Digest, now: Instant, until: Instant) {
-        let gate = self.scopes.get_or_make(scope, now, || Gate::new(Pause::new(now)));
+        let gate = self.scopes.get_or_make(scope, now, || Gate::new(PauseMeter::new(now)));
         gate.update(|pause| pause.extend(until));
         gate.turn_away_hopeless(now);
         let mut all_rest_at = self.all_rest_at.lock();
-        *all_rest_at = (*all_rest_at).max(Some(Pause::rests_at(until)));
+        *all_rest_at = (*all_rest_at).max(Some(PauseMeter::rests_at(until)));
         self.any.store(true, Relaxed);
     }
 
-    pub fn holding(&self, call: &Call, now: Instant) -> Vec<Arc<Gate<Pause>>> {
+    pub fn holding(&self, call: &Call, now: Instant) -> Vec<Arc<Gate<PauseMeter>>> {
         if !self.any.load(Relaxed) {
             return Vec::new();
         }

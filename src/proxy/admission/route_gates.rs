@@ -9,10 +9,10 @@ use tokio::time::Instant;
 
 use super::Gate;
 use crate::{
-    classify::Digest,
     guard::Bulkhead,
     policy::{Owned, RateLimit, Route, Unit},
     proxy::UpstreamState,
+    util::Digest,
 };
 
 pub struct RouteGates {

@@ -16,9 +16,9 @@ use tokio::time::Instant;
 
 use super::send;
 use crate::{
-    classify::{self, Answer, EventScanner, Verdict},
+    classify::{self, EventScanner, ResponseView, Verdict},
     policy::{Class, Route},
-    proxy::{Body, Call, Source, flow::Flow, headers},
+    proxy::{Body, Call, Source, headers, streaming_body::StreamingBody},
     upstream::{Delivery, Fault, Freshness, ResponseBody, SendError},
 };
 
@@ -26,9 +26,9 @@ use crate::{
 /// if it breaks off the call can still be retried or refused in words.
 const SMALL_BODY: u64 = 64 << 10;
 /// A failure's body that takes longer is judged by its status.
-const LONGEST_HOLD_OF_FAILURE: Duration = Duration::from_secs(5);
+const MAX_HOLD_OF_FAILURE: Duration = Duration::from_secs(5);
 /// Past this, the caller gets the head, lest its own timeout for one runs out.
-const LONGEST_HOLD: Duration = Duration::from_secs(30);
+const MAX_HOLD: Duration = Duration::from_secs(30);
 
 pub struct Attempt {
     pub result: Result<Response<Body>, SendError>,
@@ -121,8 +121,9 @@ async fn read(call: &Call, response: Response<ResponseBody>) -> Attempt {
             let start = match frame.into_data() {
                 Ok(start) => start,
                 Err(trailers) => {
-                    let flow = Flow::of_trailers(call, body, trailers.into_trailers().ok());
-                    return Attempt::answered(head, Body::Flowing(flow), route);
+                    let flow =
+                        StreamingBody::of_trailers(call, body, trailers.into_trailers().ok());
+                    return Attempt::answered(head, Body::Streaming(flow), route);
                 }
             };
             if body.is_end_stream() {
@@ -142,9 +143,9 @@ async fn read_ahead(
     is_small: bool,
 ) -> Attempt {
     let route = &call.route.policy;
-    let mut flow = Flow::new(call, body, &start, None);
+    let mut flow = StreamingBody::new(call, body, &start, None);
     if is_small || classify::needs_body(route, head.status) {
-        let longest = if head.status.is_success() { LONGEST_HOLD } else { LONGEST_HOLD_OF_FAILURE };
+        let longest = if head.status.is_success() { MAX_HOLD } else { MAX_HOLD_OF_FAILURE };
         flow.hold(hold_until(call, longest), |flow| flow.held().len() >= classify::MAX_BODY).await;
     }
     match flow.into_body() {
@@ -159,13 +160,13 @@ async fn open_stream(call: &Call, mut head: Parts, body: ResponseBody) -> Attemp
     // There must be room for an error event, should the stream be cut.
     head.headers.remove(CONTENT_LENGTH);
     let scanner = EventScanner::new(Arc::clone(route), &head.headers);
-    let mut flow = Flow::new(call, body, &[], Some(scanner));
+    let mut flow = StreamingBody::new(call, body, &[], Some(scanner));
     if route.dialect.stream.is_some() {
-        let has_begun = |flow: &Flow| {
+        let has_begun = |flow: &StreamingBody| {
             flow.events().is_some_and(EventScanner::has_event)
                 || flow.held().len() >= classify::MAX_BODY
         };
-        flow.hold(hold_until(call, LONGEST_HOLD), has_begun).await;
+        flow.hold(hold_until(call, MAX_HOLD), has_begun).await;
     }
     let failure =
         flow.events().filter(|events| events.failed_first()).and_then(EventScanner::failure);
@@ -195,7 +196,7 @@ fn broken_body(route: &Route, head: &Parts, error: SendError) -> Attempt {
 fn judge(route: &Route, head: &Parts, body: &[u8]) -> Verdict {
     classify::classify(
         route,
-        &Answer { status: head.status, headers: &head.headers, body },
+        &ResponseView { status: head.status, headers: &head.headers, body },
         SystemTime::now,
     )
 }

@@ -11,9 +11,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     Body, Call, Outcome,
-    admission::{Admission, Lease},
-    flow::OpenAttempt,
+    admission::{Admission, Permit},
     report,
+    streaming_body::OpenAttempt,
 };
 use crate::policy::Class;
 
@@ -51,9 +51,9 @@ pub async fn until_settled(call: &Call) -> Outcome {
 }
 
 /// A good head may have a bad body, so one that is still arriving carries the attempt with it.
-fn succeed(call: &Call, attempt: &mut Attempt, number: u32, admission: Admission, lease: Lease) {
+fn succeed(call: &Call, attempt: &mut Attempt, number: u32, admission: Admission, lease: Permit) {
     let mut standing = admission.into_standing();
-    if let Ok(Body::Flowing(flow)) = attempt.result.as_mut().map(|response| response.body_mut()) {
+    if let Ok(Body::Streaming(flow)) = attempt.result.as_mut().map(|response| response.body_mut()) {
         standing.close_if_probing();
         flow.watch(OpenAttempt { number, standing, _lease: lease });
         report::head_arrived(call, attempt);

@@ -9,7 +9,7 @@ use crate::{
     guard::backoff,
     policy::{Class, Effect},
     proxy::{
-        Call, Code, FailedAttempt, Outcome, Refusal, Stop,
+        Call, Code, FailedAttempt, Outcome, ProxyError, Stop,
         admission::{Admission, Denied},
         report,
     },
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// A caller would rather hear of a longer wait than sit through it.
-const LONGEST_HINT: Duration = Duration::from_secs(300);
+const MAX_HINT: Duration = Duration::from_secs(300);
 
 pub enum Next {
     RetryAt(Instant),
@@ -172,7 +172,7 @@ impl Progress {
         if self.sends >= policy.retry.attempts {
             return stop(Stop::Attempts);
         }
-        let longest_hint = if throttled { policy.throttle.max_wait } else { LONGEST_HINT };
+        let longest_hint = if throttled { policy.throttle.max_wait } else { MAX_HINT };
         let hint = attempt.wait();
         let at = now + hint.unwrap_or_else(|| self.backoff(call));
         if hint > Some(longest_hint) || at >= call.wait_until() {
@@ -192,7 +192,7 @@ impl Progress {
 }
 
 /// What to tell a caller whose last attempt got no whole answer.
-fn explain(error: &SendError, unknown: bool, call: &Call) -> Refusal {
+fn explain(error: &SendError, unknown: bool, call: &Call) -> ProxyError {
     match error.fault {
         Fault::CallerFailed => Code::BadRequest.because("The request's body stalled or broke off."),
         _ if unknown && call.effect() == Effect::Write => Code::OutcomeUnknown.because(

@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{
     proxy::Call,
-    upstream::{Freshness, ResponseBody, SendError, Unsent},
+    upstream::{Freshness, ResponseBody, SendError, SendFailure},
 };
 
 /// `Ok(None)` when nothing was sent, because `is_paused` came true while a connection opened.
@@ -63,9 +63,9 @@ pub async fn for_head(
                 }
                 return Ok(Some(response));
             }
-            Err(Unsent::Failed(error)) => return Err(error),
-            Err(Unsent::Closed) if opened.is_none() => {}
-            Err(Unsent::Closed) => {
+            Err(SendFailure::Failed(error)) => return Err(error),
+            Err(SendFailure::Closed) if opened.is_none() => {}
+            Err(SendFailure::Closed) => {
                 return Err(SendError::unreachable(&io::Error::other("closed as it opened")));
             }
         }

@@ -46,7 +46,7 @@ fn translate(proxy: &Proxy, call: &Call, spare: &Failover) -> Option<Call> {
         Some(timeout) => Some(timeout.checked_sub(call.began.elapsed())?),
         None => None,
     };
-    let mut headers = call.headers.unpack();
+    let mut headers = call.headers.clone();
     let (model, body) = map_model(call, spare)?;
     if call.payload.bytes() != Some(&body) {
         headers.remove(CONTENT_LENGTH);

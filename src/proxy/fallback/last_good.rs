@@ -4,22 +4,22 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderName, StatusCode,
+    HeaderMap, HeaderName, HeaderValue, StatusCode,
     header::{ACCEPT_ENCODING, AGE, CACHE_CONTROL, VARY},
 };
 use quick_cache::{Weighter, sync::Cache};
 use tokio::time::Instant;
 
 use crate::{
-    classify::Digest,
     policy::{Canned, Class, Effect},
     proxy::{Body, Call, Outcome, headers},
+    util::Digest,
 };
 
 const CAPACITY: u64 = 64 << 20;
-const LARGEST_ANSWER: usize = 1 << 20;
+const MAX_ANSWER: usize = 1 << 20;
 /// Of one request, as `Vary` tells them apart.
-const MOST_VARIANTS: usize = 4;
+const MAX_VARIANTS: usize = 4;
 
 pub struct LastGood {
     /// The newest variant first.
@@ -86,9 +86,9 @@ impl LastGood {
             this.keep(key, Variant { varies_by, values, answer, received: Instant::now() });
         };
         match answer.body_mut() {
-            Body::Whole(body) if body.len() <= LARGEST_ANSWER => keep(Bytes::copy_from_slice(body)),
-            Body::Flowing(flow) if flow.events().is_none() => {
-                flow.copy_when_whole(LARGEST_ANSWER, keep)
+            Body::Whole(body) if body.len() <= MAX_ANSWER => keep(Bytes::copy_from_slice(body)),
+            Body::Streaming(flow) if flow.events().is_none() => {
+                flow.copy_when_whole(MAX_ANSWER, keep)
             }
             _ => {}
         }
@@ -98,7 +98,7 @@ impl LastGood {
         let (older, newest) = (self.requests.peek(&key).unwrap_or_default(), Arc::new(newest));
         let others =
             older.iter().filter(|v| v.varies_by == newest.varies_by && v.values != newest.values);
-        let variants = [&newest].into_iter().chain(others).take(MOST_VARIANTS).cloned();
+        let variants = [&newest].into_iter().chain(others).take(MAX_VARIANTS).cloned();
         self.requests.insert(key, variants.collect());
     }
 }
@@ -118,6 +118,7 @@ fn varies_by(answer: &HeaderMap) -> Option<Vec<HeaderName>> {
 }
 
 fn values(call: &Call, names: &[HeaderName]) -> Digest {
-    let of_name = |name| call.headers.get_all(name).chain([&b"\n"[..]]);
+    let of_name =
+        |name| call.headers.get_all(name).iter().map(HeaderValue::as_bytes).chain([&b"\n"[..]]);
     Digest::of(names.iter().flat_map(of_name))
 }

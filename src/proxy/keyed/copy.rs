@@ -14,20 +14,20 @@ use crate::{
     policy::{Canned, Class},
     proxy::{Body, Call, Code, Outcome, Source, body::Piece, headers, report},
     queue,
-    store::Answer,
+    store::StoredResponse,
 };
 
 /// A larger answer reaches its caller, but only its head is kept.
-const LARGEST_KEPT: usize = 8 << 20;
+const MAX_KEPT: usize = 8 << 20;
 
 pub enum Taken {
-    Whole(Answer),
+    Whole(StoredResponse),
     Arriving(Relay),
 }
 
 /// Reads a body to its end, passing it on for as long as the caller listens.
 pub struct Relay {
-    head: Answer,
+    head: StoredResponse,
     source: Body,
     caller: mpsc::Sender<Piece>,
 }
@@ -36,12 +36,12 @@ pub struct Relay {
 pub struct Ending(Option<(mpsc::OwnedPermit<Piece>, Option<Piece>)>);
 
 /// The copy that can be made without reading further.
-pub fn in_hand(response: &Response<Body>) -> Answer {
+pub fn in_hand(response: &Response<Body>) -> StoredResponse {
     let (whole, body) = match response.body() {
-        Body::Whole(body) if body.len() <= LARGEST_KEPT => (true, body.clone()),
+        Body::Whole(body) if body.len() <= MAX_KEPT => (true, body.clone()),
         _ => (false, Bytes::new()),
     };
-    Answer { status: response.status(), headers: response.headers().clone(), whole, body }
+    StoredResponse { status: response.status(), headers: response.headers().clone(), whole, body }
 }
 
 /// Leaves in `response` a body that gives the same bytes.
@@ -56,7 +56,7 @@ pub fn take(response: &mut Response<Body>) -> Taken {
 }
 
 /// For an answer that no caller waits for. Also says whether it broke off.
-pub async fn read(mut response: Response<Body>) -> (Answer, bool) {
+pub async fn read(mut response: Response<Body>) -> (StoredResponse, bool) {
     match take(&mut response) {
         Taken::Whole(answer) => (answer, false),
         Taken::Arriving(mut relay) => {
@@ -69,7 +69,7 @@ pub async fn read(mut response: Response<Body>) -> (Answer, bool) {
 }
 
 impl Relay {
-    pub async fn run(mut self) -> (Answer, Ending) {
+    pub async fn run(mut self) -> (StoredResponse, Ending) {
         let (copy, last) = self.pump().await;
         let caller = self.caller.clone();
         let answer = self.answer(copy, last.as_ref());
@@ -86,7 +86,7 @@ impl Relay {
                 return (copy, Some(piece));
             };
             seen += data.len();
-            copy.take_if(|_| seen > LARGEST_KEPT);
+            copy.take_if(|_| seen > MAX_KEPT);
             copy.iter_mut().for_each(|copy| copy.extend_from_slice(data));
             if Some(seen) == length {
                 return (copy, Some(piece));
@@ -100,14 +100,14 @@ impl Relay {
         let unfinished =
             |events: &EventScanner| !events.is_complete() || events.failure().is_some();
         matches!(last, Some(Err(_)))
-            || matches!(&self.source, Body::Flowing(flow) if flow.events().is_some_and(unfinished))
+            || matches!(&self.source, Body::Streaming(flow) if flow.events().is_some_and(unfinished))
     }
 
-    fn answer(self, copy: Option<Vec<u8>>, last: Option<&Piece>) -> Answer {
+    fn answer(self, copy: Option<Vec<u8>>, last: Option<&Piece>) -> StoredResponse {
         // Trailers are not kept, and without them an answer may mean something else.
         let has_trailers = matches!(last, Some(Ok(frame)) if frame.is_trailers());
         match copy.filter(|_| !has_trailers && !self.broke_off(last)) {
-            Some(body) => Answer { whole: true, body: body.into(), ..self.head },
+            Some(body) => StoredResponse { whole: true, body: body.into(), ..self.head },
             None => self.head,
         }
     }
@@ -121,14 +121,14 @@ impl Ending {
     }
 }
 
-pub fn replay(call: &Call, answer: Answer) -> Outcome {
+pub fn replay(call: &Call, answer: StoredResponse) -> Outcome {
     let status = answer.status;
     let fitted = match answer {
-        Answer { whole: false, .. } => None,
+        StoredResponse { whole: false, .. } => None,
         answer if can_read(call, &answer.headers) => Some(answer),
         answer => queue::decoded(&answer),
     };
-    let Some(Answer { headers, body, .. }) = fitted else {
+    let Some(StoredResponse { headers, body, .. }) = fitted else {
         let message = format!(
             "The provider has already carried out this call and answered {}, but that answer \
              was too large or broke off, and cannot be given again. The call was not repeated.",
@@ -141,7 +141,7 @@ pub fn replay(call: &Call, answer: Answer) -> Outcome {
 
 fn can_read(call: &Call, answer: &HeaderMap) -> bool {
     let accepts = |coding: &[u8]| {
-        call.headers.get_all(&ACCEPT_ENCODING).flat_map(headers::tokens).any(|offer| {
+        call.headers.get_all(&ACCEPT_ENCODING).iter().flat_map(headers::tokens).any(|offer| {
             let offer = String::from_utf8_lossy(offer).to_ascii_lowercase().replace(' ', "");
             let (name, weight) = offer.split_once(";q=").unwrap_or((&offer, "1"));
             coding.eq_ignore_ascii_case(name.as_bytes())

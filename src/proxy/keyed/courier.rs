@@ -11,19 +11,19 @@ use crate::{
     policy::Class,
     proxy::{Call, Code, Outcome, Priority, Proxy, Source, Stop, pipeline, report},
     queue::{Clearance, Courier, Delivery, Routed},
-    store::{Job, Request, Round, Time},
+    store::{Job, Round, StoredRequest, Time},
 };
 
 #[async_trait]
 impl Courier for Arc<Proxy> {
-    fn route(&self, upstream: &str, request: &Request) -> Option<Routed> {
+    fn route(&self, upstream: &str, request: &StoredRequest) -> Option<Routed> {
         Routed::find(&self.snapshot().policy, upstream, request)
     }
 
     async fn deliver(
         &self,
         job: &Job,
-        request: Request,
+        request: StoredRequest,
         clearance: Arc<Clearance>,
         give_up: CancellationToken,
     ) -> Delivery {
@@ -58,7 +58,7 @@ impl Courier for Arc<Proxy> {
 }
 
 /// `None` if today's policy does not serve the call's upstream or host.
-fn restore(proxy: &Proxy, job: &Job, request: Request) -> Option<Call> {
+fn restore(proxy: &Proxy, job: &Job, request: StoredRequest) -> Option<Call> {
     let snapshot = proxy.snapshot();
     let upstream = snapshot.upstream(&job.head.upstream)?;
     // A new address from a reload is meant for the call, and so is one that it was replayed to.
@@ -84,8 +84,11 @@ pub fn describe(call: &Call, outcome: &Outcome) -> Delivery {
     let answer = outcome.result.as_ref().ok().filter(|_| !is_stand_in).map(copy::in_hand);
     let refusal = outcome.result.as_ref().err();
     let hint = answer.as_ref().filter(|_| outcome.class != Class::Success).and_then(|kept| {
-        let answer =
-            classify::Answer { status: kept.status, headers: &kept.headers, body: &kept.body };
+        let answer = classify::ResponseView {
+            status: kept.status,
+            headers: &kept.headers,
+            body: &kept.body,
+        };
         classify::classify(&call.route.policy, &answer, SystemTime::now).wait
     });
     let rule = outcome.rule.as_deref();

@@ -4,11 +4,12 @@ use http::header::CONTENT_TYPE;
 
 use super::whole_body;
 use crate::{
-    classify::{PackedHeaders, RequestView},
+    classify::RequestView,
     policy::{Dedupe, Effect, Handler, Idempotency, Route, Selector, Upstream},
-    proxy::{Call, Code, Proxy, Refusal},
+    proxy::{Call, Code, Proxy, ProxyError},
     store::{Hash, Key, KeyId, Store},
 };
+use http::HeaderMap;
 
 enum Basis<'c> {
     Given(&'c Idempotency, &'c [u8]),
@@ -19,7 +20,8 @@ enum Basis<'c> {
 fn basis(call: &Call) -> Option<Basis<'_>> {
     let Route { idempotency, dedupe, .. } = &*call.route.policy;
     let ours = idempotency.as_deref().filter(|keys| keys.handled_by == Handler::Seawall);
-    let given = ours.and_then(|keys| Some(Basis::Given(keys, call.headers.get(&keys.header)?)));
+    let given =
+        ours.and_then(|keys| Some(Basis::Given(keys, call.headers.get(&keys.header)?.as_bytes())));
     given.or(dedupe.as_deref().map(Basis::Content)).filter(|_| call.effect() != Effect::None)
 }
 
@@ -27,10 +29,10 @@ pub fn is_wanted(call: &Call) -> bool {
     basis(call).is_some()
 }
 
-pub async fn of(proxy: &Proxy, call: &Call) -> Result<Option<Key>, Refusal> {
+pub async fn of(proxy: &Proxy, call: &Call) -> Result<Option<Key>, ProxyError> {
     let Some(basis) = basis(call) else { return Ok(None) };
     if let Basis::Given(keys, text) = basis
-        && (text.is_empty() || call.headers.get_all(&keys.header).any(|it| it != text))
+        && (text.is_empty() || call.headers.get_all(&keys.header).iter().any(|it| it != text))
     {
         let message = format!("{} must have one value, and not an empty one.", keys.header);
         return Err(Code::BadRequest.because(message));
@@ -107,9 +109,8 @@ fn found<'s>(
 }
 
 /// A client picks a new multipart boundary each time that it sends the same form.
-fn without_boundary<'b>(headers: &PackedHeaders, body: &'b [u8]) -> impl Iterator<Item = &'b [u8]> {
-    let kind = headers.get(&CONTENT_TYPE).filter(|kind| kind.is_ascii());
-    let kind = kind.and_then(|kind| str::from_utf8(kind).ok());
+fn without_boundary<'b>(headers: &HeaderMap, body: &'b [u8]) -> impl Iterator<Item = &'b [u8]> {
+    let kind = headers.get(&CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
     let parameters = kind.and_then(|kind| kind.strip_prefix("multipart/")).unwrap_or_default();
     let boundary = parameters.split(';').find_map(|it| it.trim().strip_prefix("boundary="));
     let marker = boundary.map(|it| format!("--{}", it.trim_matches('"')));

@@ -13,7 +13,8 @@ use crate::{
     classify::RequestView,
     policy::Class,
     proxy::{
-        Body, Call, Code, Outcome, Port, Proxy, Refusal, Source, answer, browser, headers, report,
+        Body, Call, Code, Outcome, Port, Proxy, ProxyError, Source, answer, browser, headers,
+        report,
     },
     queue::{self, Status},
     store::{Error, Job, JobState, Key, Store, Time},
@@ -66,7 +67,7 @@ pub async fn enqueue(proxy: &Arc<Proxy>, call: &Arc<Call>, key: Option<Key>) -> 
     .await
 }
 
-pub fn job(proxy: &Proxy, store: &Store, call: &Call, key: Option<Key>) -> Result<Job, Refusal> {
+pub fn job(proxy: &Proxy, store: &Store, call: &Call, key: Option<Key>) -> Result<Job, ProxyError> {
     let (upstream, route) = (&call.route.upstream.name, &call.route.policy);
     let caller = key::presentable(store, route, &call.view());
     let id = call.id.to_str().unwrap_or_default().to_owned();
@@ -109,7 +110,7 @@ pub async fn status(proxy: &Proxy, port: &Port, mut head: Parts) -> Response<Bod
     }
 }
 
-async fn find(proxy: &Proxy, port: &Port, head: &Parts) -> Result<Job, Refusal> {
+async fn find(proxy: &Proxy, port: &Port, head: &Parts) -> Result<Job, ProxyError> {
     browser::check(head, &proxy.snapshot().policy.allow, port.loopback)?;
     if head.method != Method::GET {
         return Err(Code::BadRequest.because("A queued call's status is read with GET."));
@@ -128,9 +129,8 @@ async fn find(proxy: &Proxy, port: &Port, head: &Parts) -> Result<Job, Refusal> 
     let snapshot = proxy.snapshot();
     let routes = &snapshot.policy.upstream(&job.head.upstream).ok_or_else(missing)?.routes;
     let own = routes.iter().filter(|route| *route.name == job.head.route);
-    let headers = (&head.headers).into();
     let is_caller = own.chain(routes.first()).any(|route| {
-        let view = RequestView::new(route, &head.method, target, &headers, None);
+        let view = RequestView::new(route, &head.method, target, &head.headers, None);
         key::presentable(store, route, &view) == job.progress.caller
     });
     is_caller.then_some(job).ok_or_else(missing)

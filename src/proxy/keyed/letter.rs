@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// An ordinary call's answer waits no longer than this for a slow store.
-const LONGEST_DELAY: Duration = Duration::from_millis(500);
+const MAX_DELAY: Duration = Duration::from_millis(500);
 
 pub async fn record_failure(
     proxy: &Arc<Proxy>,
@@ -36,7 +36,7 @@ pub async fn record_failure(
         }
         drop(open);
     });
-    let _ = tokio::time::timeout(LONGEST_DELAY, recording).await;
+    let _ = tokio::time::timeout(MAX_DELAY, recording).await;
     outcome
 }
 

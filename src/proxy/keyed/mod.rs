@@ -20,8 +20,8 @@ pub use once::Flights;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use super::{Call, Code, Outcome, Proxy, Refusal, Stop, pipeline, report};
-use crate::store::{self, Request};
+use super::{Call, Code, Outcome, Proxy, ProxyError, Stop, pipeline, report};
+use crate::store::{self, StoredRequest};
 
 pub fn concerns(call: &Call) -> bool {
     call.upgrade.is_none()
@@ -64,17 +64,17 @@ where
 }
 
 /// The call as it is stored.
-fn stored(call: &Call) -> Result<Request, Refusal> {
-    Ok(Request {
+fn stored(call: &Call) -> Result<StoredRequest, ProxyError> {
+    Ok(StoredRequest {
         method: call.method.to_string(),
         host: call.host.as_ref().map(ToString::to_string),
         target: call.rest().to_owned(),
-        headers: call.headers.unpack(),
+        headers: call.headers.clone(),
         body: whole_body(call)?.clone(),
     })
 }
 
-fn whole_body(call: &Call) -> Result<&bytes::Bytes, Refusal> {
+fn whole_body(call: &Call) -> Result<&bytes::Bytes, ProxyError> {
     call.payload.bytes().ok_or_else(|| match call.payload.why_streamed() {
         Some(Stop::BodyTooLarge) => Code::PayloadTooLarge
             .because("A keyed or queued call must fit in limits.replay. This one was not sent."),
@@ -83,7 +83,7 @@ fn whole_body(call: &Call) -> Result<&bytes::Bytes, Refusal> {
     })
 }
 
-impl From<store::Error> for Refusal {
+impl From<store::Error> for ProxyError {
     fn from(_: store::Error) -> Self {
         let message = "seawall's store is full or failing, so the call was not sent. \
                        Try again later; seawall's log has the cause.";

@@ -13,8 +13,8 @@ use tokio_util::sync::CancellationToken;
 use super::{copy, detached, later, letter};
 use crate::{
     policy::{Class, Effect},
-    proxy::{Call, Code, Outcome, Proxy, Refusal, Source, pipeline, report},
-    store::{self, Claimed, Error, Kept, Key, KeyId, Store, Ticket, Time},
+    proxy::{Call, Code, Outcome, Proxy, ProxyError, Source, pipeline, report},
+    store::{self, Claimed, Error, FencingToken, Kept, Key, KeyId, Store, Time},
 };
 
 /// How often a repeat asks about a key that another replica holds.
@@ -29,7 +29,7 @@ pub async fn send(proxy: &Arc<Proxy>, call: &Arc<Call>, key: Key, keep_failure: 
     detached(proxy, move |reply| async move {
         let (proxy, call) = &owned;
         let store = proxy.queue.store().once_opened().await;
-        let claim = Claim { proxy, store, key, ticket: Ticket::random() };
+        let claim = Claim { proxy, store, key, ticket: FencingToken::random() };
         match acquire(proxy, call, &key, || store.claim(&key, claim.ticket, Time::now())).await {
             Ok(None) => claim.send(call, keep_failure, reply).await,
             Ok(Some(earlier)) => drop(reply.send(earlier)),
@@ -37,7 +37,7 @@ pub async fn send(proxy: &Arc<Proxy>, call: &Arc<Call>, key: Key, keep_failure: 
                 let may_be_ours = matches!(error, Error::Unsure(_));
                 drop(reply.send(report::refused(call, error.into())));
                 if may_be_ours {
-                    claim.settle(store::Outcome::DidNotHappen, || {}).await;
+                    claim.settle(store::KeyOutcome::DidNotHappen, || {}).await;
                 }
             }
         }
@@ -53,7 +53,8 @@ pub async fn acquire<F: Future<Output = Result<Claimed, Error>>>(
     offer: impl Fn() -> F,
 ) -> Result<Option<Outcome>, Error> {
     let store = proxy.queue.store().get().await?;
-    let refused = |refusal: Refusal, unknown| Outcome { unknown, ..report::refused(call, refusal) };
+    let refused =
+        |refusal: ProxyError, unknown| Outcome { unknown, ..report::refused(call, refusal) };
     let outcome = loop {
         break match offer().await? {
             Claimed::Ours => return Ok(None),
@@ -86,7 +87,7 @@ struct Claim<'p> {
     proxy: &'p Arc<Proxy>,
     store: &'p Store,
     key: Key,
-    ticket: Ticket,
+    ticket: FencingToken,
 }
 
 impl Claim<'_> {
@@ -105,18 +106,18 @@ impl Claim<'_> {
         match &mut outcome.result {
             Ok(response) if happened => match copy::take(response) {
                 copy::Taken::Whole(answer) => {
-                    self.settle(store::Outcome::Happened(answer), || drop(reply.send(outcome)))
+                    self.settle(store::KeyOutcome::Happened(answer), || drop(reply.send(outcome)))
                         .await;
                 }
                 copy::Taken::Arriving(relay) => {
                     drop(reply.send(outcome));
                     let (answer, ending) = relay.run().await;
-                    self.settle(store::Outcome::Happened(answer), || ending.pass_on()).await;
+                    self.settle(store::KeyOutcome::Happened(answer), || ending.pass_on()).await;
                 }
             },
             _ => {
-                let known = store::Outcome::DidNotHappen;
-                let fate = if outcome.unknown { store::Outcome::Unknown } else { known };
+                let known = store::KeyOutcome::DidNotHappen;
+                let fate = if outcome.unknown { store::KeyOutcome::Unknown } else { known };
                 self.settle(fate, || drop(reply.send(outcome))).await;
             }
         }
@@ -130,12 +131,12 @@ impl Claim<'_> {
     }
 
     /// The caller hears after the store has, but is not kept from a result by a failing store.
-    async fn settle(&self, fate: store::Outcome, tell_caller: impl FnOnce()) {
+    async fn settle(&self, fate: store::KeyOutcome, tell_caller: impl FnOnce()) {
         let settle = || self.store.settle(&self.key, self.ticket, &fate, Time::now());
         let first_try = settle().await;
         tell_caller();
         if first_try.is_err() {
-            store::insist(settle).await;
+            store::retry_until_ok(settle).await;
         }
     }
 }

@@ -9,10 +9,10 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use crate::{classify::Digest, guard::Due};
+use crate::{guard::Due, util::Digest};
 
 const SOON: Duration = Duration::from_millis(250);
-const MOST_LISTED: usize = 65_536;
+const MAX_LISTED: usize = 65_536;
 
 #[derive(Default)]
 pub struct Agenda {
@@ -44,7 +44,7 @@ impl Agenda {
         if list.is_empty() {
             self.changed.notify_one();
         }
-        let has_room = list.len() < MOST_LISTED;
+        let has_room = list.len() < MAX_LISTED;
         if has_room {
             list.insert(scope);
         }

@@ -21,10 +21,8 @@ use tokio::time::Instant;
 
 use super::{UpstreamState, admission::Gate};
 use crate::{
-    classify::Digest,
-    guard::{
-        Allowance, Ask, Blocked, Cost, Due, Forgettable, Grant, Lease, Meter, Scopes, Share, Terms,
-    },
+    guard::{Allowance, Ask, Blocked, Cost, Due, Grant, Lease, LimitTerms, Meter, QuotaShare},
+    util::{Digest, Forgettable, Scopes},
 };
 
 #[derive(Default)]
@@ -32,7 +30,7 @@ pub struct Peers {
     pub outbox: Outbox,
     leases: Scopes<Gate<Leased>>,
     desk: Arc<Desk>,
-    shares: Scopes<Mutex<Share>>,
+    shares: Scopes<Mutex<QuotaShare>>,
     shares_due: Agenda,
 }
 
@@ -80,12 +78,17 @@ impl Peers {
     }
 
     /// Waits until some shares have calls to report.
-    pub async fn next_shares(&self, most: usize) -> Vec<(Digest, Arc<Mutex<Share>>)> {
+    pub async fn next_shares(&self, most: usize) -> Vec<(Digest, Arc<Mutex<QuotaShare>>)> {
         let scopes = self.shares_due.next(most).await;
         scopes.into_iter().filter_map(|scope| Some((scope, self.shares.get(scope)?))).collect()
     }
 
-    pub(super) fn lease(&self, scope: Digest, terms: Terms, now: Instant) -> Arc<Gate<Leased>> {
+    pub(super) fn lease(
+        &self,
+        scope: Digest,
+        terms: LimitTerms,
+        now: Instant,
+    ) -> Arc<Gate<Leased>> {
         self.leases.get_or_make(scope, now, || {
             let (lease, desk) = (Lease::new(terms, now), Arc::clone(&self.desk));
             Gate::new(Leased { lease, scope, listed: Due::Never, desk })
@@ -97,9 +100,9 @@ impl Peers {
         if allowances.is_empty() {
             return;
         }
-        let is_short = Share::is_short(allowances);
+        let is_short = QuotaShare::is_short(allowances);
         let share = match is_short {
-            true => Some(self.shares.get_or_make(scope, now, || Mutex::new(Share::new(now)))),
+            true => Some(self.shares.get_or_make(scope, now, || Mutex::new(QuotaShare::new(now)))),
             false => self.shares.get(scope),
         };
         let Some(mut share) = share.as_deref().map(Mutex::lock) else { return };
@@ -164,7 +167,7 @@ impl Meter for Leased {
     }
 }
 
-impl Forgettable for Mutex<Share> {
+impl Forgettable for Mutex<QuotaShare> {
     fn is_at_rest(&self, now: Instant) -> bool {
         self.lock().is_over(now)
     }

@@ -9,16 +9,16 @@ use tokio::time::Instant;
 
 use super::Peers;
 use crate::{
-    classify::Digest,
-    guard::{Lesson, Pacer, Terms},
+    guard::{LimitTerms, Pacer, ThrottleReport},
     policy::{Canned, Timeout},
     proxy::{Proxy, UpstreamState, admission::Gate, remembered},
     store,
+    util::Digest,
 };
 
 /// Between one replica's first call after a pause and the next one's.
 const RELEASE_GAP: Duration = Duration::from_millis(10);
-const LONGEST_RELEASE: Duration = Duration::from_secs(1);
+const MAX_RELEASE: Duration = Duration::from_secs(1);
 
 /// Replicas of different releases exchange these: add to them, and change nothing.
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,13 +34,13 @@ pub struct News {
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     /// With no lesson under `throttle.learn: false`.
-    Pause(Option<Lesson>),
+    Pause(Option<ThrottleReport>),
     NarrowPause,
     BreakerOpened,
     Refused(Refused),
     Succeeded,
     LimitLow {
-        terms: Terms,
+        terms: LimitTerms,
         level: f64,
     },
 }
@@ -56,7 +56,7 @@ pub struct Refused {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Reply {
-    head: store::Answer,
+    head: store::StoredResponse,
     /// In Base64.
     body: String,
 }
@@ -69,7 +69,7 @@ impl News {
         let state: Option<&UpstreamState> = snapshot.upstream(&upstream).map(|it| &*it.state);
         // The sender goes first, so that one call finds out whether the provider is ready.
         let in_turn = || {
-            let spread = (RELEASE_GAP * peers.replicas()).min(lasts).min(LONGEST_RELEASE);
+            let spread = (RELEASE_GAP * peers.replicas()).min(lasts).min(MAX_RELEASE);
             until + spread.mul_f64(0.2 + 0.8 * fastrand::f64())
         };
         match (event, state) {
@@ -95,10 +95,10 @@ impl News {
             }
             (Event::Refused(Refused { rule, count, reply }), Some(state)) => {
                 let reply = reply.and_then(|reply| reply.into_canned());
-                proxy.memory.adopt(&state.name, scope, count, until, reply, now);
+                proxy.negative_cache.adopt(&state.name, scope, count, until, reply, now);
                 remembered::note_rule_in_use(state, &rule.into(), until);
             }
-            (Event::Succeeded, Some(_)) => _ = proxy.memory.succeeded(scope),
+            (Event::Succeeded, Some(_)) => _ = proxy.negative_cache.succeeded(scope),
         }
     }
 
@@ -115,7 +115,7 @@ impl News {
 
 impl Reply {
     pub fn new(Canned { status, headers, body }: Canned) -> Box<Self> {
-        let head = store::Answer { status, headers, whole: true, body: Bytes::new() };
+        let head = store::StoredResponse { status, headers, whole: true, body: Bytes::new() };
         Box::new(Self { head, body: BASE64_STANDARD.encode(body) })
     }
 

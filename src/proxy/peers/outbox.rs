@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Event, News};
-use crate::classify::Digest;
+use crate::util::Digest;
 
-const MOST_WAITING: usize = 4096;
-const MOST_REPLY_BYTES: usize = 4 << 20;
-const MOST_IN_A_BATCH: usize = 256;
-const MOST_REPLY_BYTES_IN_A_BATCH: usize = 128 << 10;
+const MAX_WAITING: usize = 4096;
+const MAX_REPLY_BYTES: usize = 4 << 20;
+const MAX_BATCH: usize = 256;
+const MAX_BATCH_BYTES: usize = 128 << 10;
 
 #[derive(Default)]
 pub struct Outbox {
@@ -36,11 +36,11 @@ impl Outbox {
             trays.reply_bytes -= outdated.reply_bytes();
         }
         if matches!(news.event, Event::Refused(_)) {
-            if trays.refusals.len() < MOST_WAITING && trays.reply_bytes < MOST_REPLY_BYTES {
+            if trays.refusals.len() < MAX_WAITING && trays.reply_bytes < MAX_REPLY_BYTES {
                 trays.reply_bytes += news.reply_bytes();
                 trays.refusals.insert(news.scope, (news, now));
             }
-        } else if trays.urgent.len() < MOST_WAITING {
+        } else if trays.urgent.len() < MAX_WAITING {
             trays.urgent.insert((news.scope, discriminant(&news.event)), (news, now));
         }
         self.filled.notify_one();
@@ -67,11 +67,11 @@ impl Outbox {
 
 impl Trays {
     fn take(&mut self) -> Vec<(News, Instant)> {
-        let urgent = self.urgent.drain(..MOST_IN_A_BATCH.min(self.urgent.len()));
+        let urgent = self.urgent.drain(..MAX_BATCH.min(self.urgent.len()));
         let mut batch = Vec::from_iter(urgent.map(|(_, posted)| posted));
         let bytes_before = self.reply_bytes;
-        while batch.len() < MOST_IN_A_BATCH
-            && bytes_before - self.reply_bytes < MOST_REPLY_BYTES_IN_A_BATCH
+        while batch.len() < MAX_BATCH
+            && bytes_before - self.reply_bytes < MAX_BATCH_BYTES
             && let Some((_, posted)) = self.refusals.pop()
         {
             self.reply_bytes -= posted.0.reply_bytes();
@@ -118,6 +118,6 @@ mod tests {
         post(&outbox, 0, Event::NarrowPause);
         let all = Vec::from_iter(std::iter::from_fn(|| outbox.next().now_or_never()).flatten());
         assert!(matches!(all[0].event, Event::NarrowPause));
-        assert_eq!(all.len(), MOST_WAITING + 1);
+        assert_eq!(all.len(), MAX_WAITING + 1);
     }
 }

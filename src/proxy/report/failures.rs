@@ -6,17 +6,17 @@ use jiff::Timestamp;
 use super::text;
 use crate::{
     policy::Class,
-    proxy::{Call, FailedAttempt, LiveRoute, Outcome, Refusal},
+    proxy::{Call, FailedAttempt, LiveRoute, Outcome, ProxyError},
     telemetry::recent::{AttemptFailure, Failure, RECENT},
     upstream::SendError,
 };
 
 /// Of one call's attempts, the last.
-const MOST_ATTEMPTS: usize = 8;
+const MAX_ATTEMPTS: usize = 8;
 
 pub fn ended(call: &Call, outcome: &Outcome) {
     let attempts = &outcome.failed_attempts;
-    let last = attempts.iter().skip(attempts.len().saturating_sub(MOST_ATTEMPTS));
+    let last = attempts.iter().skip(attempts.len().saturating_sub(MAX_ATTEMPTS));
     RECENT.add(Failure {
         class: Some(outcome.class),
         status: Some(outcome.status().as_u16()),
@@ -35,7 +35,7 @@ pub fn caller_left(call: &Call) {
     RECENT.add(of_call(call));
 }
 
-pub fn turned_away(route: &LiveRoute, id: &HeaderValue, refusal: &Refusal) {
+pub fn turned_away(route: &LiveRoute, id: &HeaderValue, refusal: &ProxyError) {
     RECENT.add(Failure {
         class: Some(refusal.code.class()),
         status: Some(refusal.code.status().as_u16()),

@@ -7,8 +7,8 @@ use crate::{
     guard::backoff,
     policy::{self, Class, Effect, Handler, Retry, Route},
     store::{
-        Answer, Death, Hash, Job, JobHead, JobId, JobState, Progress, Reason, Request, Round,
-        Ticket, Time,
+        Death, DeathReason, FencingToken, Hash, Job, JobHead, JobId, JobProgress, JobState, Round,
+        StoredRequest, StoredResponse, Time,
     },
 };
 
@@ -33,7 +33,7 @@ pub struct Delivery {
     pub may_pass: bool,
     /// The provider's or seawall's word on when to come back.
     pub wait: Option<Duration>,
-    pub answer: Option<Answer>,
+    pub answer: Option<StoredResponse>,
 }
 
 impl Delivery {
@@ -89,7 +89,7 @@ impl Terms {
 pub fn accepted(
     upstream: &str,
     route: &Route,
-    request: Request,
+    request: StoredRequest,
     caller: Hash,
     correlation_id: String,
     now: Time,
@@ -105,7 +105,7 @@ pub fn accepted(
         keep_until: None,
         death: None,
     };
-    let progress = Progress {
+    let progress = JobProgress {
         caller,
         correlation_id,
         address: None,
@@ -118,12 +118,12 @@ pub fn accepted(
         history: Vec::new(),
         answer: None,
     };
-    Job { head, ticket: Ticket::random(), progress, request: Some(request) }
+    Job { head, ticket: FencingToken::random(), progress, request: Some(request) }
 }
 
 /// Makes a dead letter of an ordinary call, whose one round has failed.
 pub fn failed(job: &mut Job, delivery: Delivery, now: Time) {
-    let reason = if delivery.may_pass { Reason::Exhausted } else { Reason::Refused };
+    let reason = if delivery.may_pass { DeathReason::Exhausted } else { DeathReason::Refused };
     note(&mut job.progress, delivery.round, delivery.answer);
     die(job, reason, now);
 }
@@ -134,11 +134,11 @@ pub fn before_round(job: &mut Job, terms: &Terms, now: Time) -> bool {
         note(&mut job.progress, own_round("interrupted", 1, terms.has_effect, now), None);
     }
     if terms.risks_duplicate(job, now) {
-        die(job, Reason::OutcomeUnknown, now);
+        die(job, DeathReason::OutcomeUnknown, now);
     } else if now >= job.progress.expires {
-        die(job, Reason::Expired, now);
+        die(job, DeathReason::Expired, now);
     } else if job.progress.rounds >= terms.queue.rounds {
-        die(job, Reason::Exhausted, now);
+        die(job, DeathReason::Exhausted, now);
     }
     job.head.state != JobState::Dead
 }
@@ -151,9 +151,9 @@ pub fn after_round(job: &mut Job, delivery: Delivery, terms: &Terms, now: Time, 
     if class == Class::Success {
         end(&mut job.head, JobState::Done, terms.keep_done, now);
     } else if !may_pass || terms.risks_duplicate(job, now) {
-        die(job, Reason::Refused, now);
+        die(job, DeathReason::Refused, now);
     } else if job.progress.rounds >= terms.queue.rounds {
-        die(job, Reason::Exhausted, now);
+        die(job, DeathReason::Exhausted, now);
     } else {
         // A round that never reached the provider is no reason to wait longer.
         let step = if sent { job.progress.rounds } else { 1 };
@@ -173,7 +173,8 @@ pub fn revive(job: &mut Job, due: Time) {
 }
 
 pub fn damaged(head: &mut JobHead, now: Time) {
-    head.death = Some(Death { reason: Reason::OutcomeUnknown, class: Class::Critical, rule: None });
+    head.death =
+        Some(Death { reason: DeathReason::OutcomeUnknown, class: Class::Critical, rule: None });
     end(head, JobState::Dead, KEEP_DEAD, now);
 }
 
@@ -182,7 +183,7 @@ fn own_round(error: &str, attempts: u32, unknown: bool, at: Time) -> Round {
     Round { at, attempts, class, rule: None, status: None, error, unknown }
 }
 
-fn note(progress: &mut Progress, round: Round, answer: Option<Answer>) {
+fn note(progress: &mut JobProgress, round: Round, answer: Option<StoredResponse>) {
     let definite = matches!(round.class, Class::Success | Class::Business);
     progress.unknown = round.unknown || (progress.unknown && !definite);
     progress.rounds = progress.rounds.saturating_add((round.attempts > 0).into());
@@ -197,13 +198,14 @@ fn note(progress: &mut Progress, round: Round, answer: Option<Answer>) {
     history.push(round);
 }
 
-fn die(job: &mut Job, reason: Reason, now: Time) {
-    let Progress { history, unknown, .. } = &job.progress;
+fn die(job: &mut Job, reason: DeathReason, now: Time) {
+    let JobProgress { history, unknown, .. } = &job.progress;
     // What the provider said explains more than seawall's later refusals to ask again.
     let told = history.iter().rfind(|round| round.attempts > 0 || round.status.is_some());
-    let last = if reason == Reason::Refused { history.last() } else { told.or(history.last()) };
+    let last =
+        if reason == DeathReason::Refused { history.last() } else { told.or(history.last()) };
     job.head.death = Some(Death {
-        reason: if *unknown { Reason::OutcomeUnknown } else { reason },
+        reason: if *unknown { DeathReason::OutcomeUnknown } else { reason },
         class: last.map_or(Class::Transient, |round| round.class),
         rule: last.and_then(|round| round.rule.clone()),
     });

@@ -13,7 +13,7 @@ fn at(seconds: u64) -> Time {
 fn setup(settings: &str) -> (Job, Terms) {
     let yaml = format!("upstreams: {{ api: {{ url: 'http://127.0.0.1:1', {settings} }} }}");
     let policy: Policy = policy::parse(&yaml).unwrap();
-    let request = Request {
+    let request = StoredRequest {
         method: "POST".into(),
         host: None,
         target: "/".into(),
@@ -31,7 +31,7 @@ fn ended(class: Class, attempts: u32, unknown: bool) -> Delivery {
     Delivery { round, may_pass, wait: None, answer: None }
 }
 
-fn reason(job: &Job) -> Option<Reason> {
+fn reason(job: &Job) -> Option<DeathReason> {
     job.head.death.as_ref().map(|death| death.reason)
 }
 
@@ -43,7 +43,7 @@ fn the_wait_doubles_until_the_rounds_run_out() {
         assert_eq!((job.head.state, job.head.at), (JobState::Queued, at(due)));
     }
     after_round(&mut job, ended(Class::Transient, 3, false), &terms, T0, 0.5);
-    assert_eq!((reason(&job), job.progress.history.len()), (Some(Reason::Exhausted), 4));
+    assert_eq!((reason(&job), job.progress.history.len()), (Some(DeathReason::Exhausted), 4));
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn a_long_wait_is_obeyed_and_ends_in_expiry() {
     }
     assert!(!before_round(&mut job, &terms, at(3600)));
     let death = job.head.death.unwrap();
-    assert_eq!((death.reason, death.class), (Reason::Expired, Class::Throttled));
+    assert_eq!((death.reason, death.class), (DeathReason::Expired, Class::Throttled));
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn an_interrupted_write_is_resent_only_while_that_is_harmless() {
         let (mut job, terms) = setup(&format!("{settings} queue: {{}}"));
         job.progress.sending = true;
         assert_eq!(before_round(&mut job, &terms, at(now)), resent, "{settings} at {now}");
-        assert_eq!(reason(&job), (!resent).then_some(Reason::OutcomeUnknown));
+        assert_eq!(reason(&job), (!resent).then_some(DeathReason::OutcomeUnknown));
     }
 }
 
@@ -87,7 +87,7 @@ fn unknown_outlasts_later_failures_that_prove_nothing() {
     let (mut job, terms) = setup("idempotency: { handled_by: upstream }, queue: {}");
     after_round(&mut job, ended(Class::Transient, 1, true), &terms, T0, 0.5);
     after_round(&mut job, ended(Class::Critical, 1, false), &terms, T0, 0.5);
-    assert_eq!(reason(&job), Some(Reason::OutcomeUnknown));
+    assert_eq!(reason(&job), Some(DeathReason::OutcomeUnknown));
 }
 
 #[test]

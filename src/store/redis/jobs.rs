@@ -8,8 +8,8 @@ use serde_json::json;
 
 use super::{Redis, letters, parts::script, text};
 use crate::store::{
-    Backlog, Error, JobHead, JobId, JobState, Ticket, Time,
-    backend::{Change, JobRow, Room, TAKE_BYTES, Taken},
+    Backlog, Error, FencingToken, JobHead, JobId, JobState, Time,
+    backend::{JobChange, JobRow, Room, TAKE_BYTES, TakenJobs},
 };
 
 /// What the scripts know of a job. They change its state and ticket here, and never in its head.
@@ -34,7 +34,7 @@ struct Version {
 }
 
 impl<'a> Entry<'a> {
-    fn new(head: &'a JobHead, ticket: Ticket) -> Self {
+    fn new(head: &'a JobHead, ticket: FencingToken) -> Self {
         Self {
             version: Version { state: head.state as u8, ticket: ticket.0 },
             upstream: &head.upstream,
@@ -70,8 +70,8 @@ impl Redis {
 
     pub(super) async fn update_job(
         &self,
-        from: Ticket,
-        change: &Change,
+        from: FencingToken,
+        change: &JobChange,
         room: Room,
     ) -> Result<bool, Error> {
         let args = json!({
@@ -87,9 +87,9 @@ impl Redis {
         &self,
         upstream: &str,
         limit: usize,
-        ticket: Ticket,
+        ticket: FencingToken,
         now: Time,
-    ) -> Result<Taken, Error> {
+    ) -> Result<TakenJobs, Error> {
         let args = json!({
             "upstream": upstream, "limit": limit, "bytes": TAKE_BYTES, "now": now.0,
             "owner": self.owner, "ticket": ticket.0.to_string(),
@@ -98,7 +98,7 @@ impl Redis {
         let (rows, next_due): (Vec<Fields>, Option<i64>) =
             self.parts.jobs.run(script!("jobs", "take"), args, &[]).await?;
         let jobs = rows.into_iter().map(read_row).collect::<Result<_, _>>()?;
-        Ok(Taken { jobs, next_due: next_due.map(Time) })
+        Ok(TakenJobs { jobs, next_due: next_due.map(Time) })
     }
 
     pub(super) async fn get_job(
@@ -134,7 +134,7 @@ fn read_row((entry, head, progress, request): Fields) -> Result<JobRow, Error> {
     let version: Version = serde_json::from_slice(&entry).map_err(|_| Error::Damaged)?;
     let state = JobState::from_repr(version.state).ok_or(Error::Damaged)?;
     let head = JobHead { state, ..read_head(&head)? };
-    Ok(JobRow { head, ticket: Ticket(version.ticket), progress, request })
+    Ok(JobRow { head, ticket: FencingToken(version.ticket), progress, request })
 }
 
 pub fn read_head(json: &[u8]) -> Result<JobHead, Error> {

@@ -10,8 +10,8 @@ use serde_json::json;
 
 use super::{Redis, parts::script, text};
 use crate::store::{
-    Error, Hash, JobId, KeyId, Ticket, Time,
-    backend::{Claim, Held, JobRow, KeyState, Room, Settlement},
+    Error, FencingToken, Hash, JobId, KeyId, Time,
+    backend::{Held, JobRow, KeyClaim, KeyState, Room, Settlement},
 };
 
 /// From the lease clock as last seen to the deadline for adding a key's job, in milliseconds.
@@ -53,7 +53,11 @@ pub struct Swept {
 }
 
 impl Redis {
-    pub(super) async fn claim_key(&self, claim: Claim, now: Time) -> Result<Option<Held>, Error> {
+    pub(super) async fn claim_key(
+        &self,
+        claim: KeyClaim,
+        now: Time,
+    ) -> Result<Option<Held>, Error> {
         Ok(match self.take_key(claim, None, now).await? {
             Taking::Ours(_) => None,
             Taking::Held(held) => Some(held),
@@ -63,7 +67,7 @@ impl Redis {
     pub(super) async fn insert_keyed(
         &self,
         job: &JobRow,
-        (claim, result): (Claim, Bytes),
+        (claim, result): (KeyClaim, Bytes),
         room: Room,
         now: Time,
     ) -> Result<Option<Held>, Error> {
@@ -87,7 +91,7 @@ impl Redis {
 
     pub(super) async fn take_key(
         &self,
-        claim: Claim,
+        claim: KeyClaim,
         enqueue: Option<(Enqueue, &[u8])>,
         now: Time,
     ) -> Result<Taking, Error> {
@@ -154,7 +158,7 @@ impl Redis {
     pub(super) async fn settle_key(
         &self,
         key: KeyId,
-        ticket: Ticket,
+        ticket: FencingToken,
         how: &Settlement,
     ) -> Result<(), Error> {
         let (expires, result, room) = match how {

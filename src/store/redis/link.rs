@@ -36,7 +36,7 @@ const INBOX: usize = 1024;
 
 /// A failed command. The text never holds the password.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum LinkError {
     #[error("cannot reach Redis: {0}")]
     Unreachable(String),
     #[error("Redis does not let seawall in: {0}")]
@@ -50,17 +50,17 @@ pub enum Fault {
     Unanswered(String),
 }
 
-impl Fault {
+impl LinkError {
     pub(super) fn misshapen() -> Self {
         Self::Unanswered("a reply of another shape".into())
     }
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
+impl From<LinkError> for Error {
+    fn from(fault: LinkError) -> Self {
         match fault {
-            Fault::Full => Self::Full,
-            Fault::Unanswered(_) => Self::Unsure(fault.to_string()),
+            LinkError::Full => Self::Full,
+            LinkError::Unanswered(_) => Self::Unsure(fault.to_string()),
             _ => Self::Failed(fault.to_string()),
         }
     }
@@ -102,7 +102,7 @@ enum State {
     /// Commands wait for the result.
     Connecting,
     Up(Arc<Connection>),
-    Down(Fault),
+    Down(LinkError),
 }
 
 impl Link {
@@ -134,12 +134,15 @@ impl Link {
     }
 
     /// The command must be safe to run twice.
-    pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Fault> {
+    pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, LinkError> {
         self.exchange(command, |connection| connection.send(command)).await
     }
 
     /// One reply from a lone server, or one from each primary of a Cluster.
-    pub async fn query_primaries<T: FromRedisValue>(&self, command: &Cmd) -> Result<Vec<T>, Fault> {
+    pub async fn query_primaries<T: FromRedisValue>(
+        &self,
+        command: &Cmd,
+    ) -> Result<Vec<T>, LinkError> {
         self.exchange(command, |connection| connection.send_to_primaries(command)).await
     }
 
@@ -149,7 +152,7 @@ impl Link {
         script: &Script,
         keys: &[impl AsRef<str> + Sync],
         args: impl ToRedisArgs + Send + Sync,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, LinkError> {
         let call = |verb, script: &str| {
             let mut command = cmd(verb);
             command.arg(script).arg(keys.len());
@@ -191,22 +194,22 @@ impl Link {
         &self,
         command: &Cmd,
         send: impl Fn(Connection) -> F,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, LinkError> {
         let patience = patience(command);
         let reply = match self.attempt(patience, &send).await {
-            Err(lost @ Fault::Unanswered(_)) => {
+            Err(lost @ LinkError::Unanswered(_)) => {
                 self.attempt(patience, &send).await.map_err(|_| lost)?
             }
             reply => reply?,
         };
-        T::from_redis_value(reply).map_err(|_| Fault::misshapen())
+        T::from_redis_value(reply).map_err(|_| LinkError::misshapen())
     }
 
     async fn attempt<F: Future<Output = RedisResult<Value>>>(
         &self,
         patience: Duration,
         send: impl Fn(Connection) -> F,
-    ) -> Result<Value, Fault> {
+    ) -> Result<Value, LinkError> {
         let connection = self.connection().await?;
         let is_in_use =
             |state: &State| matches!(state, State::Up(it) if Arc::ptr_eq(it, &connection));
@@ -215,30 +218,30 @@ impl Link {
             Ok(Err(error)) => error,
             Err(_) => {
                 let cause = format!("no reply within {patience:?}");
-                self.redial_if(is_in_use, State::Down(Fault::Unreachable(cause.clone())));
-                return Err(Fault::Unanswered(cause));
+                self.redial_if(is_in_use, State::Down(LinkError::Unreachable(cause.clone())));
+                return Err(LinkError::Unanswered(cause));
             }
         };
         let cause = self.0.describe(&error);
         let is_passing = !matches!(error.retry_method(), RetryMethod::NoRetry);
         Err(match (error.code(), &*connection) {
-            (Some("OOM"), _) => Fault::Full,
+            (Some("OOM"), _) => LinkError::Full,
             // After a failover, the server's name leads to the new primary.
             (Some("READONLY"), Connection::Single(_)) => {
                 self.redial_if(is_in_use, State::Connecting);
-                Fault::Refused(cause)
+                LinkError::Refused(cause)
             }
             // The Cluster client gives these up after tries of its own, of which one may have run.
-            (Some(_), Connection::Cluster(_)) if is_passing => Fault::Unanswered(cause),
-            (Some(_), _) => Fault::Refused(cause),
+            (Some(_), Connection::Cluster(_)) if is_passing => LinkError::Unanswered(cause),
+            (Some(_), _) => LinkError::Refused(cause),
             (None, _) => {
                 self.redial_if(is_in_use, State::Connecting);
-                Fault::Unanswered(cause)
+                LinkError::Unanswered(cause)
             }
         })
     }
 
-    async fn connection(&self) -> Result<Arc<Connection>, Fault> {
+    async fn connection(&self) -> Result<Arc<Connection>, LinkError> {
         if let State::Up(connection) = &*self.0.state.borrow() {
             return Ok(Arc::clone(connection));
         }
@@ -248,7 +251,7 @@ impl Link {
         match timeout(REPLY, settled).await.ok().and_then(Result::ok).as_deref() {
             Some(State::Up(connection)) => Ok(Arc::clone(connection)),
             Some(State::Down(fault)) => Err(fault.clone()),
-            _ => Err(Fault::Unreachable(format!("no connection within {REPLY:?}"))),
+            _ => Err(LinkError::Unreachable(format!("no connection within {REPLY:?}"))),
         }
     }
 
@@ -288,9 +291,9 @@ async fn redial(link: Weak<Shared>) {
                 shared.state.send_replace(State::Up(Arc::new(connection)));
                 return;
             }
-            Ok(Err(error)) if is_denial(&error) => Fault::Denied(shared.describe(&error)),
-            Ok(Err(error)) => Fault::Unreachable(shared.describe(&error)),
-            Err(_) => Fault::Unreachable(format!("no connection within {DIAL:?}")),
+            Ok(Err(error)) if is_denial(&error) => LinkError::Denied(shared.describe(&error)),
+            Ok(Err(error)) => LinkError::Unreachable(shared.describe(&error)),
+            Err(_) => LinkError::Unreachable(format!("no connection within {DIAL:?}")),
         };
         shared.state.send_replace(State::Down(fault));
         drop(shared);

@@ -18,7 +18,7 @@ use std::sync::atomic::AtomicU64;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-pub use link::{Fault, Heard, Link, Script};
+pub use link::{Heard, Link, LinkError, Script};
 use parking_lot::Mutex;
 
 use self::{
@@ -51,7 +51,7 @@ impl Redis {
         };
         match store.keep_up(Time::now()).await {
             Err(Trouble::Unfit(refusal)) => Err(refusal),
-            Err(Trouble::Link(denial @ Fault::Denied(_))) => {
+            Err(Trouble::Link(denial @ LinkError::Denied(_))) => {
                 Err(OpenError::unusable(store.link.address(), denial))
             }
             Ok(_) | Err(Trouble::Link(_)) => Ok(store),
@@ -69,11 +69,11 @@ impl Redis {
 
 #[async_trait]
 impl Backend for Redis {
-    async fn claim(&self, claim: Claim, now: Time) -> Result<Option<Held>, Error> {
+    async fn claim(&self, claim: KeyClaim, now: Time) -> Result<Option<Held>, Error> {
         self.checked_for_new_work()?.claim_key(claim, now).await
     }
 
-    async fn settle(&self, key: KeyId, ticket: Ticket, how: Settlement) -> Result<(), Error> {
+    async fn settle(&self, key: KeyId, ticket: FencingToken, how: Settlement) -> Result<(), Error> {
         self.checked()?.settle_key(key, ticket, &how).await
     }
 
@@ -84,7 +84,7 @@ impl Backend for Redis {
     async fn insert(
         &self,
         job: JobRow,
-        claim: Option<(Claim, Bytes)>,
+        claim: Option<(KeyClaim, Bytes)>,
         room: Room,
         now: Time,
     ) -> Result<Option<Held>, Error> {
@@ -99,13 +99,18 @@ impl Backend for Redis {
         &self,
         upstream: &str,
         limit: usize,
-        ticket: Ticket,
+        ticket: FencingToken,
         now: Time,
-    ) -> Result<Taken, Error> {
+    ) -> Result<TakenJobs, Error> {
         self.checked()?.take_jobs(upstream, limit, ticket, now).await
     }
 
-    async fn update(&self, from: Ticket, change: Change, room: Room) -> Result<bool, Error> {
+    async fn update(
+        &self,
+        from: FencingToken,
+        change: JobChange,
+        room: Room,
+    ) -> Result<bool, Error> {
         self.checked()?.update_job(from, &change, room).await
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use redis::{FromRedisValue, Value};
 use serde_json::Value as Json;
 
-use super::{Fault, Link, Script};
+use super::{Link, LinkError, Script};
 use crate::store::{Hash, backend::Room};
 
 /// Part of the format: it decides where a key is found.
@@ -78,13 +78,13 @@ impl Part {
         script: &Script,
         args: Json,
         blobs: &[&[u8]],
-    ) -> Result<T, Fault> {
+    ) -> Result<T, LinkError> {
         let (used, is_full, reply): (i64, bool, Value) =
             self.link.run(script, &self.declared, (args.to_string(), blobs)).await?;
         self.used.store(used.try_into().unwrap_or(0), Relaxed);
         if is_full {
-            return Err(Fault::Full);
+            return Err(LinkError::Full);
         }
-        T::from_redis_value(reply).map_err(|_| Fault::misshapen())
+        T::from_redis_value(reply).map_err(|_| LinkError::misshapen())
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use redis::{Cmd, FromRedisValue, InfoDict, cmd};
 
-use super::{Fault, Link};
+use super::{Link, LinkError};
 
 /// Each setting's values across the primaries; none if they do not say.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,7 +18,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub async fn of(link: &Link) -> Result<Self, Fault> {
+    pub async fn of(link: &Link) -> Result<Self, LinkError> {
         let infos: Vec<InfoDict> = if_allowed(link, &cmd("INFO")).await?;
         let info = |field| infos.iter().filter_map(move |info| info.get::<String>(field));
         let mut survey = Self {
@@ -75,9 +75,9 @@ impl Survey {
     }
 }
 
-async fn if_allowed<T: FromRedisValue>(link: &Link, command: &Cmd) -> Result<Vec<T>, Fault> {
+async fn if_allowed<T: FromRedisValue>(link: &Link, command: &Cmd) -> Result<Vec<T>, LinkError> {
     match link.query_primaries(command).await {
-        Err(Fault::Refused(_)) => Ok(Vec::new()),
+        Err(LinkError::Refused(_)) => Ok(Vec::new()),
         replies => replies,
     }
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::{
-    Fault, Redis,
+    LinkError, Redis,
     parts::{KEY_PARTS, script},
     survey::Survey,
 };
@@ -60,7 +60,7 @@ impl Standing {
 pub enum Trouble {
     /// May pass by itself.
     #[error(transparent)]
-    Link(#[from] Fault),
+    Link(#[from] LinkError),
     #[error(transparent)]
     Unfit(#[from] OpenError),
 }
@@ -111,7 +111,7 @@ impl Redis {
         })
     }
 
-    async fn survey(&self) -> Result<Survey, Fault> {
+    async fn survey(&self) -> Result<Survey, LinkError> {
         let (known, at) = {
             let standing = self.standing.lock();
             (standing.survey.clone(), standing.surveyed)
@@ -143,7 +143,7 @@ impl Redis {
             }
             return Err(OpenError::unusable(self.link.address(), "its stamp cannot be read").into());
         };
-        Ok(serde_json::from_str(&report).map_err(|_| Fault::misshapen())?)
+        Ok(serde_json::from_str(&report).map_err(|_| LinkError::misshapen())?)
     }
 
     fn take_note(&self, report: &Report, now: Time) {

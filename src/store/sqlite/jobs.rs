@@ -12,8 +12,8 @@ use super::{
     writer::Writer,
 };
 use crate::store::{
-    Backlog, Cursor, Death, Error, Filter, JobHead, JobId, JobState, Ticket, Time,
-    backend::{Change, Claim, Held, JobRow, Room, TAKE_BYTES, Taken},
+    Backlog, Cursor, Death, Error, FencingToken, Filter, JobHead, JobId, JobState, Time,
+    backend::{Held, JobChange, JobRow, KeyClaim, Room, TAKE_BYTES, TakenJobs},
 };
 
 macro_rules! head_columns {
@@ -47,7 +47,7 @@ pub const REQUEUE_TAKEN: &str =
 pub fn insert(
     writer: &Writer,
     job: &JobRow,
-    claim: Option<&(Claim, Bytes)>,
+    claim: Option<&(KeyClaim, Bytes)>,
     room: Room,
     now: Time,
 ) -> Result<Option<Held>, Error> {
@@ -89,9 +89,9 @@ pub fn take(
     db: &Connection,
     upstream: &str,
     limit: usize,
-    ticket: Ticket,
+    ticket: FencingToken,
     now: Time,
-) -> Result<Taken, Error> {
+) -> Result<TakenJobs, Error> {
     let mut under_ticket = db.prepare_cached(concat!(
         select_row!(),
         "request FROM jobs LEFT JOIN requests USING (seq)
@@ -119,11 +119,16 @@ pub fn take(
     let next_due: Option<i64> = db
         .prepare_cached("SELECT min(at) FROM jobs WHERE state < 2 AND upstream = ? AND state = 0")?
         .query_row([upstream], |row| row.get(0))?;
-    Ok(Taken { jobs, next_due: next_due.map(Time) })
+    Ok(TakenJobs { jobs, next_due: next_due.map(Time) })
 }
 
-pub fn update(writer: &Writer, from: Ticket, change: &Change, room: Room) -> Result<bool, Error> {
-    let Change { head, ticket, progress, request } = change;
+pub fn update(
+    writer: &Writer,
+    from: FencingToken,
+    change: &JobChange,
+    room: Room,
+) -> Result<bool, Error> {
+    let JobChange { head, ticket, progress, request } = change;
     let seq = match version(&writer.db, head.id)? {
         Some((seq, current)) if current == from => seq,
         other => return Ok(other.is_some_and(|(_, current)| current == *ticket)),
@@ -219,9 +224,9 @@ pub fn sweep(writer: &Writer, now: Time, limit: usize) -> Result<usize, Error> {
     Ok(delete.execute(params![now.0, limit as i64])?)
 }
 
-fn version(db: &Connection, id: JobId) -> rusqlite::Result<Option<(i64, Ticket)>> {
+fn version(db: &Connection, id: JobId) -> rusqlite::Result<Option<(i64, FencingToken)>> {
     let mut select = db.prepare_cached("SELECT seq, ticket FROM jobs WHERE id = ?")?;
-    select.query_row([id.0], |row| Ok((row.get(0)?, Ticket(row.get(1)?)))).optional()
+    select.query_row([id.0], |row| Ok((row.get(0)?, FencingToken(row.get(1)?)))).optional()
 }
 
 fn put_request(db: &Connection, seq: i64, request: &[u8]) -> rusqlite::Result<()> {
@@ -267,7 +272,7 @@ fn read_head(row: &Row) -> rusqlite::Result<JobHead> {
 fn read_row(row: &Row) -> rusqlite::Result<JobRow> {
     Ok(JobRow {
         head: read_head(row)?,
-        ticket: Ticket(row.get(10)?),
+        ticket: FencingToken(row.get(10)?),
         progress: row.get::<_, Vec<u8>>(11)?.into(),
         request: row.get::<_, Option<Vec<u8>>>(12)?.map(Bytes::from),
     })

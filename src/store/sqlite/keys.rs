@@ -5,8 +5,8 @@ use rusqlite::{OptionalExtension, params};
 
 use super::writer::Writer;
 use crate::store::{
-    Error, Hash, KeyId, Ticket, Time,
-    backend::{Claim, Held, KeyState, Room, Settlement},
+    Error, FencingToken, Hash, KeyId, Time,
+    backend::{Held, KeyClaim, KeyState, Room, Settlement},
 };
 
 pub enum Lookup {
@@ -16,13 +16,13 @@ pub enum Lookup {
     Held(Held),
 }
 
-pub fn look_up(writer: &Writer, claim: &Claim, now: Time) -> Result<Lookup, Error> {
+pub fn look_up(writer: &Writer, claim: &KeyClaim, now: Time) -> Result<Lookup, Error> {
     let mut select = writer.db.prepare_cached(
         "SELECT ticket, fingerprint, owner IS ?2, result FROM keys
          WHERE id = ?1 AND (expires > ?3 OR owner IS ?2)",
     )?;
     let found = select.query_row(params![claim.key.to_bytes(), writer.owner, now.0], |row| {
-        if Ticket(row.get(0)?) == claim.ticket {
+        if FencingToken(row.get(0)?) == claim.ticket {
             return Ok(Lookup::AlreadyOurs);
         }
         let state = match row.get::<_, Option<Vec<u8>>>(3)? {
@@ -36,8 +36,8 @@ pub fn look_up(writer: &Writer, claim: &Claim, now: Time) -> Result<Lookup, Erro
 }
 
 /// Writes a pending key, or with a result a settled one, over any that has expired.
-pub fn put(writer: &Writer, claim: &Claim, result: Option<&Bytes>) -> Result<(), Error> {
-    let Claim { key, fingerprint, ticket, expires } = claim;
+pub fn put(writer: &Writer, claim: &KeyClaim, result: Option<&Bytes>) -> Result<(), Error> {
+    let KeyClaim { key, fingerprint, ticket, expires } = claim;
     let (owner, result) = (result.is_none().then_some(writer.owner), result.map(|it| &it[..]));
     writer
         .db
@@ -49,7 +49,7 @@ pub fn put(writer: &Writer, claim: &Claim, result: Option<&Bytes>) -> Result<(),
     Ok(())
 }
 
-pub fn claim(writer: &Writer, claim: &Claim, now: Time) -> Result<Option<Held>, Error> {
+pub fn claim(writer: &Writer, claim: &KeyClaim, now: Time) -> Result<Option<Held>, Error> {
     match look_up(writer, claim, now)? {
         Lookup::Held(held) => Ok(Some(held)),
         Lookup::AlreadyOurs => Ok(None),
@@ -60,7 +60,12 @@ pub fn claim(writer: &Writer, claim: &Claim, now: Time) -> Result<Option<Held>, 
     }
 }
 
-pub fn settle(writer: &Writer, key: KeyId, ticket: Ticket, how: &Settlement) -> Result<(), Error> {
+pub fn settle(
+    writer: &Writer,
+    key: KeyId,
+    ticket: FencingToken,
+    how: &Settlement,
+) -> Result<(), Error> {
     let (expires, result) = match how {
         Settlement::Free => {
             let mut delete =

@@ -130,11 +130,11 @@ fn spawn(
 
 #[async_trait]
 impl Backend for Sqlite {
-    async fn claim(&self, claim: Claim, now: Time) -> Result<Option<Held>, Error> {
+    async fn claim(&self, claim: KeyClaim, now: Time) -> Result<Option<Held>, Error> {
         self.write(move |writer| keys::claim(writer, &claim, now)).await
     }
 
-    async fn settle(&self, key: KeyId, ticket: Ticket, how: Settlement) -> Result<(), Error> {
+    async fn settle(&self, key: KeyId, ticket: FencingToken, how: Settlement) -> Result<(), Error> {
         self.write(move |writer| keys::settle(writer, key, ticket, &how)).await
     }
 
@@ -145,7 +145,7 @@ impl Backend for Sqlite {
     async fn insert(
         &self,
         job: JobRow,
-        claim: Option<(Claim, Bytes)>,
+        claim: Option<(KeyClaim, Bytes)>,
         room: Room,
         now: Time,
     ) -> Result<Option<Held>, Error> {
@@ -156,14 +156,19 @@ impl Backend for Sqlite {
         &self,
         upstream: &str,
         limit: usize,
-        ticket: Ticket,
+        ticket: FencingToken,
         now: Time,
-    ) -> Result<Taken, Error> {
+    ) -> Result<TakenJobs, Error> {
         let upstream = upstream.to_owned();
         self.write(move |writer| jobs::take(&writer.db, &upstream, limit, ticket, now)).await
     }
 
-    async fn update(&self, from: Ticket, change: Change, room: Room) -> Result<bool, Error> {
+    async fn update(
+        &self,
+        from: FencingToken,
+        change: JobChange,
+        room: Room,
+    ) -> Result<bool, Error> {
         self.write(move |writer| jobs::update(writer, from, &change, room)).await
     }
 

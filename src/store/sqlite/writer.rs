@@ -7,7 +7,7 @@ use rusqlite::{Connection, ffi};
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{PAGE_SIZE, folder::Folder, jobs, keys};
-use crate::store::{Error, Ticket, Time, backend::Room};
+use crate::store::{Error, FencingToken, Time, backend::Room};
 
 const MAX_BATCH: usize = 1024;
 /// Rows of each kind that one sweep deletes, so that calls behind it wait only briefly.
@@ -15,7 +15,7 @@ const SWEEP: usize = 1000;
 const MAX_RESERVE: u64 = 16 << 20;
 const MIN_RESERVE: u64 = 256 << 10;
 /// On a full disk, a larger answer would take the room of many outcomes.
-const LARGEST_ON_FULL_DISK: usize = 16 << 10;
+const MAX_ON_FULL_DISK: usize = 16 << 10;
 const RETRY_RESERVE_AFTER: Duration = Duration::from_secs(1);
 
 pub trait Operation: Send {
@@ -75,7 +75,7 @@ impl Writer {
         let (reachable, reserve, used, refused, disk_full) = Default::default();
         Self {
             db,
-            owner: Ticket::random().0,
+            owner: FencingToken::random().0,
             max_size,
             reachable,
             reserve,
@@ -136,7 +136,7 @@ impl Writer {
         // A row's columns and index entries.
         const OVERHEAD: u64 = 256;
         let used = self.used.get() + bytes as u64 + OVERHEAD;
-        let crowds_out = room == Room::Answer && bytes > LARGEST_ON_FULL_DISK;
+        let crowds_out = room == Room::Answer && bytes > MAX_ON_FULL_DISK;
         if !self.allows(room, used) || (crowds_out && self.disk_full.get().is_some()) {
             self.refused.set(true);
             return Err(Error::Full);

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 const QUIET_FOR: Duration = Duration::from_secs(300);
 /// Over all groups: a lost network opens every breaker at once.
-const MOST_IN_A_MINUTE: u32 = 20;
+const MAX_IN_A_MINUTE: u32 = 20;
 const MINUTE: Duration = Duration::from_secs(60);
 
 /// Groups are named by the policy and the code, so there are only so many.
@@ -32,7 +32,7 @@ impl Damper {
         }
         let group = self.groups.entry(group).or_default();
         group.unreported += 1;
-        if group.quiet_until > Some(now) || self.sent_this_minute >= MOST_IN_A_MINUTE {
+        if group.quiet_until > Some(now) || self.sent_this_minute >= MAX_IN_A_MINUTE {
             return None;
         }
         self.sent_this_minute += 1;

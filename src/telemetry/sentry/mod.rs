@@ -16,7 +16,7 @@ use transport::Transport;
 use super::exporters::variable;
 use crate::policy::Secret;
 
-const MOST_QUEUED: usize = 100;
+const MAX_QUEUED: usize = 100;
 /// Events that agree in these fields are one issue. A bad key fails on every route alike.
 const GROUPED_BY: [&str; 4] = ["message", "upstream", "rule", "location"];
 /// With `EXTRA`, all that leaves. A user's id does not, nor do a policy's problems, which quote it.
@@ -44,7 +44,7 @@ pub(super) fn install(
     let Some(dsn) = dsn else { return Ok(None) };
     let transport =
         Transport::new(&dsn).context("expected a DSN such as https://KEY@HOST/PROJECT")?;
-    let (queue, queued) = mpsc::channel(MOST_QUEUED);
+    let (queue, queued) = mpsc::channel(MAX_QUEUED);
     let version = env!("CARGO_PKG_VERSION");
     let template = json!({
         "platform": "other",

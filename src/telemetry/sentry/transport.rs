@@ -17,7 +17,7 @@ use crate::{telemetry::delivery, upstream::Client};
 const MAY_PASS: [StatusCode; 3] =
     [StatusCode::BAD_GATEWAY, StatusCode::SERVICE_UNAVAILABLE, StatusCode::GATEWAY_TIMEOUT];
 const UNSTATED_LIMIT: Duration = Duration::from_secs(60);
-const LONGEST_LIMIT: Duration = Duration::from_secs(24 * 3600);
+const MAX_LIMIT: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Transport(Client);
 
@@ -86,7 +86,7 @@ fn limit(answer: &Response<Bytes>) -> Option<Duration> {
     let stated = quotas.and_then(|quotas| quotas.split(',').filter_map(on_errors).max());
     let refused = (answer.status() == StatusCode::TOO_MANY_REQUESTS)
         .then(|| delivery::retry_after(answer.headers()).unwrap_or(UNSTATED_LIMIT));
-    stated.or(refused).map(|limit| limit.min(LONGEST_LIMIT))
+    stated.or(refused).map(|limit| limit.min(MAX_LIMIT))
 }
 
 #[cfg(test)]

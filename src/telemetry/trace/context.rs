@@ -7,7 +7,7 @@ pub static TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 
 const SAMPLED: u8 = 1;
 const RANDOM_ID: u8 = 2;
-const LONGEST_STATE: usize = 512;
+const MAX_STATE: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Context {
@@ -57,7 +57,7 @@ impl Context {
 /// The `tracestate` to record. A longer one still goes on to the provider.
 pub fn state(headers: &HeaderMap) -> Option<String> {
     let parts = headers.get_all(&TRACESTATE).iter().filter_map(|part| part.to_str().ok());
-    Some(Vec::from_iter(parts).join(",")).filter(|it| (1..=LONGEST_STATE).contains(&it.len()))
+    Some(Vec::from_iter(parts).join(",")).filter(|it| (1..=MAX_STATE).contains(&it.len()))
 }
 
 impl Sampler {

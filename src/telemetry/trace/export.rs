@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Settings, Span};
 use crate::telemetry::delivery;
 
-const MOST_QUEUED: usize = 8192;
+const MAX_QUEUED: usize = 8192;
 const BATCH: usize = 1024;
 /// The statuses that OTLP calls retryable.
 const MAY_PASS: [StatusCode; 4] = [
@@ -37,7 +37,7 @@ struct Queued {
 impl Outbox {
     pub fn add(&self, span: Span) {
         let mut queued = self.queued.lock();
-        if queued.spans.len() >= MOST_QUEUED {
+        if queued.spans.len() >= MAX_QUEUED {
             queued.dropped += 1;
             return;
         }

@@ -8,7 +8,7 @@ use http::{HeaderMap, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper::{client, server, service::service_fn};
 use hyper_util::rt::TokioIo;
-use seawall::proxy::{Arrival, Port, Proxy};
+use seawall::proxy::{InboundRequest, Port, Proxy};
 use tokio::{
     io::duplex,
     time::{Instant, sleep, timeout},
@@ -94,7 +94,7 @@ pub async fn call(proxy: Arc<Proxy>, plan: Plan) -> Seen {
     let (ours, theirs) = duplex(4096);
     let service = service_fn(move |request| {
         let (proxy, port) = (Arc::clone(&proxy), Port { upstream: None, loopback: true });
-        let arrival = Arrival::new(&proxy, &port, request, None);
+        let arrival = InboundRequest::new(&proxy, &port, request, None);
         async move { Ok::<_, Infallible>(arrival.answer(&proxy, &port).await) }
     });
     tokio::spawn(

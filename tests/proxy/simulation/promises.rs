@@ -3,14 +3,14 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use http::Method;
-use seawall::guard::Position;
+use seawall::guard::BreakerState;
 use tokio::time::Instant;
 
 use super::{
     Played,
     caller::{Plan, Seen},
     policy::Settings,
-    provider::{Act, Arrival, END},
+    provider::{Act, END, InboundRequest},
 };
 
 /// Timers fire on the next millisecond.
@@ -58,7 +58,7 @@ struct Judged<'a> {
     played: &'a Played,
     plan: &'a Plan,
     seen: &'a Seen,
-    sends: Vec<&'a Arrival>,
+    sends: Vec<&'a InboundRequest>,
 }
 
 impl Judged<'_> {
@@ -70,7 +70,7 @@ impl Judged<'_> {
         if let Ok(told) = self.seen.header("seawall-attempts").parse::<usize>() {
             ensure!(self.sends.len() <= told, "sent more often than its header says");
         }
-        let is_late = |send: &&Arrival| self.seen.left.is_some_and(|left| send.at > left);
+        let is_late = |send: &&InboundRequest| self.seen.left.is_some_and(|left| send.at > left);
         ensure!(!self.sends.iter().any(is_late), "sent after its caller left");
         Ok(())
     }
@@ -85,8 +85,9 @@ impl Judged<'_> {
         let (effect, later) = (self.sends[first], &self.sends[first + 1..]);
         let keyed = self.played.settings[0].provider_honours_keys && !effect.spare;
         if keyed {
-            let same_key =
-                |send: &&Arrival| !send.spare && !send.key.is_empty() && send.key == effect.key;
+            let same_key = |send: &&InboundRequest| {
+                !send.spare && !send.key.is_empty() && send.key == effect.key
+            };
             ensure!(later.iter().all(same_key), "a write was repeated without its key");
         } else {
             ensure!(later.is_empty(), "a write was sent twice");
@@ -118,7 +119,7 @@ impl Judged<'_> {
         let is_unsafe = is_write && !self.played.settings[0].provider_honours_keys;
         let last_start =
             self.seen.began + self.plan.timeout.unwrap_or(total).min(total) * 2 / 3 + SLACK;
-        let is_late = |send: &&Arrival| is_unsafe && !send.spare && send.at > last_start;
+        let is_late = |send: &&InboundRequest| is_unsafe && !send.spare && send.at > last_start;
         ensure!(!self.sends.iter().any(is_late), "an unsafe write began with too little time left");
         Ok(())
     }
@@ -138,7 +139,7 @@ impl Judged<'_> {
     }
 
     fn private(&self) -> Result<(), String> {
-        let own = |send: &&Arrival| {
+        let own = |send: &&InboundRequest| {
             send.credential == if send.spare { "" } else { &self.plan.credential }
         };
         ensure!(self.sends.iter().all(own), "its credential went astray");
@@ -154,7 +155,7 @@ impl Judged<'_> {
     }
 }
 
-fn no_send_during_a_pause(played: &Played, arrivals: &[Arrival]) -> Result<(), String> {
+fn no_send_during_a_pause(played: &Played, arrivals: &[InboundRequest]) -> Result<(), String> {
     let cap = played.settings.iter().map(|settings| settings.max_wait).min().unwrap();
     for throttled in arrivals {
         let (Act::Throttle(Some(wait)), Some((from, true))) = (throttled.act, throttled.ended)
@@ -179,7 +180,7 @@ fn no_send_during_a_pause(played: &Played, arrivals: &[Arrival]) -> Result<(), S
 }
 
 impl Played {
-    fn timed_out_at(&self, send: &Arrival, at: Instant) -> bool {
+    fn timed_out_at(&self, send: &InboundRequest, at: Instant) -> bool {
         let (plan, seen) = &self.calls[send.call];
         let limits = self.settings.iter().map(|settings| settings.total).chain(plan.timeout);
         let near = |due: Instant| due.max(at) - due.min(at) <= Duration::from_millis(1);
@@ -187,10 +188,10 @@ impl Played {
     }
 }
 
-fn within_the_bulkhead(played: &Played, arrivals: &[Arrival]) -> Result<(), String> {
+fn within_the_bulkhead(played: &Played, arrivals: &[InboundRequest]) -> Result<(), String> {
     let Some(slots) = played.settings[0].slots else { return Ok(()) };
     for arrival in arrivals {
-        let is_open = |other: &&Arrival| {
+        let is_open = |other: &&InboundRequest| {
             !other.spare
                 && other.at <= arrival.at
                 && other.ended.is_none_or(|(end, _)| end > arrival.at)
@@ -214,7 +215,7 @@ fn nothing_leaked(played: &Played) -> Result<(), String> {
         let state = &upstream.state;
         ensure!(state.in_flight.get() + state.waiting.get() == 0, "a call is still counted");
         ensure!(
-            state.breaker_position(Instant::now()) != Position::Open,
+            state.breaker_state(Instant::now()) != BreakerState::Open,
             "a breaker is stuck open"
         );
     }
@@ -233,7 +234,7 @@ pub fn describe(played: &Played, start: Instant) -> String {
         )
     });
     let sends = played.provider.arrivals().into_iter().map(
-        |Arrival { at, spare, call, act, ended, .. }| {
+        |InboundRequest { at, spare, call, act, ended, .. }| {
             let ended = ended.map(|(at, answered)| (at - start, answered));
             format!("{:?}: call {call}, spare {spare}, {act:?}, ended {ended:?}", at - start)
         },

@@ -27,9 +27,9 @@ const ROOMY: u64 = 1 << 30;
 const NOW: Time = Time(4_000_000_000_000);
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn claim() -> Claim {
+fn claim() -> KeyClaim {
     let key = KeyId { name: [1; 16], scope: [2; 16] };
-    Claim { key, fingerprint: [7; 16], ticket: Ticket::random(), expires: NOW.plus(HOUR) }
+    KeyClaim { key, fingerprint: [7; 16], ticket: FencingToken::random(), expires: NOW.plus(HOUR) }
 }
 
 async fn state_of_key(store: &Redis) -> Option<KeyState> {
@@ -47,11 +47,16 @@ fn job() -> JobRow {
         keep_until: None,
         death: None,
     };
-    JobRow { head, ticket: Ticket::random(), progress: Bytes::new(), request: Some("a".into()) }
+    JobRow {
+        head,
+        ticket: FencingToken::random(),
+        progress: Bytes::new(),
+        request: Some("a".into()),
+    }
 }
 
 async fn take(store: &Redis) -> Vec<JobRow> {
-    store.take("a", 10, Ticket::random(), NOW).await.unwrap().jobs
+    store.take("a", 10, FencingToken::random(), NOW).await.unwrap().jobs
 }
 
 #[tokio::test]
@@ -85,7 +90,7 @@ async fn a_stalled_owner_is_shut_out_of_its_jobs_but_settles_its_keys() {
     assert_eq!(state_of_key(&heir).await, Some(KeyState::Unknown));
 
     stalled.maintain(NOW).await.unwrap();
-    let mark = Change { head, ticket, progress: "sending".into(), request: None };
+    let mark = JobChange { head, ticket, progress: "sending".into(), request: None };
     assert_eq!(stalled.update(ticket, mark, Room::Answer).await, Ok(false));
     let kept = Settlement::Keep { result: "ok".into(), expires: first.expires, room: Room::Answer };
     stalled.settle(first.key, first.ticket, kept).await.unwrap();
@@ -138,7 +143,7 @@ async fn replicas_share_one_size_and_what_expires_leaves_nothing_behind() {
     let (first, second) = (servers.replica(1 << 20).await, servers.replica(1 << 20).await);
     let named = |n: u16| {
         let name = [n.to_le_bytes(); 8].concat().try_into().unwrap();
-        Claim { key: KeyId { name, scope: [0; 16] }, ..claim() }
+        KeyClaim { key: KeyId { name, scope: [0; 16] }, ..claim() }
     };
     let mut claims = 0;
     while first.claim(named(claims), NOW).await != Err(Error::Full) {
@@ -171,7 +176,7 @@ async fn at_maxmemory_new_work_is_refused_and_outcomes_are_recorded() {
     assert_eq!(store.insert(job(), None, Room::NewWork, NOW).await, Err(Error::Full));
     let JobRow { head, ticket, progress, .. } = take(&store).await.remove(0);
     let head = JobHead { state: JobState::Done, ..head };
-    let done = Change { head, ticket: Ticket::random(), progress, request: None };
+    let done = JobChange { head, ticket: FencingToken::random(), progress, request: None };
     assert_eq!(store.update(ticket, done, Room::Outcome).await, Ok(true));
     let expires = first.expires;
     store.settle(first.key, first.ticket, Settlement::Unknown { expires }).await.unwrap();
@@ -187,7 +192,7 @@ async fn many_kinds_of_letter_are_paged_in_order() {
     let store = servers.replica(ROOMY).await;
     let letter = |n: i64| {
         let rule = Some(if n == 7 { "rare".into() } else { format!("rule{}", n % 40) });
-        let death = Some(Death { reason: Reason::Refused, class: Class::Permanent, rule });
+        let death = Some(Death { reason: DeathReason::Refused, class: Class::Permanent, rule });
         let job = job();
         let head = JobHead { state: JobState::Dead, at: Time(n / 300), death, ..job.head };
         JobRow { head, ..job }

@@ -20,18 +20,17 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
-use super::{Code, LiveRoute, Refusal, Stop};
+use super::{Code, LiveRoute, ProxyError, Stop};
 use crate::{
     guard::Reserved,
     policy::Limits,
-    self_wake::holding_wakes,
     upstream::{Fault, RequestBody, SendError},
 };
 
 /// A refused request's body is read and dropped for this long at most.
-const LONGEST_DRAIN: Duration = Duration::from_secs(10);
+const MAX_DRAIN: Duration = Duration::from_secs(10);
 
-pub struct Payload(Kind);
+pub struct ReplayBody(Kind);
 
 enum Kind {
     Kept { bytes: Bytes, _reservation: Option<Reservation> },
@@ -67,18 +66,18 @@ impl From<&Limits> for BodyLimits {
     }
 }
 
-impl From<Bytes> for Payload {
+impl From<Bytes> for ReplayBody {
     fn from(bytes: Bytes) -> Self {
         Self(Kind::Kept { bytes, _reservation: None })
     }
 }
 
-impl Payload {
+impl ReplayBody {
     pub(super) async fn read(
         body: Incoming,
         route: &Arc<LiveRoute>,
         limits: BodyLimits,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ProxyError> {
         if body.is_end_stream() {
             return Ok(Bytes::new().into());
         }
@@ -174,7 +173,7 @@ impl Payload {
 
 /// An SDK that is still uploading does not read an answer: closing on it loses the answer.
 pub(super) async fn drain(mut body: Incoming) {
-    let _ = timeout(LONGEST_DRAIN, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+    let _ = timeout(MAX_DRAIN, async { while let Some(Ok(_)) = body.frame().await {} }).await;
 }
 
 impl Upload {
@@ -189,15 +188,10 @@ impl Upload {
         }
     }
 
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Refusal>>> {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, ProxyError>>> {
         let broken = || Code::BadRequest.because("The request's body broke off or was malformed.");
         let Some(rest) = &mut self.rest else { return Poll::Ready(Some(Err(broken()))) };
-        // hyper asks for another turn after every piece, but has no use for one after the last.
-        let (frame, woke) = holding_wakes(cx, |cx| Pin::new(&mut *rest).poll_frame(cx));
-        if woke && !rest.is_end_stream() {
-            cx.waker().wake_by_ref();
-        }
-        let Poll::Ready(frame) = frame else {
+        let Poll::Ready(frame) = Pin::new(rest).poll_frame(cx) else {
             let stalled = self.stalled.get_or_insert_with(|| Box::pin(sleep(self.patience)));
             ready!(stalled.as_mut().poll(cx));
             self.rest = None;

@@ -4,8 +4,6 @@
 //! When both ends live in the task that is running, that wake only needs one more turn of a loop.
 
 use std::{
-    cell::Cell,
-    ptr,
     sync::{
         Arc,
         atomic::{
@@ -22,23 +20,7 @@ const ASLEEP: u8 = 0;
 const POLLING: u8 = 1;
 const WOKEN: u8 = 2;
 /// After this many turns, other tasks get theirs.
-const MOST_TURNS: usize = 8;
-
-thread_local! {
-    /// The signal whose wakes [`holding_wakes`] holds. A wake takes it out.
-    static HOLDING: Cell<*const ()> = const { Cell::new(ptr::null()) };
-}
-
-/// Runs `poll`, and says whether it woke the [`SelfWake`] of `cx`. Its first such wake is held back.
-pub fn holding_wakes<T>(
-    cx: &mut Context<'_>,
-    poll: impl FnOnce(&mut Context<'_>) -> T,
-) -> (T, bool) {
-    // A waker made of an `Arc` has that pointer for its data. Any other matches no signal.
-    HOLDING.set(cx.waker().data());
-    let result = poll(cx);
-    (result, HOLDING.replace(ptr::null()).is_null())
-}
+const MAX_TURNS: usize = 8;
 
 pub struct SelfWake {
     signal: Arc<Signal>,
@@ -56,9 +38,7 @@ impl Wake for Signal {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if HOLDING.get() == Arc::as_ptr(self).cast() {
-            HOLDING.set(ptr::null());
-        } else if self.state.fetch_or(WOKEN, AcqRel) == ASLEEP {
+        if self.state.fetch_or(WOKEN, AcqRel) == ASLEEP {
             self.task.wake();
         }
     }
@@ -89,7 +69,7 @@ impl SelfWake {
             }
         }
         let mut own = Context::from_waker(&self.waker);
-        for _ in 0..MOST_TURNS {
+        for _ in 0..MAX_TURNS {
             self.signal.state.swap(POLLING, AcqRel);
             if let Poll::Ready(value) = poll(&mut own) {
                 return Poll::Ready(value);

@@ -28,7 +28,7 @@ impl Digest {
     }
 }
 
-pub(super) struct Digester(SipHasher13);
+pub struct Digester(SipHasher13);
 
 impl Digester {
     pub fn new() -> Self {

@@ -15,13 +15,14 @@ use tokio::time::Instant;
 
 use super::Denied;
 use crate::{
-    classify::{Digest, RequestView},
-    guard::{Admit, Breaker, Change, Forgettable, Outcome, Scopes, Ticket},
+    classify::RequestView,
+    guard::{Admit, Breaker, BreakerOutcome, BreakerTicket, Transition},
     policy::{self, Class, Rule, Selector},
     proxy::{Call, LiveRoute, peers::Event, report},
+    util::{Digest, Forgettable, Scopes},
 };
 
-const LONGEST_LABEL: usize = 80;
+const MAX_LABEL: usize = 80;
 
 /// An operator's override of an upstream's breakers.
 #[derive(
@@ -48,10 +49,10 @@ pub struct ScopedBreaker {
 }
 
 /// Dropped with no result, it tells the breaker so, which frees a probe's place.
-pub struct Standing {
+pub struct BreakerPermit {
     route: Arc<LiveRoute>,
     scope: Option<Arc<ScopedBreaker>>,
-    ticket: Ticket,
+    ticket: BreakerTicket,
 }
 
 impl SwitchCell {
@@ -78,7 +79,7 @@ impl Forgettable for ScopedBreaker {
     }
 }
 
-impl Standing {
+impl BreakerPermit {
     pub(super) fn new(call: &Call, view: &RequestView, salt: Digest) -> Self {
         let scope = call.route.policy.breaker.as_ref().map(|policy| {
             let scope = salt.mix(view.digest(&policy.block.per));
@@ -89,7 +90,7 @@ impl Standing {
                 origin: origin(&call.route.policy).unwrap_or_default(),
             })
         });
-        Self { route: Arc::clone(&call.route), scope, ticket: Ticket::default() }
+        Self { route: Arc::clone(&call.route), scope, ticket: BreakerTicket::default() }
     }
 
     pub(super) fn admit(&mut self, now: Instant) -> Result<(), Denied> {
@@ -118,40 +119,40 @@ impl Standing {
 
     pub fn record(&mut self, class: Class, rule: Option<&Rule>, will_retry: bool) {
         self.tell(match class {
-            Class::Success => Outcome::Success,
-            Class::Transient if rule.is_some_and(|rule| !rule.breaker) => Outcome::Neutral,
-            Class::Transient if will_retry => Outcome::Failing,
-            Class::Transient => Outcome::Failed,
-            _ => Outcome::Neutral,
+            Class::Success => BreakerOutcome::Success,
+            Class::Transient if rule.is_some_and(|rule| !rule.breaker) => BreakerOutcome::Neutral,
+            Class::Transient if will_retry => BreakerOutcome::Failing,
+            Class::Transient => BreakerOutcome::Failed,
+            _ => BreakerOutcome::Neutral,
         });
     }
 
     /// For a failure that was not the provider's.
     pub fn excuse(&mut self) {
-        self.tell(Outcome::Neutral);
+        self.tell(BreakerOutcome::Neutral);
     }
 
     /// A good head is answer enough for a probe: its stream may go on for minutes.
     pub fn close_if_probing(&mut self) {
         if self.ticket.is_probe() {
-            self.tell(Outcome::Success);
+            self.tell(BreakerOutcome::Success);
         }
     }
 
-    fn tell(&mut self, outcome: Outcome) {
+    fn tell(&mut self, outcome: BreakerOutcome) {
         let (Some(scope), Some(policy)) = (&self.scope, &self.route.policy.breaker) else { return };
         let change =
             scope.breaker.lock().record(Instant::now(), &policy.block, &mut self.ticket, outcome);
         if let Some(change) = change {
             report::breaker_changed(&self.route, change);
-            if change != Change::Closed {
+            if change != Transition::Closed {
                 self.route.state.tell_peers(scope.scope, Duration::ZERO, || Event::BreakerOpened);
             }
         }
     }
 }
 
-impl Drop for Standing {
+impl Drop for BreakerPermit {
     fn drop(&mut self) {
         if let Some(outcome) = self.ticket.parting_outcome() {
             self.tell(outcome);
@@ -171,9 +172,8 @@ fn label(call: &Call, view: &RequestView, policy: &policy::Owned<policy::Breaker
         **selector == Selector::Credential || call.route.policy.identity.contains(selector)
     };
     let values = policy.block.per.iter().filter(|s| !is_secret(s)).filter_map(|s| view.get(s));
-    let values = values.map(|value| {
-        String::from_utf8_lossy(&value[..value.len().min(LONGEST_LABEL)]).into_owned()
-    });
+    let values = values
+        .map(|value| String::from_utf8_lossy(&value[..value.len().min(MAX_LABEL)]).into_owned());
     let names = [policy.route.as_deref(), call.host.as_ref().map(|host| host.as_str())];
     Vec::from_iter(names.into_iter().flatten().map(str::to_owned).chain(values)).join(" ")
 }

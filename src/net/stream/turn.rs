@@ -20,7 +20,7 @@ use super::Shared;
 /// With fewer writes in a turn, holding them would only leave their peers idle for longer.
 pub(super) const BUSY: usize = 8;
 /// Bounds how long a write waits for others.
-pub(super) const MOST_HELD: usize = 64;
+pub(super) const MAX_HELD: usize = 64;
 
 thread_local! {
     static TURN: RefCell<Turn> = RefCell::default();
@@ -70,7 +70,7 @@ pub async fn unheld<F: Future>(work: F) -> F::Output {
 /// No stream may be locked by the caller.
 pub(super) fn make_room() {
     TURN.with_borrow_mut(|turn| {
-        if turn.held.len() >= MOST_HELD {
+        if turn.held.len() >= MAX_HELD {
             turn.send();
         }
     });

@@ -6,13 +6,13 @@ use quick_cache::{Weighter, sync::Cache};
 use tokio::time::Instant;
 
 use crate::{
-    classify::Digest,
     policy::{Canned, Remember},
+    util::Digest,
 };
 
 const CAPACITY: u64 = 32 << 20;
 
-pub struct Memory {
+pub struct NegativeCache {
     entries: Cache<Digest, Arc<Entry>, ByBytes>,
 }
 
@@ -34,13 +34,13 @@ impl Weighter<Digest, Arc<Entry>> for ByBytes {
     }
 }
 
-impl Default for Memory {
+impl Default for NegativeCache {
     fn default() -> Self {
         Self { entries: Cache::with_weighter(4096, CAPACITY, ByBytes) }
     }
 }
 
-impl Memory {
+impl NegativeCache {
     pub fn recall(&self, key: Digest, now: Instant) -> Option<Canned> {
         self.live(key, now)?.answer.clone()
     }
@@ -122,7 +122,7 @@ mod tests {
     const KEY: Digest = Digest(1);
     const TEN_SECONDS: Duration = Duration::from_secs(10);
 
-    fn refuse(memory: &Memory, now: Instant) {
+    fn refuse(memory: &NegativeCache, now: Instant) {
         let rule = Remember { lasts: TEN_SECONDS, by: Vec::new(), after: 3 };
         let answer = || Canned::copy_of(http::StatusCode::BAD_REQUEST, &Default::default(), b"no");
         memory.refused(&"texts".into(), KEY, &rule, answer, now);
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn answers_after_enough_refusals_in_a_row_and_for_a_time() {
-        let (memory, now) = (Memory::default(), Instant::now());
+        let (memory, now) = (NegativeCache::default(), Instant::now());
         (0..2).for_each(|_| refuse(&memory, now));
         memory.succeeded(KEY);
         (0..2).for_each(|_| refuse(&memory, now));
@@ -143,7 +143,7 @@ mod tests {
 
     #[test]
     fn forgets_one_upstream() {
-        let (memory, now) = (Memory::default(), Instant::now());
+        let (memory, now) = (NegativeCache::default(), Instant::now());
         (0..3).for_each(|_| refuse(&memory, now));
         assert_eq!([memory.forget("mail", now), memory.forget("texts", now)], [0, 1]);
         assert!(memory.recall(KEY, now).is_none());

@@ -1,18 +1,17 @@
 //! Live state by scope (a credential, a model, a sender), in bounded memory.
 
+use crate::util::Digest;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::classify::Digest;
-
 /// Shards keep workers apart, and each sweep short.
 const SHARDS: usize = 16;
 const FIRST_SWEEP: usize = 16;
 /// Past 65,536 scopes in all, some that no call is using are forgotten before they are at rest.
-const MOST_PER_SHARD: usize = 4096;
+const MAX_PER_SHARD: usize = 4096;
 
 pub trait Forgettable {
     /// True when a new one would behave no worse.
@@ -66,7 +65,7 @@ impl<T: Forgettable> Scopes<T> {
 
 impl<T: Forgettable> Shard<T> {
     fn sweep(&mut self, now: Instant) {
-        let mut room = MOST_PER_SHARD / 2;
+        let mut room = MAX_PER_SHARD / 2;
         self.entries.retain(|_, entry| {
             if Arc::strong_count(entry) > 1 {
                 return true;
@@ -109,6 +108,6 @@ mod tests {
         for scope in 0..200_000 {
             scopes.get_or_make(Digest(scope), now, || Resting(false));
         }
-        assert!(scopes.iter().count() <= SHARDS * MOST_PER_SHARD);
+        assert!(scopes.iter().count() <= SHARDS * MAX_PER_SHARD);
     }
 }

@@ -25,7 +25,7 @@ use tokio::{
 pub use turn::{runtime, send_held, unheld};
 
 /// Up to here, joining the pieces for `send` costs less than `writev`'s way through the file layer.
-const MOST_JOINED: usize = 8 << 10;
+const MAX_JOINED: usize = 8 << 10;
 
 pub struct Stream(Arc<Mutex<Shared>>);
 
@@ -111,10 +111,10 @@ impl AsyncWrite for Stream {
         turn::make_room();
         let mut shared = self.0.lock();
         let length = pieces.iter().map(|piece| piece.len()).sum();
-        if shared.held_for.is_none() || shared.unsent.len() + length > MOST_JOINED {
+        if shared.held_for.is_none() || shared.unsent.len() + length > MAX_JOINED {
             ready!(shared.poll_send(cx))?;
         }
-        if length > MOST_JOINED {
+        if length > MAX_JOINED {
             let written = ready!(Pin::new(&mut shared.socket).poll_write_vectored(cx, pieces));
             shared.broken = written.as_ref().err().map(io::Error::kind);
             return Poll::Ready(written);

@@ -21,14 +21,14 @@ use crate::policy::{self, Policy};
 /// How long a failure to open stands for the calls that follow it.
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
 
-pub struct Handle {
+pub struct LazyStore {
     settings: policy::Store,
     store: SetOnce<Arc<Store>>,
     /// The last failure to open. Locked while opening, so that only one call tries.
     failure: Mutex<Option<(Instant, Error)>>,
 }
 
-impl Handle {
+impl LazyStore {
     pub fn new(settings: policy::Store) -> Self {
         Self { settings, store: SetOnce::new(), failure: Mutex::new(None) }
     }

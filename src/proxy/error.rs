@@ -39,7 +39,7 @@ pub enum Code {
 }
 
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct ProxyError {
     pub code: Code,
     /// Says what to do, and holds no internals and nothing of the request.
     pub message: Cow<'static, str>,
@@ -88,12 +88,12 @@ impl Code {
         }
     }
 
-    pub fn because(self, message: impl Into<Cow<'static, str>>) -> Refusal {
-        Refusal { code: self, message: message.into(), retry_after: None }
+    pub fn because(self, message: impl Into<Cow<'static, str>>) -> ProxyError {
+        ProxyError { code: self, message: message.into(), retry_after: None }
     }
 }
 
-impl Refusal {
+impl ProxyError {
     pub fn retry_after(self, wait: Duration) -> Self {
         Self { retry_after: Some(wait), ..self }
     }

@@ -5,13 +5,13 @@ use tokio::time::Instant;
 use super::seconds_between;
 
 #[derive(Debug)]
-pub struct Fading {
+pub struct DecayingSum {
     memory: f64,
     sum: f64,
     at: Instant,
 }
 
-impl Fading {
+impl DecayingSum {
     pub fn new(memory: f64, now: Instant) -> Self {
         Self { memory, sum: 0.0, at: now }
     }

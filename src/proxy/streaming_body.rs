@@ -16,7 +16,7 @@ use tokio::time::{Instant, Sleep, sleep_until, timeout_at};
 
 use super::{
     Body, Call, Code, LiveRoute,
-    admission::{Lease, Standing},
+    admission::{BreakerPermit, Permit},
     report,
 };
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
     upstream::{ResponseBody, SendError},
 };
 
-pub struct Flow {
+pub struct StreamingBody {
     route: Arc<LiveRoute>,
     id: HeaderValue,
     trace: Option<Arc<Trace>>,
@@ -60,8 +60,8 @@ enum State {
 /// An attempt whose head was a success. It holds its slot until the body ends.
 pub(super) struct OpenAttempt {
     pub number: u32,
-    pub standing: Standing,
-    pub _lease: Lease,
+    pub standing: BreakerPermit,
+    pub _lease: Permit,
 }
 
 struct Copy {
@@ -70,7 +70,7 @@ struct Copy {
     when_whole: Box<dyn FnOnce(Bytes) + Send>,
 }
 
-impl Flow {
+impl StreamingBody {
     pub(super) fn new(
         call: &Call,
         source: ResponseBody,
@@ -136,7 +136,7 @@ impl Flow {
             State::Cut(error) if !has_event => Err(error),
             state => {
                 self.state = state;
-                Ok(Body::Flowing(self))
+                Ok(Body::Streaming(self))
             }
         }
     }
@@ -302,7 +302,7 @@ impl Flow {
     }
 }
 
-impl Drop for Flow {
+impl Drop for StreamingBody {
     fn drop(&mut self) {
         self.settle();
     }

@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use super::{
-    turn::{BUSY, MOST_HELD},
+    turn::{BUSY, MAX_HELD},
     *,
 };
 
@@ -98,7 +98,7 @@ fn a_large_write_and_a_shutdown_wait_for_what_is_held() {
     on_a_worker(async {
         let (mut stream, peer) = connect().await;
         get_busy().await;
-        let pieces = [&b"head"[..], &[b'x'; MOST_JOINED + 1], b"tail"];
+        let pieces = [&b"head"[..], &[b'x'; MAX_JOINED + 1], b"tail"];
         for piece in pieces {
             stream.write_all(piece).await.unwrap();
         }
@@ -112,14 +112,14 @@ fn a_large_write_and_a_shutdown_wait_for_what_is_held() {
 fn only_so_many_writes_wait_for_each_other() {
     on_a_worker(async {
         let mut pairs = Vec::new();
-        for _ in 0..=MOST_HELD {
+        for _ in 0..=MAX_HELD {
             pairs.push(connect().await);
         }
         get_busy().await;
         for (stream, _) in &mut pairs {
             stream.write_all(b".").await.unwrap();
         }
-        assert_eq!(pairs.iter().position(|(stream, _)| is_held(stream)), Some(MOST_HELD));
+        assert_eq!(pairs.iter().position(|(stream, _)| is_held(stream)), Some(MAX_HELD));
     });
 }
 
