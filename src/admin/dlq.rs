@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ApiError, off_thread, port::Ends};
 use crate::{
-    queue::{Batch, Continuation, Letter, MAX_BATCH, Replay, Selection, Summary},
+    durable::dead_letter::{Batch, Continuation, Letter, MAX_BATCH, Replay, Selection, Summary},
     server::Server,
     store::{Backlog, Cursor, Filter, JobId, Time},
     telemetry::Scrape,
@@ -69,7 +69,7 @@ async fn list(State(server): State<Arc<Server>>, RawQuery(query): RawQuery) -> A
     if !(1..=MAX_PAGE).contains(&limit) {
         return Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_PAGE}.")));
     }
-    let Some(store) = server.proxy.queue.store().opened() else {
+    let Some(store) = server.durable.store.opened() else {
         return Ok(Json(Page { total: Some(0), ..Page::default() }));
     };
     let mut heads = store.dead_letters(filter.clone(), after, limit + 1).await?;
@@ -99,7 +99,7 @@ async fn show(
     id: Result<Path<JobId>, PathRejection>,
 ) -> Answer<Letter> {
     let missing = || ApiError::not_found("No dead letter has this id.");
-    let (id, store) = (id?.0, server.proxy.queue.store().opened().ok_or_else(missing)?);
+    let (id, store) = (id?.0, server.durable.store.opened().ok_or_else(missing)?);
     let job = store.job(id, true).await?.ok_or_else(missing)?;
     let letter = off_thread(move || Letter::of(job, &server.proxy.snapshot().policy)).await?;
     letter.map(Json).ok_or_else(missing)
@@ -126,7 +126,7 @@ async fn replay(
         spacing: Duration::from_secs(1) / order.rate.map_or(DEFAULT_RATE, NonZeroU32::get),
         headers: order.headers()?,
     };
-    let batch = server.proxy.queue.replay(selection, order.next, &how, order.dry_run).await?;
+    let batch = server.durable.replay(selection, order.next, &how, order.dry_run).await?;
     Ok(order.logged("dead letters replayed", batch, ends))
 }
 
@@ -136,7 +136,7 @@ async fn delete(
     order: Result<Json<Order>, JsonRejection>,
 ) -> Answer<Batch> {
     let Json(order) = order?;
-    let batch = server.proxy.queue.delete(order.selection()?, order.next, order.dry_run).await?;
+    let batch = server.durable.delete(order.selection()?, order.next, order.dry_run).await?;
     Ok(order.logged("dead letters deleted", batch, ends))
 }
 
@@ -174,24 +174,24 @@ impl Order {
 }
 
 pub fn add_gauges(scrape: &mut Scrape, server: &Server) {
-    let Some(up) = server.proxy.queue.store().is_up() else { return };
-    let (census, snapshot) = (server.proxy.queue.census(), server.proxy.snapshot());
+    let Some(up) = server.durable.store.is_up() else { return };
+    let (stats, snapshot) = (server.durable.queue.stats(), server.proxy.snapshot());
     let limit = snapshot.policy.store.max_size;
     for (name, help, value) in [
         ("seawall_store_up", "0 while the store refuses new work.", up.into()),
-        ("seawall_store_bytes", "The store's size, as last measured.", census.used as f64),
+        ("seawall_store_bytes", "The store's size, as last measured.", stats.used as f64),
         ("seawall_store_max_bytes", "store.max_size", limit as f64),
     ] {
         scrape.gauge(name, help, &[], value);
     }
-    if let Some(Time(millis)) = census.lost_data_at {
+    if let Some(Time(millis)) = stats.lost_data_at {
         let help = "When Redis was last found to have lost data.";
         scrape.gauge("seawall_store_data_loss_timestamp_seconds", help, &[], millis as f64 / 1e3);
     }
 
     let names = snapshot.policy.upstreams.iter().map(|upstream| upstream.name.to_string());
     let mut backlogs = BTreeMap::from_iter(names.map(|name| (name, Backlog::default())));
-    backlogs.extend(census.backlog.into_iter().map(|it| (it.upstream.clone(), it)));
+    backlogs.extend(stats.backlog.into_iter().map(|it| (it.upstream.clone(), it)));
     for (upstream, Backlog { depth, oldest, dead, .. }) in backlogs {
         let age = oldest.map_or(0.0, |oldest| Time::now().since(oldest).as_secs_f64());
         for (name, help, value) in [

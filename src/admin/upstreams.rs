@@ -130,7 +130,7 @@ pub async fn forget(
 ) -> Result<Json<Forgotten>, ApiError> {
     let mut forgotten = Forgotten::default();
     if let Some(key) = &order?.key {
-        let store = server.proxy.queue.store().get().await?;
+        let store = server.durable.store.get().await?;
         forgotten.keys = store.forget(&upstream.name, key).await?;
     } else {
         if let Some(fleet) = &server.fleet {

@@ -7,7 +7,6 @@
 mod decode;
 mod event;
 mod evidence;
-mod explain;
 mod form;
 mod framer;
 mod json;
@@ -23,11 +22,10 @@ mod wait;
 mod xml;
 
 pub use decode::whole as decode_whole;
-pub use explain::{Explanation, explain};
 pub use request::RequestView;
 pub use scanner::EventScanner;
 pub use secret::{SECRET_WORDS, sounds_secret};
-pub use verdict::{ResponseView, Verdict, classify, needs_body, repeat_is_harmless};
+pub use verdict::{Judgement, ResponseView, Verdict, classify, judge_whole, needs_body};
 pub use wait::{Allowance, Allowances, allowances};
 
 /// How much of an answer's body is read to classify it, before decoding and after.

@@ -1,4 +1,4 @@
-//! What an answer means, and whether the call may be sent again.
+//! What an answer means.
 
 use std::{
     sync::Arc,
@@ -7,8 +7,8 @@ use std::{
 
 use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
 
-use super::{evidence::Evidence, wait};
-use crate::policy::{Class, Dialect, Effect, Handler, Route, Rule, Selector, When};
+use super::{EventScanner, evidence::Evidence, is_event_stream, wait};
+use crate::policy::{Canned, Class, Dialect, Route, Rule, Selector, When};
 
 #[derive(Clone, Copy, Debug)]
 pub struct ResponseView<'a> {
@@ -28,7 +28,7 @@ pub struct Verdict {
     pub wait_is_refill: bool,
     /// The provider may have acted.
     pub processed: bool,
-    /// Another attempt might succeed. Whether one is safe is for [`Self::may_resend`] to say.
+    /// Another attempt might succeed. Whether one is safe is for `resend` to say.
     pub retryable: bool,
     /// The provider's own words, for a business error only.
     pub message: Option<String>,
@@ -44,18 +44,6 @@ impl Verdict {
         retryable: false,
         message: None,
     };
-
-    /// Whether another attempt is both useful and safe, time aside.
-    pub fn may_resend(&self, route: &Route, effect: Effect) -> bool {
-        self.retryable
-            && (!self.processed || route.retry.risk_duplicates || repeat_is_harmless(route, effect))
-    }
-}
-
-/// Whether the call does the same when it arrives twice as when it arrives once.
-pub fn repeat_is_harmless(route: &Route, effect: Effect) -> bool {
-    effect != Effect::Write
-        || route.idempotency.as_ref().is_some_and(|keys| keys.handled_by == Handler::Upstream)
 }
 
 /// False when the head of an answer settles its class, so that the body can flow at once.
@@ -68,7 +56,7 @@ pub fn classify(route: &Route, answer: &ResponseView, now: impl Fn() -> SystemTi
 }
 
 /// A verdict, and the part of its wait that the provider itself asked for.
-pub(super) struct Judgement {
+pub struct Judgement {
     pub verdict: Verdict,
     pub hint: Option<Duration>,
 }
@@ -77,11 +65,32 @@ impl Judgement {
     pub const SUCCESS: Self = Self { verdict: Verdict::SUCCESS, hint: None };
 }
 
-pub(super) fn judge_answer(
-    route: &Route,
-    answer: &ResponseView,
-    now: &dyn Fn() -> SystemTime,
-) -> Judgement {
+/// Reads a saved answer as the proxy reads a live one.
+pub fn judge_whole(route: &Arc<Route>, response: &Canned) -> Judgement {
+    let Canned { status, headers, body } = response;
+    if status.is_success() && is_event_stream(headers) {
+        return judge_stream(route, response);
+    }
+    let body: &[u8] = if needs_body(route, *status) { body } else { &[] };
+    judge_answer(route, &ResponseView { status: *status, headers, body }, &SystemTime::now)
+}
+
+fn judge_stream(route: &Arc<Route>, response: &Canned) -> Judgement {
+    let mut scanner = EventScanner::new(Arc::clone(route), &response.headers);
+    scanner.push(response.body.clone());
+    let (complete, retryable) = (scanner.is_complete(), !scanner.has_event());
+    scanner.take_rest();
+    match scanner.into_failure() {
+        Some(failure) => failure,
+        None if complete => Judgement::SUCCESS,
+        None => {
+            let verdict = Verdict { class: Class::Transient, retryable, ..Verdict::SUCCESS };
+            Judgement { verdict, hint: None }
+        }
+    }
+}
+
+fn judge_answer(route: &Route, answer: &ResponseView, now: &dyn Fn() -> SystemTime) -> Judgement {
     let mut rules = rules_for(&route.dialect, answer.status).peekable();
     if !is_failure(answer.status) && rules.peek().is_none() {
         return Judgement::SUCCESS;

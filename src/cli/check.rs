@@ -8,8 +8,9 @@ use std::{
 use humantime::format_duration;
 
 use crate::{
-    classify,
     policy::{Example, Inspection, Upstream},
+    resend,
+    util::words::counted,
 };
 
 #[derive(clap::Args)]
@@ -31,10 +32,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let mut report: String = notes.map(|note| format!("note: {note}\n")).collect();
 
     let upstreams = &inspection.policy.upstreams;
-    let examples = upstreams.iter().map(|upstream| upstream.examples.len()).sum();
-    let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let examples = upstreams.iter().map(|upstream| upstream.examples.len() as u64).sum();
     let (upstreams, examples) =
-        (counted(upstreams.len(), "upstream"), counted(examples, "example"));
+        (counted(upstreams.len() as u64, "upstream"), counted(examples, "example"));
     report += &format!("ok: {upstreams}, {examples}\n");
     if args.print {
         super::print(inspection.resolved()?)?;
@@ -45,7 +45,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 fn mismatch(upstream: &Upstream, example: &Example) -> Option<String> {
-    let found = classify::explain(upstream, &example.request, &example.response);
+    let found = resend::explain(upstream, &example.request, &example.response);
     let expected = &example.expect;
     let rule = found.rule.as_ref().map(|rule| &*rule.name);
     let wait = |wait: Option<_>| wait.map(|wait| format_duration(wait).to_string());
@@ -54,8 +54,8 @@ fn mismatch(upstream: &Upstream, example: &Example) -> Option<String> {
         ("rule", expected.rule.clone(), rule.map(String::from)),
         (
             "resend",
-            expected.resend.map(|resend| resend.to_string()),
-            Some(found.resend.to_string()),
+            expected.resend.filter(|&it| !found.agrees_with(it)).map(|it| it.to_string()),
+            Some(found.resend.is_ok().to_string()),
         ),
         ("wait", wait(expected.wait), wait(found.wait)),
     ];

@@ -16,8 +16,8 @@ use strum::VariantArray;
 use super::client::{Admin, AdminArgs, plain, table};
 use crate::{
     admin::dlq::{Order, Page, Paging},
+    durable::dead_letter::{Batch, Letter, Summary},
     policy::Class,
-    queue::{Batch, Letter, Summary},
     store::{Cursor, DeathReason, Filter, JobId, Time},
     util::words::counted,
 };

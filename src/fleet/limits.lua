@@ -1,5 +1,5 @@
 -- Settles a batch of leases with their buckets. KEYS[i] is the bucket of the i-th ask in ARGV[1];
--- the fields are those of Ask and Grant in guard/lease.
+-- the fields are those of Ask and Grant in fleet/lease.
 -- Run twice, it counts one batch twice, which the next refill makes good.
 
 local time = redis.call('TIME')

@@ -1,11 +1,18 @@
-//! What replicas share through Redis, beside the store: limits, news and the kill switch.
+//! What replicas share through Redis, beside the store: limits, events and the kill switch.
 //!
-//! All of it runs in the background. Calls meet only [`Peers`], so they outlive a Redis that is
+//! All of it runs in the background. Calls touch only [`FleetState`], so they outlive a Redis that is
 //! slow or gone. `docs/fleet.md` says what each part promises.
 
+mod decaying_sum;
+mod due_set;
+mod event;
+mod heartbeat;
+mod lease;
 mod limits;
-mod news;
-mod roll;
+mod outbox;
+mod pubsub;
+mod share;
+mod state;
 
 use std::sync::{
     Arc,
@@ -13,53 +20,56 @@ use std::sync::{
 };
 
 use crate::{
-    proxy::{Proxy, peers::Peers},
+    proxy::Proxy,
     store::{
         MasterKey, OpenError,
         redis::{Link, LinkError},
     },
     util::Digest,
 };
+pub use state::FleetState;
 
 pub struct Fleet {
     proxy: Arc<Proxy>,
-    peers: Arc<Peers>,
+    state: Arc<FleetState>,
     /// Not the store's, whose large values would hold up a pause.
     link: Link,
     key: MasterKey,
     /// Names this process among the replicas.
     id: u64,
-    roll: roll::Roll,
+    heartbeat: heartbeat::Heartbeat,
     is_up: AtomicBool,
 }
 
 impl Fleet {
-    /// `None` without Redis. Fetches the kill switches first, unless Redis is away.
-    pub async fn join(proxy: &Arc<Proxy>) -> Result<Option<Arc<Self>>, OpenError> {
-        let link = Link::to(&proxy.snapshot().policy.store)?;
-        let (Some(link), Some(peers)) = (link, proxy.peers.clone()) else { return Ok(None) };
+    /// Fetches the kill switches first, unless Redis is away. `state` is the proxy's peers.
+    pub async fn join(
+        proxy: &Arc<Proxy>,
+        state: Arc<FleetState>,
+        link: Link,
+    ) -> Result<Arc<Self>, OpenError> {
         let key = MasterKey::from_environment()?.ok_or(OpenError::NoSharedKey)?;
         let fleet = Arc::new(Self {
             proxy: Arc::clone(proxy),
-            peers,
+            state,
             link,
             key,
             id: fastrand::u64(..),
-            roll: roll::Roll::default(),
+            heartbeat: heartbeat::Heartbeat::default(),
             is_up: AtomicBool::new(true),
         });
         tokio::spawn(Arc::clone(&fleet).listen());
-        fleet.answer_roll().await;
-        tokio::spawn(Arc::clone(&fleet).keep_answering_roll());
-        tokio::spawn(Arc::clone(&fleet).spread_news());
+        fleet.beat().await;
+        tokio::spawn(Arc::clone(&fleet).keep_beating());
+        tokio::spawn(Arc::clone(&fleet).publish_events());
         tokio::spawn(Arc::clone(&fleet).renew_leases());
         tokio::spawn(Arc::clone(&fleet).count_shares());
-        Ok(Some(fleet))
+        Ok(fleet)
     }
 
     /// As last counted, this one included.
     pub fn replicas(&self) -> u32 {
-        self.peers.replicas()
+        self.state.replicas()
     }
 
     /// Whether Redis carried out the latest command.
@@ -79,7 +89,7 @@ impl Fleet {
     }
 
     /// Logs the start and the end of an outage.
-    fn noting<T>(&self, reply: Result<T, LinkError>) -> Option<T> {
+    fn track_health<T>(&self, reply: Result<T, LinkError>) -> Option<T> {
         match (self.is_up.swap(reply.is_ok(), Relaxed), &reply) {
             (true, Err(cause)) => tracing::warn!(message = "cut off from the fleet", %cause),
             (false, Ok(_)) => tracing::info!(message = "back with the fleet"),

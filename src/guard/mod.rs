@@ -6,14 +6,11 @@ mod breaker;
 mod budget;
 mod buffer;
 mod bulkhead;
-mod decaying_sum;
-mod lease;
 mod limiter;
 mod meter;
 mod negative_cache;
 mod pacer;
 mod pause;
-mod share;
 
 pub use backoff::backoff;
 pub use breaker::{
@@ -22,11 +19,8 @@ pub use breaker::{
 pub use budget::Budget;
 pub use buffer::{BufferLimits, BufferShare, Reserved};
 pub use bulkhead::Bulkhead;
-pub use lease::{Ask, Due, Grant, Lease, LimitTerms};
 pub use limiter::Limiter;
 pub use meter::{Allowance, Blocked, Cost, Meter};
 pub use negative_cache::NegativeCache;
-pub use pacer::{Learned, Pacer, Sent, ThrottleReport};
-use pacer::{seconds, seconds_between};
+pub use pacer::{Learned, Pacer, Sent, ThrottleReport, seconds, seconds_between};
 pub use pause::PauseMeter;
-pub use share::{QuotaShare, ScopeUsage};

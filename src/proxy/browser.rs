@@ -1,16 +1,22 @@
-//! Keeps web pages out. A page in a developer's browser can send requests to loopback, and
+//! Keeps web pages out, but for those that `allow.origins` lists.
+//!
+//! A page in a developer's browser can send requests to loopback, and
 //! with a name that it rebinds there it can read the answers too.
 
 use std::net::IpAddr;
 
 use http::{
-    HeaderName, HeaderValue,
-    header::{HOST, ORIGIN, REFERER, USER_AGENT},
+    HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode,
+    header::{
+        ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
+        ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_REQUEST_HEADERS,
+        ACCESS_CONTROL_REQUEST_METHOD, HOST, ORIGIN, REFERER, USER_AGENT, VARY,
+    },
     request::Parts,
     uri::Authority,
 };
 
-use super::{Code, ProxyError};
+use super::{Body, Code, ProxyError};
 use crate::policy::Allow;
 
 static FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
@@ -65,7 +71,7 @@ pub fn check_host(request: &Parts, allow: &Allow, loopback: bool) -> Result<(), 
 }
 
 /// The `Origin` of a front end that the policy lets in, to which CORS headers are due.
-pub(super) fn allowed_origin(request: &Parts, allow: &Allow) -> Option<HeaderValue> {
+pub fn allowed_origin(request: &Parts, allow: &Allow) -> Option<HeaderValue> {
     if allow.origins.is_empty() {
         return None;
     }
@@ -95,6 +101,26 @@ pub fn is_from_browser(request: &Parts) -> bool {
     let headers = &request.headers;
     [&ORIGIN, &REFERER, &FETCH_SITE].into_iter().any(|name| headers.contains_key(name))
         || headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"Mozilla/"))
+}
+
+/// The answer to a browser's preflight, which is seawall's to give and not the provider's.
+pub fn preflight(request: &Parts) -> Option<Response<Body>> {
+    let method = request.headers.get(ACCESS_CONTROL_REQUEST_METHOD);
+    let method = method.filter(|_| request.method == Method::OPTIONS)?;
+    let mut response = Response::new(Body::default());
+    *response.status_mut() = StatusCode::NO_CONTENT;
+    let headers = response.headers_mut();
+    headers.insert(ACCESS_CONTROL_ALLOW_METHODS, method.clone());
+    if let Some(names) = request.headers.get(ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
+    }
+    Some(response)
+}
+
+pub fn add_cors_headers(headers: &mut HeaderMap, origin: HeaderValue) {
+    headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    headers.insert(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
+    headers.append(VARY, ORIGIN.into());
 }
 
 #[cfg(test)]

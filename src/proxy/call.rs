@@ -5,19 +5,21 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
 use http::{
     HeaderMap, HeaderValue, Method, Request,
     header::HOST,
     uri::{Authority, PathAndQuery},
 };
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{LiveRoute, Priority, Proxy, ReplayBody, headers, report, tunnel::Upgrade};
 use crate::{
-    classify::{self, RequestView},
-    policy::{Effect, Handler},
-    queue::Clearance,
+    classify::RequestView,
+    policy::Effect,
+    resend::{self, Destination, SendHistory, SendResult},
     telemetry::trace::Trace,
     upstream::{Pool, RequestBody},
     util::Digest,
@@ -34,7 +36,7 @@ pub struct Call {
     /// The path and query, without the prefix that named the upstream.
     pub target: PathAndQuery,
     /// No path followed the prefix, so the call is for the base path itself, as a webhook's is.
-    pub(super) is_bare: bool,
+    pub is_bare: bool,
     /// What goes to the provider, but for the policy's `headers`.
     pub headers: HeaderMap,
     pub payload: ReplayBody,
@@ -51,15 +53,23 @@ pub struct Call {
     pub abandoned: Option<CancellationToken>,
     /// The `Host` by which the caller reached seawall.
     pub(super) addressed_as: Option<HeaderValue>,
-    /// A queued call needs this for each send, once it has been admitted.
-    pub clearance: Option<Arc<Clearance>>,
-    /// A person asked for it again, so the provider is asked again, whatever it said before.
-    pub(super) is_replay: bool,
+    pub send_hook: Option<Arc<dyn SendHook>>,
+    history: Mutex<SendHistory>,
     pub(super) upgrade: Option<Box<Upgrade>>,
     pub(super) pool: Arc<Pool>,
     pub(super) trace: Option<Arc<Trace>>,
     /// Kept, since finding it may take a scan of the body.
-    pub(super) effect: OnceLock<Effect>,
+    effect: OnceLock<Effect>,
+}
+
+/// Lets whoever owns a call note each send somewhere that outlasts the process.
+#[async_trait]
+pub trait SendHook: Send + Sync {
+    /// Called with a connection in hand. To return false, first abandon the call: nothing is sent.
+    async fn before_send(&self, call: &Call) -> bool;
+
+    /// Called when a send has failed or was not made after all, before the call waits for anything.
+    async fn after_send(&self, call: &Call);
 }
 
 impl Call {
@@ -76,9 +86,8 @@ impl Call {
         let id = headers::ensure_correlation_id(&mut headers);
         let trace =
             Trace::begin(&mut headers).inspect(|it| report::began(it, &route, &method, &id));
-        let made_key = route.policy.idempotency.as_ref().and_then(|keys| {
-            let wanted = keys.handled_by == Handler::Upstream
-                && route.policy.effect_of(&method) == Effect::Write
+        let made_key = resend::provider_keys(&route.policy).and_then(|keys| {
+            let wanted = route.policy.effect_of(&method) == Effect::Write
                 && headers.get(&keys.header).is_none_or(HeaderValue::is_empty);
             let key = wanted.then(headers::unique_key)?;
             headers.insert(&keys.header, key.clone());
@@ -105,8 +114,8 @@ impl Call {
             timeout: None,
             user: None,
             abandoned: None,
-            clearance: None,
-            is_replay: false,
+            send_hook: None,
+            history: Mutex::default(),
             upgrade: None,
             pool,
             trace,
@@ -144,15 +153,54 @@ impl Call {
     }
 
     pub fn repeat_is_harmless(&self) -> bool {
-        classify::repeat_is_harmless(&self.route.policy, self.effect())
+        resend::repeat_is_harmless(&self.route.policy, self.effect())
     }
 
-    pub(super) fn host_name(&self) -> &str {
+    pub fn destination(&self) -> Destination<'_> {
+        Destination {
+            upstream: &self.route.upstream.name,
+            address: self.pool.target().authority.as_str(),
+            route: &self.route.policy,
+            effect: self.effect(),
+            headers: &self.headers,
+        }
+    }
+
+    pub fn history(&self) -> SendHistory {
+        self.history.lock().clone()
+    }
+
+    /// Takes over from the sends of an earlier round, or of another upstream.
+    pub fn resume(&mut self, history: SendHistory) {
+        // The provider would take a repeat under a new key for a new call.
+        if self.made_key.is_some()
+            && let Some(key) = history.key_at(&self.route.upstream.name)
+            && let Some(keys) = resend::provider_keys(&self.route.policy)
+        {
+            self.headers.insert(&keys.header, key.clone());
+            self.made_key = Some(key);
+        }
+        self.set_history(history);
+    }
+
+    pub(super) fn set_history(&self, history: SendHistory) {
+        *self.history.lock() = history;
+    }
+
+    pub(super) fn record_send(&self, result: SendResult) {
+        self.history.lock().record(&self.destination(), result);
+    }
+
+    pub fn is_upgrade(&self) -> bool {
+        self.upgrade.is_some()
+    }
+
+    pub fn host_name(&self) -> &str {
         self.host.as_ref().map_or("", Authority::as_str)
     }
 
     /// What followed the prefix, as the caller wrote it.
-    pub(super) fn rest(&self) -> &str {
+    pub fn rest(&self) -> &str {
         &self.target.as_str()[usize::from(self.is_bare)..]
     }
 
@@ -166,15 +214,12 @@ impl Call {
         self.timeout.map_or(total, |timeout| timeout.min(total))
     }
 
-    pub(super) fn deadline(&self) -> Instant {
+    pub fn deadline(&self) -> Instant {
         self.began + self.time_allowed()
     }
 
-    /// An unsafe write that starts late would outlast its caller, who then cannot know its fate.
-    pub(super) fn last_start(&self) -> Instant {
-        let kept_free =
-            if self.repeat_is_harmless() { Duration::ZERO } else { self.time_allowed() / 3 };
-        self.deadline() - kept_free
+    pub fn last_start(&self) -> Instant {
+        self.began + resend::time_to_start(&self.route.policy, self.effect(), self.time_allowed())
     }
 
     /// When waiting, in line or for a retry, stops being of use to the caller.
@@ -196,7 +241,7 @@ impl Call {
     }
 
     /// Waits for something, or gives `None` as soon as the call is abandoned.
-    pub(super) async fn wait_for<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+    pub async fn wait_for<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
         let _waiting = self.route.state.waiting.count();
         match &self.abandoned {
             Some(token) => token.run_until_cancelled(wait).await,

@@ -1,120 +1,48 @@
-//! Turns a caller's request into a [`Call`], or refuses it, and its outcome into the response.
+//! Turns a caller's request into a [`Call`], or refuses it.
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::future::{BoxFuture, Either, FutureExt, ready};
 use http::{
-    HeaderMap, HeaderValue, Method, Request, Response, Version,
-    header::{EXPECT, HOST, LOCATION, TE, TRANSFER_ENCODING, UPGRADE},
+    HeaderValue, Method, Response, Version,
+    header::{EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE},
     request::Parts,
 };
 use hyper::body::Incoming;
 
 use super::{
-    Body, Call, Code, LiveRoute, Outcome, Port, Priority, Proxy, ProxyError, ReplayBody, Snapshot,
-    Source, address, answer, browser, cors, headers, keyed, pipeline,
-    replay_body::{self, BodyLimits},
-    report,
-    tunnel::Upgrade,
+    Body, Call, Code, LiveRoute, Port, Priority, Proxy, ProxyError, ReplayBody, Snapshot, address,
+    browser, headers, replay_body, report, response, tunnel::Upgrade,
 };
 
-/// A request whose head has been read. It is small, as every future that holds it is moved whole.
-pub struct InboundRequest {
-    kind: Kind,
-    /// A front end that is due CORS headers.
-    origin: Option<Box<HeaderValue>>,
-}
-
-enum Kind {
-    Call {
-        call: Box<Call>,
-        body: Incoming,
-        limits: BodyLimits,
-    },
-    /// One that seawall answers itself.
-    Other(BoxFuture<'static, Response<Body>>),
-}
-
-impl InboundRequest {
-    /// `no_room` is the refusal for a request that is not to be served, whatever it asks.
-    pub fn new(
-        proxy: &Arc<Proxy>,
-        port: &Port,
-        request: Request<Incoming>,
-        no_room: Option<ProxyError>,
-    ) -> Self {
-        let (mut head, body) = request.into_parts();
-        let snapshot = proxy.snapshot();
-        let origin = browser::allowed_origin(&head, &snapshot.policy.allow).map(Box::new);
-        let kind = if let Some(response) = origin.as_ref().and_then(|_| cors::preflight(&head)) {
-            Kind::Other(Box::pin(async { response }))
-        } else if keyed::is_own_path(head.uri.path()) {
-            let (proxy, port) = (Arc::clone(proxy), port.clone());
-            Kind::Other(Box::pin(async move { keyed::status(&proxy, &port, head).await }))
-        } else {
-            match accept(proxy, &snapshot, port, &mut head, no_room) {
-                Ok(call) => Kind::Call { call, body, limits: (&snapshot.policy.limits).into() },
-                Err((route, why)) => {
-                    Kind::Other(Box::pin(turn_away(route, head.headers, body, why)))
-                }
-            }
-        };
-        Self { kind, origin }
-    }
-
-    pub async fn answer(self, proxy: &Arc<Proxy>, port: &Port) -> Response<Body> {
-        let mut response = match self.kind {
-            Kind::Other(answering) => answering.await,
-            Kind::Call { mut call, body, limits } => 'call: {
-                match ReplayBody::read(body, &call.route, limits).await {
-                    Ok(payload) => call.set_payload(payload),
-                    Err(why) => break 'call answer::finish(&call, report::refused(&call, why)),
-                }
-                if keyed::concerns(&call) {
-                    Box::pin(answer_keyed(proxy, port, call)).await
-                } else {
-                    let hung_up = report::HungUp::unless_answered(&call);
-                    let outcome = pipeline::run(proxy, &call).await;
-                    hung_up.answered();
-                    respond(&call, port, outcome).await
-                }
-            }
-        };
-        if let Some(origin) = self.origin {
-            cors::allow(response.headers_mut(), *origin);
-        }
-        response
-    }
-}
-
-async fn answer_keyed(proxy: &Arc<Proxy>, port: &Port, call: Box<Call>) -> Response<Body> {
-    let call = keyed::share(*call);
-    let hung_up = report::HungUp::unless_answered(&call);
-    let outcome = keyed::run(proxy, &call).await;
-    hung_up.answered();
-    respond(&call, port, outcome).await
-}
-
-/// Ready at once, unless the provider left some of the request unread.
-fn respond(
-    call: &Call,
+/// Checks the head, finds the route and keeps the body. The error is the caller's answer.
+///
+/// `no_room` is the error for a request that is not to be served, whatever it asks.
+pub async fn receive(
+    proxy: &Proxy,
     port: &Port,
-    mut outcome: Outcome,
-) -> impl Future<Output = Response<Body>> + use<> {
-    if let Ok(response) = &mut outcome.result
-        && outcome.source != Some(Source::Failover)
-        && response.extensions().get::<keyed::OwnLocation>().is_none()
-        && let Some(location) = response.headers_mut().get_mut(LOCATION)
-        && let Some(rewritten) = address::relocate(location, call, port)
-    {
-        *location = rewritten;
+    mut head: Parts,
+    body: Incoming,
+    no_room: Option<ProxyError>,
+) -> Result<Box<Call>, Response<Body>> {
+    let (accepted, limits) = {
+        let snapshot = proxy.snapshot();
+        (accept(proxy, &snapshot, port, &mut head, no_room), (&snapshot.policy.limits).into())
+    };
+    let mut call = match accepted {
+        Ok(call) => call,
+        Err((route, error)) => {
+            // A caller that asked before sending its body is spared the upload.
+            if !head.headers.contains_key(EXPECT) {
+                Box::pin(replay_body::drain(body)).await;
+            }
+            return Err(response::error_response(route.as_deref(), &mut head.headers, error));
+        }
+    };
+    match ReplayBody::read(body, &call.route, limits).await {
+        Ok(payload) => call.set_payload(payload),
+        Err(error) => return Err(response::finish(&call, report::refused(&call, error))),
     }
-    let response = answer::finish(call, outcome);
-    let is_over = matches!(response.body(), Body::Whole(_));
-    match is_over.then(|| call.payload.take_unread()).flatten() {
-        None => Either::Left(ready(response)),
-        Some(unread) => Either::Right(Box::pin(replay_body::drain(unread).map(|()| response))),
-    }
+    Ok(call)
 }
 
 /// On success, takes the headers out of `head`.
@@ -129,20 +57,20 @@ fn accept(
     browser::check(head, &policy.allow, port.loopback).map_err(|refusal| (None, refusal))?;
     let address = address::resolve(snapshot, port, &head.uri).map_err(|refusal| (None, refusal))?;
     let route = proxy.route(address.upstream, &head.method, address.target.path());
-    let wishes = no_room
+    let options = no_room
         .map_or_else(|| address::check_stays_inside(address.target.path()), Err)
         .and_then(|()| check_method(&head.method, &route))
         .and_then(|()| RequestOptions::read(head, policy.limits.head));
-    let wishes = match wishes {
-        Ok(wishes) => wishes,
+    let options = match options {
+        Ok(options) => options,
         Err(refusal) => return Err((Some(route), refusal)),
     };
 
-    let upgrade = wishes.websocket.then(|| Upgrade::take(proxy, head)).flatten();
+    let upgrade = options.websocket.then(|| Upgrade::take(proxy, head)).flatten();
     let mut headers = std::mem::take(&mut head.headers);
     let user = policy.log.user_id_header.as_ref().and_then(|name| headers.get(name).cloned());
     headers::strip_hop_by_hop(&mut headers);
-    if wishes.trailers {
+    if options.trailers {
         headers::accept_trailers(&mut headers);
     }
     if head.version == Version::HTTP_2 {
@@ -155,7 +83,7 @@ fn accept(
     let (method, empty) = (head.method.clone(), bytes::Bytes::new().into());
     let call = Call::new(proxy, route, address.host, method, address.target, headers, empty);
     let mut call = Box::new(call);
-    (call.priority, call.timeout) = (wishes.priority, wishes.timeout);
+    (call.priority, call.timeout) = (options.priority, options.timeout);
     (call.user, call.upgrade, call.is_bare) = (user, upgrade, address.is_bare);
     Ok(call)
 }
@@ -182,18 +110,18 @@ struct RequestOptions {
 
 impl RequestOptions {
     fn read(head: &Parts, head_limit: usize) -> Result<Self, ProxyError> {
-        let mut wishes = Self::default();
+        let mut options = Self::default();
         let mut size = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
         for (name, value) in &head.headers {
             size += name.as_str().len() + value.len() + ": \r\n".len();
             if name == headers::TIMEOUT {
-                wishes.timeout = Some(parse_timeout(value)?);
+                options.timeout = Some(parse_timeout(value)?);
             } else if name == headers::PRIORITY {
-                wishes.priority = parse_priority(value)?;
+                options.priority = parse_priority(value)?;
             } else if name == UPGRADE {
-                wishes.websocket |= headers::has_token([value], "websocket");
+                options.websocket |= headers::has_token([value], "websocket");
             } else if name == TE {
-                wishes.trailers |= headers::has_token([value], "trailers");
+                options.trailers |= headers::has_token([value], "trailers");
             } else if name == TRANSFER_ENCODING
                 && !value.as_bytes().eq_ignore_ascii_case(b"chunked")
             {
@@ -204,7 +132,7 @@ impl RequestOptions {
             let message = format!("The request's head is over limits.head, {head_limit} bytes.");
             return Err(Code::HeadTooLarge.because(message));
         }
-        Ok(wishes)
+        Ok(options)
     }
 }
 
@@ -222,17 +150,4 @@ fn parse_timeout(value: &HeaderValue) -> Result<Duration, ProxyError> {
 fn parse_priority(value: &HeaderValue) -> Result<Priority, ProxyError> {
     let priority = value.to_str().unwrap_or_default().trim().parse();
     priority.map_err(|_| Code::BadRequest.because("seawall-priority must be high, normal or low."))
-}
-
-async fn turn_away(
-    route: Option<Arc<LiveRoute>>,
-    mut headers: HeaderMap,
-    body: Incoming,
-    refusal: ProxyError,
-) -> Response<Body> {
-    // A caller that asked before sending its body is spared the upload.
-    if !headers.contains_key(EXPECT) {
-        replay_body::drain(body).await;
-    }
-    answer::refusal_response(route.as_deref(), &mut headers, refusal)
 }

@@ -8,8 +8,9 @@ use std::{
     hash::Hash,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use arc_swap::{ArcSwap, Guard};
@@ -19,14 +20,11 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 use tokio::time::Instant;
 
 use super::{
-    ScopedBreaker, UpstreamState, Workload, admission::RouteGates, answer_time::AnswerTime,
-    fallback::LastGood, keyed::Flights, peers::Peers,
+    ScopedBreaker, UpstreamState, Workload, admission::RouteGates, fallback::LastGood, peers::Peers,
 };
 use crate::{
     guard::{BufferLimits, NegativeCache},
-    policy::{Backend, Policy, Route, Target, Upstream},
-    queue::Queue,
-    store,
+    policy::{Policy, Route, Target, Upstream},
     telemetry::RouteMetrics,
     upstream::{Dial, Pool},
     util::{Digest, Scopes},
@@ -38,10 +36,8 @@ pub struct Proxy {
     snapshot: ArcSwap<Snapshot>,
     pub workload: Workload,
     pub negative_cache: NegativeCache,
-    pub queue: Arc<Queue>,
     /// `None` without Redis.
-    pub peers: Option<Arc<Peers>>,
-    pub(super) flights: Flights,
+    peers: Option<Arc<dyn Peers>>,
     pub(super) last_good: Arc<LastGood>,
     pools: Scopes<Pool>,
     dialer: Dialer,
@@ -73,21 +69,35 @@ pub struct LiveRoute {
     pub(super) pool: Arc<Pool>,
 }
 
+/// How long the route's last success took to its head, so that no call waits until it is too late
+/// for an answer. It is noted only while some call is waiting.
+#[derive(Default)]
+pub(super) struct AnswerTime {
+    micros: AtomicU64,
+}
+
+impl AnswerTime {
+    pub fn note(&self, took: Duration) {
+        self.micros.store(took.as_micros().try_into().unwrap_or(u64::MAX), Relaxed);
+    }
+
+    pub fn with_margin(&self) -> Duration {
+        Duration::from_micros(self.micros.load(Relaxed)) * 5 / 4
+    }
+}
+
 impl Proxy {
     pub fn new(
         policy: Policy,
         dialer: impl Fn(&Target) -> Box<dyn Dial> + Send + Sync + 'static,
+        peers: Option<Arc<dyn Peers>>,
     ) -> Arc<Self> {
         let common_buffer = Arc::default();
-        let store = store::LazyStore::new(policy.store.clone());
-        let peers = matches!(policy.store.backend, Backend::Redis { .. }).then(Arc::default);
         Arc::new(Self {
             snapshot: ArcSwap::from_pointee(Snapshot::new(policy, None, &common_buffer, &peers)),
             peers,
             workload: Workload::default(),
             negative_cache: NegativeCache::default(),
-            queue: Arc::new(Queue::new(store)),
-            flights: Flights::default(),
             last_good: Arc::default(),
             pools: Scopes::default(),
             dialer: Box::new(dialer),
@@ -157,7 +167,7 @@ impl Snapshot {
         policy: Policy,
         previous: Option<&Self>,
         common_buffer: &Arc<AtomicUsize>,
-        peers: &Option<Arc<Peers>>,
+        peers: &Option<Arc<dyn Peers>>,
     ) -> Self {
         let buffer_limits = BufferLimits::new(policy.limits.buffer, policy.upstreams.len());
         let live = |upstream: &Arc<Upstream>| {

@@ -20,7 +20,7 @@ pub struct Outcome {
     /// `None` for the first-choice upstream's fresh answer.
     pub source: Option<Source>,
     pub attempts: u32,
-    /// Some attempt may have had an effect, and no later answer settled it.
+    /// The call failed, yet may have had an effect.
     pub unknown: bool,
     /// Why a failure that may pass was not tried again.
     pub stop: Option<Stop>,

@@ -5,7 +5,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use foldhash::HashMap;
@@ -14,11 +14,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::{
-    Body, Call, Outcome, Proxy, Source, UpstreamState,
-    peers::{Event, Refused, Reply},
-    report,
-};
+use super::{Body, Call, Outcome, Proxy, RefusalRun, Source, UpstreamState, report};
 use crate::{
     classify::{self, RequestView, ResponseView},
     policy::{Canned, Class, Remember, Rule, Selector},
@@ -47,35 +43,44 @@ pub fn recall(proxy: &Proxy, call: &Call) -> Option<Outcome> {
 }
 
 pub fn learn(proxy: &Proxy, call: &Call, outcome: &Outcome) {
+    let state = &call.route.state;
     if outcome.class == Class::Success {
         for key in keys_in_use(call).into_iter().filter(|&key| proxy.negative_cache.succeeded(key))
         {
-            call.route.state.tell_peers(key, Duration::ZERO, || Event::Succeeded);
+            state.peers.iter().for_each(|peers| peers.succeeded(&state.name, key));
         }
     } else if let (Some(rule), Ok(reply), None) = (&outcome.rule, &outcome.result, outcome.source)
         && let (Some(remember), Body::Whole(body)) = (&rule.remember, reply.body())
         && body.len() <= MAX_REPLY
         && let Some(key) = key(call, &call.view(), rule, remember)
     {
-        let (state, now) = (&call.route.state, Instant::now());
+        let now = Instant::now();
         let copy = || Canned::copy_of(reply.status(), reply.headers(), body);
         if proxy.negative_cache.refused(&state.name, key, remember, copy, now) {
             report::remembered(call, rule, remember.lasts);
         }
-        note_rule_in_use(state, &rule.name, now + remember.lasts);
-        state.tell_peers(key, remember.lasts, || {
-            let reply = proxy.negative_cache.recall(key, now).map(Reply::new);
-            let (rule, count) = (rule.name.to_string(), proxy.negative_cache.count(key, now));
-            Event::Refused(Refused { rule, count, reply })
-        });
+        state.note_rule_in_use(&rule.name, now + remember.lasts);
+        if let Some(peers) = &state.peers {
+            let cache = &proxy.negative_cache;
+            let (count, reply) = (cache.count(key, now), cache.recall(key, now));
+            let run = RefusalRun { rule: &rule.name, count, reply };
+            peers.refused(&state.name, key, remember.lasts, run);
+        }
     }
 }
 
-pub(super) fn note_rule_in_use(state: &UpstreamState, rule: &Arc<str>, until: Instant) {
-    let mut rules = state.remembering.until.lock();
-    let latest = rules.entry(Arc::clone(rule)).or_insert(until);
-    *latest = (*latest).max(until);
-    state.remembering.any.store(true, Relaxed);
+/// Has the provider asked about this call again, whatever it said before.
+pub fn forget(proxy: &Proxy, call: &Call) {
+    keys_in_use(call).into_iter().for_each(|key| _ = proxy.negative_cache.succeeded(key));
+}
+
+impl UpstreamState {
+    pub fn note_rule_in_use(&self, rule: &Arc<str>, until: Instant) {
+        let mut rules = self.remembering.until.lock();
+        let latest = rules.entry(Arc::clone(rule)).or_insert(until);
+        *latest = (*latest).max(until);
+        self.remembering.any.store(true, Relaxed);
+    }
 }
 
 fn keys_in_use(call: &Call) -> SmallVec<[Digest; 2]> {

@@ -60,8 +60,8 @@ enum State {
 /// An attempt whose head was a success. It holds its slot until the body ends.
 pub(super) struct OpenAttempt {
     pub number: u32,
-    pub standing: BreakerPermit,
-    pub _lease: Permit,
+    pub breaker: BreakerPermit,
+    pub _permit: Permit,
 }
 
 struct Copy {
@@ -289,9 +289,9 @@ impl StreamingBody {
             (None, Some(_)) => Class::Transient,
             (None, None) => Class::Success,
         };
-        if let Some(OpenAttempt { number, mut standing, .. }) = self.attempt.take() {
+        if let Some(OpenAttempt { number, mut breaker, .. }) = self.attempt.take() {
             report::body_ended(&self.route, &self.id, self.trace.as_deref(), number, failure, cut);
-            standing.record(class, failure.and_then(|verdict| verdict.rule.as_deref()), false);
+            breaker.record(class, failure.and_then(|verdict| verdict.rule.as_deref()), false);
         }
         for route in self.counts_for.drain(..) {
             route.metrics.count_call(class);

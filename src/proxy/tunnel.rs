@@ -23,10 +23,10 @@ impl Upgrade {
     }
 
     /// The tunnel keeps its slot for as long as it is open, `longest` at most.
-    pub fn open(&self, response: &mut Response<Body>, lease: Permit, longest: Duration) {
+    pub fn open(&self, response: &mut Response<Body>, permit: Permit, longest: Duration) {
         headers::set_websocket_upgrade(response.headers_mut());
         let (caller, provider) = (self.caller.clone(), hyper::upgrade::on(response));
-        let held = (lease, self.work.clone());
+        let held = (permit, self.work.clone());
         tokio::spawn(tokio::time::timeout(longest, async move {
             let _held = held;
             if let (Ok(caller), Ok(provider)) = tokio::join!(caller, provider) {

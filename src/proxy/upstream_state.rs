@@ -25,14 +25,14 @@ pub struct UpstreamState {
     pub switch: SwitchCell,
     pub breakers: Scopes<ScopedBreaker>,
     pub pacers: Scopes<Gate<Pacer>>,
-    pub(super) narrow_pauses: NarrowPauses,
+    pub narrow_pauses: NarrowPauses,
     pub(super) limiters: Scopes<Gate<Limiter>>,
     pub(super) bulkheads: Scopes<Gate<Bulkhead>>,
     pub(super) budget: Mutex<Budget>,
     pub(super) buffer: BufferShare,
     pub(super) remembering: RulesInUse,
     /// `None` without Redis.
-    pub(super) peers: Option<Arc<Peers>>,
+    pub(super) peers: Option<Arc<dyn Peers>>,
     pub waiting: Gauge,
     pub in_flight: Gauge,
 }
@@ -47,7 +47,7 @@ impl UpstreamState {
     pub(super) fn new(
         name: &Arc<str>,
         common_buffer: Arc<AtomicUsize>,
-        peers: Option<Arc<Peers>>,
+        peers: Option<Arc<dyn Peers>>,
     ) -> Self {
         Self {
             name: Arc::clone(name),

@@ -22,7 +22,7 @@ const MAX_BEING_REFUSED: usize = 1024;
 const AFTER_ACCEPT_FAILS: Duration = Duration::from_millis(50);
 
 /// Counts a connection for as long as its socket is open.
-pub struct Counted(pub Arc<Server>);
+pub struct CountedConnection(pub Arc<Server>);
 
 pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let listen = || -> io::Result<_> {
@@ -50,7 +50,7 @@ pub async fn run(server: Arc<Server>, listener: TcpListener, port: Port) {
             }
         };
         let others = server.connections.fetch_add(1, Relaxed);
-        let counted = Counted(Arc::clone(&server));
+        let counted = CountedConnection(Arc::clone(&server));
         let limit = server.proxy.snapshot().policy.limits.connections;
         if others < limit.saturating_add(MAX_BEING_REFUSED) {
             server.workers.spawn(connection::serve(counted, stream, port.clone(), others >= limit));
@@ -58,7 +58,7 @@ pub async fn run(server: Arc<Server>, listener: TcpListener, port: Port) {
     }
 }
 
-impl Drop for Counted {
+impl Drop for CountedConnection {
     fn drop(&mut self) {
         self.0.connections.fetch_sub(1, Relaxed);
     }

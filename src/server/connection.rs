@@ -19,16 +19,18 @@ use hyper_util::{
     server::conn::auto,
 };
 use tokio::net::TcpStream;
+use tower::Service;
 
 use super::{
-    accept::Counted,
+    ProxyService,
+    accept::CountedConnection,
     unread::DroppedIfUnread,
-    watchdog::{Caller, OpenCall, Socket, Watchdog},
+    watchdog::{ConnectionState, OpenCall, Watchdog, WatchedSocket},
 };
 use crate::{
     net::SelfWake,
     policy::Limits,
-    proxy::{Body, Code, InboundRequest, Port},
+    proxy::{Body, Port},
     upstream::SendError,
 };
 
@@ -39,13 +41,19 @@ const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = 16 << 20;
 const PING_AFTER: Duration = Duration::from_secs(60);
 
-pub async fn serve(counted: Counted, stream: std::net::TcpStream, port: Port, over_limit: bool) {
+pub async fn serve(
+    counted: CountedConnection,
+    stream: std::net::TcpStream,
+    port: Port,
+    over_limit: bool,
+) {
     let Ok(stream) = TcpStream::from_std(stream) else { return };
     let limits = counted.0.proxy.snapshot().policy.limits.clone();
-    let caller = Arc::new(Caller::new(counted, port));
-    let socket = TokioIo::new(Socket::new(stream, Arc::clone(&caller)));
+    let proxy = ProxyService::new(Arc::clone(&counted.0.durable), port, over_limit);
+    let caller = Arc::new(ConnectionState::new(counted));
+    let socket = TokioIo::new(WatchedSocket::new(stream, Arc::clone(&caller)));
     let calls = Arc::clone(&caller);
-    let service = service_fn(move |request| answer(&calls, request, over_limit));
+    let service = service_fn(move |request| answer(proxy.clone(), &calls, request, over_limit));
 
     let builder = builder(&limits);
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, service));
@@ -88,22 +96,17 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
     builder
 }
 
-type Answer = Response<Either<Tracked, DroppedIfUnread<Tracked>>>;
+type Outgoing = Response<Either<Tracked, DroppedIfUnread<Tracked>>>;
 
 fn answer(
-    caller: &Arc<Caller>,
+    mut proxy: ProxyService,
+    caller: &Arc<ConnectionState>,
     request: Request<Incoming>,
     over_limit: bool,
-) -> impl Future<Output = Result<Answer, Infallible>> + use<> {
+) -> impl Future<Output = Result<Outgoing, Infallible>> + use<> {
     let (call, is_head) = (caller.begin_call(request.version()), request.method() == Method::HEAD);
-    let no_room = over_limit.then(|| {
-        Code::Overloaded.because("seawall has as many connections as limits.connections allows.")
-    });
-    let arrival = InboundRequest::new(caller.proxy(), &caller.port, request, no_room);
-    async move {
-        let response = arrival.answer(call.caller.proxy(), &call.caller.port).await;
-        Ok(fit_to_connection(response, call, is_head, over_limit))
-    }
+    let response = proxy.call(request);
+    async move { Ok(fit_to_connection(response.await?, call, is_head, over_limit)) }
 }
 
 fn fit_to_connection(
@@ -111,7 +114,7 @@ fn fit_to_connection(
     call: OpenCall,
     wants_no_body: bool,
     over_limit: bool,
-) -> Answer {
+) -> Outgoing {
     let (proxy, version) = (call.caller.proxy(), call.version);
     if (over_limit || proxy.workload.is_draining())
         && version != Version::HTTP_2

@@ -3,6 +3,7 @@
 mod accept;
 mod connection;
 mod reload;
+mod service;
 mod shutdown;
 mod unread;
 mod watchdog;
@@ -15,25 +16,28 @@ use std::{
 
 use anyhow::Context;
 pub use reload::{ReloadStatus, Reloader};
+pub use service::ProxyService;
 pub use shutdown::Signals;
 use tokio::net::TcpListener;
 pub use workers::Workers;
 
 use crate::{
-    fleet::Fleet,
-    policy::Policy,
-    proxy::{Port, Proxy},
-    store,
-    upstream::Network,
+    durable::Durable,
+    fleet::{Fleet, FleetState},
+    policy::{Policy, Target},
+    proxy::{Peers, Port, Proxy},
+    store::{LazyStore, Time, redis::Link},
+    upstream::{Dial, Network},
 };
 
 pub struct Server {
     pub proxy: Arc<Proxy>,
+    pub durable: Arc<Durable>,
     /// `None` without Redis.
     pub fleet: Option<Arc<Fleet>>,
     pub workers: Workers,
     pub reload: parking_lot::Mutex<ReloadStatus>,
-    pub addresses: Addresses,
+    pub addresses: BoundAddresses,
     pub started: std::time::SystemTime,
     connections: AtomicUsize,
     accepting: tokio_util::sync::CancellationToken,
@@ -41,7 +45,7 @@ pub struct Server {
 
 /// As bound, so with the real number of any port 0.
 #[derive(Clone, Debug)]
-pub struct Addresses {
+pub struct BoundAddresses {
     pub proxy: SocketAddr,
     pub admin: SocketAddr,
     pub own_ports: Vec<(Arc<str>, SocketAddr)>,
@@ -50,11 +54,11 @@ pub struct Addresses {
 impl Server {
     /// Starts serving the proxy's ports, and gives the admin port for the caller to serve.
     pub async fn start(policy: Policy) -> anyhow::Result<(Arc<Self>, TcpListener)> {
-        let needs_store = store::LazyStore::is_required_by(&policy);
+        let needs_store = LazyStore::is_required_by(&policy);
         let main = accept::bind(policy.listen).context("cannot open the port in `listen`")?;
         let admin =
             accept::bind(policy.admin.listen).context("cannot open the port in `admin.listen`")?;
-        let mut addresses = Addresses {
+        let mut addresses = BoundAddresses {
             proxy: main.local_addr()?,
             admin: admin.local_addr()?,
             own_ports: Vec::new(),
@@ -71,14 +75,23 @@ impl Server {
         let own_ports = addresses.own_ports.iter().map(|(_, address)| *address);
         let own: Arc<[SocketAddr]> = own_ports.chain([addresses.proxy, addresses.admin]).collect();
         let workers = Workers::start(policy.workers)?;
-        let proxy = Proxy::new(policy, move |target| {
-            Box::new(Network::new(target.clone(), Arc::clone(&own)))
-        });
+        let shared = Link::to(&policy.store)?.map(|link| (Arc::<FleetState>::default(), link));
+        let peers = shared.as_ref().map(|(state, _)| Arc::clone(state) as Arc<dyn Peers>);
+        let store = LazyStore::new(policy.store.clone());
         if needs_store {
-            proxy.queue.store().open().await?;
+            store.open().await?;
         }
+        let dialer = move |target: &Target| -> Box<dyn Dial> {
+            Box::new(Network::new(target.clone(), Arc::clone(&own)))
+        };
+        let proxy = Proxy::new(policy, dialer, peers);
+        let fleet = match shared {
+            Some((state, link)) => Some(Fleet::join(&proxy, state, link).await?),
+            None => None,
+        };
         let server = Arc::new(Self {
-            fleet: Fleet::join(&proxy).await?,
+            durable: Durable::new(Arc::clone(&proxy), store, Time::now),
+            fleet,
             proxy,
             workers,
             reload: Default::default(),
@@ -92,9 +105,8 @@ impl Server {
             let accept = accept::run(Arc::clone(&server), listener, port);
             tokio::spawn(server.accepting.clone().run_until_cancelled_owned(accept));
         }
-        let (queue, courier) = (&server.proxy.queue, Arc::new(Arc::clone(&server.proxy)));
-        tokio::spawn(Arc::clone(queue).keep_store());
-        server.workers.spawn(Arc::clone(queue).run(courier));
+        tokio::spawn(Arc::clone(&server.durable).maintain_store());
+        server.workers.spawn(Arc::clone(&server.durable).deliver_queued());
         Ok((server, admin))
     }
 

@@ -59,7 +59,7 @@ impl Server {
                 }
             }
         };
-        let finish = async { tokio::join!(finish, self.proxy.queue.stop()) };
+        let finish = async { tokio::join!(finish, self.durable.queue.stop()) };
         tokio::select! {
             _ = timeout(shutdown.grace, finish) => {}
             _ = signals.interrupt.recv() => {}

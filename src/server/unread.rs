@@ -18,11 +18,11 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::upstream::BoxError;
 
 pub struct DroppedIfUnread<B> {
-    shared: Arc<Mutex<Shared<B>>>,
+    shared: Arc<Mutex<UnreadState<B>>>,
     _watcher: AbortOnDropHandle<()>,
 }
 
-struct Shared<B> {
+struct UnreadState<B> {
     body: Option<B>,
     /// `None` while it is the caller who waits.
     unread_since: Option<Instant>,
@@ -30,14 +30,14 @@ struct Shared<B> {
 
 impl<B: Send + 'static> DroppedIfUnread<B> {
     pub fn new(body: B, patience: Duration) -> Self {
-        let shared = Shared { body: Some(body), unread_since: Some(Instant::now()) };
+        let shared = UnreadState { body: Some(body), unread_since: Some(Instant::now()) };
         let shared = Arc::new(Mutex::new(shared));
         let watcher = tokio::spawn(watch(Arc::clone(&shared), patience));
         Self { shared, _watcher: AbortOnDropHandle::new(watcher) }
     }
 }
 
-async fn watch<B>(shared: Arc<Mutex<Shared<B>>>, patience: Duration) {
+async fn watch<B>(shared: Arc<Mutex<UnreadState<B>>>, patience: Duration) {
     loop {
         let now = Instant::now();
         let due = shared.lock().unread_since.unwrap_or(now) + patience;

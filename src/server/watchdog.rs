@@ -21,16 +21,15 @@ use tokio::{
     time::{Sleep, sleep},
 };
 
-use super::accept::Counted;
+use super::accept::CountedConnection;
 use crate::{
     net,
-    proxy::{Code, Port, Proxy, Work},
+    proxy::{Code, Proxy, Work, response},
 };
 
 /// What a connection's socket, calls and watchdog know of each other.
-pub struct Caller {
-    counted: Counted,
-    pub port: Port,
+pub struct ConnectionState {
+    counted: CountedConnection,
     open_calls: AtomicU32,
     http2: AtomicBool,
     /// Since the connection opened, or since bytes came with no call open.
@@ -42,14 +41,14 @@ pub struct Caller {
 }
 
 pub struct OpenCall {
-    pub caller: Arc<Caller>,
+    pub caller: Arc<ConnectionState>,
     pub version: Version,
     _work: Work,
 }
 
-pub struct Socket {
+pub struct WatchedSocket {
     stream: net::Stream,
-    caller: Arc<Caller>,
+    caller: Arc<ConnectionState>,
     stalls: u32,
     /// An answer that is not yet written holds off shutdown.
     unwritten: Option<Work>,
@@ -66,11 +65,10 @@ enum Stall {
     Write(u32),
 }
 
-impl Caller {
-    pub fn new(counted: Counted, port: Port) -> Self {
+impl ConnectionState {
+    pub fn new(counted: CountedConnection) -> Self {
         Self {
             counted,
-            port,
             open_calls: 0.into(),
             http2: false.into(),
             awaiting_head: true.into(),
@@ -122,7 +120,7 @@ impl Watchdog {
     }
 
     /// Ready when the connection should be dropped.
-    pub fn poll(&mut self, cx: &mut Context<'_>, caller: &Caller) -> Poll<()> {
+    pub fn poll(&mut self, cx: &mut Context<'_>, caller: &ConnectionState) -> Poll<()> {
         let stall = caller.stall();
         if stall != self.watching.as_ref().map(|(stall, _)| *stall) {
             self.watching = stall.map(|stall| (stall, Box::pin(sleep(self.patience))));
@@ -138,8 +136,8 @@ impl Watchdog {
     }
 }
 
-impl Socket {
-    pub fn new(stream: TcpStream, caller: Arc<Caller>) -> Self {
+impl WatchedSocket {
+    pub fn new(stream: TcpStream, caller: Arc<ConnectionState>) -> Self {
         Self { stream: net::Stream::new(stream), caller, stalls: 0, unwritten: None }
     }
 
@@ -157,7 +155,7 @@ impl Socket {
     fn say_too_slow(&mut self, cx: &mut Context<'_>) {
         let refusal =
             Code::SlowCaller.because("The request's head took longer than limits.slow_caller.");
-        let response = crate::proxy::refusal_response(None, &mut HeaderMap::new(), refusal);
+        let response = response::error_response(None, &mut HeaderMap::new(), refusal);
         let body = response.body().in_hand();
         let (status, length) = (response.status(), body.len());
         let mut head = format!("HTTP/1.1 {status}\r\n");
@@ -170,7 +168,7 @@ impl Socket {
     }
 }
 
-impl Drop for Socket {
+impl Drop for WatchedSocket {
     fn drop(&mut self) {
         if self.caller.must_reset.load(Relaxed) {
             self.stream.reset_on_close();
@@ -178,7 +176,7 @@ impl Drop for Socket {
     }
 }
 
-impl AsyncRead for Socket {
+impl AsyncRead for WatchedSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -197,7 +195,7 @@ impl AsyncRead for Socket {
     }
 }
 
-impl AsyncWrite for Socket {
+impl AsyncWrite for WatchedSocket {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

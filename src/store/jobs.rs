@@ -81,7 +81,7 @@ impl Store {
     }
 
     /// Makes a dead letter of a job that [`Store::take`] could not read.
-    pub async fn bury(
+    pub async fn dead_letter(
         &self,
         head: JobHead,
         from: FencingToken,

@@ -38,6 +38,12 @@ pub enum KeyOutcome {
     Happened(super::StoredResponse),
 }
 
+impl KeyOutcome {
+    pub fn of_failure(is_unknown: bool) -> Self {
+        if is_unknown { Self::Unknown } else { Self::DidNotHappen }
+    }
+}
+
 impl Key {
     pub(super) fn claim(&self, ticket: FencingToken, now: Time) -> KeyClaim {
         KeyClaim {

@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, de::DeserializeOwned};
 
 use super::{Error, FencingToken, Hash, JobId, Key, MasterKey, Time};
-use crate::policy::Class;
+use crate::{policy::Class, resend::SendHistory};
 
 /// A call as its caller made it. Headers from the policy are laid on top at each send.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,9 +56,10 @@ pub struct JobProgress {
     pub expires: Time,
     /// Rounds since it was accepted or last replayed.
     pub rounds: u32,
-    /// Some send may have had an effect, and no definite result has come since.
-    pub unknown: bool,
-    /// Set before a round's first send, and cleared with its result.
+    /// While `sending` is set, it counts that send as one of unknown outcome.
+    #[serde(flatten)]
+    pub sends: SendHistory,
+    /// Set before each send, and cleared with its result.
     pub sending: bool,
     pub key: Option<Key>,
     /// The enqueue's claim on that key, which a dead letter gives up. Its caller may then repeat

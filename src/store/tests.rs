@@ -75,7 +75,7 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
             correlation_id: MARKER.into(),
             expires: NOW,
             rounds: 1,
-            unknown: false,
+            sends: Default::default(),
             key: dead.then(|| key(store, "failed")),
             sending: false,
             holds_key: None,

@@ -50,7 +50,7 @@ fn gather(server: &Server, history: &mut History) -> Status {
     let (proxy, now, failures) = (&server.proxy, Instant::now(), RECENT.newest_first());
     let snapshot = proxy.snapshot();
     history.catch_up(&snapshot);
-    let backlogs = proxy.queue.census().backlog.into_iter();
+    let backlogs = server.durable.queue.stats().backlog.into_iter();
     let sources = Sources {
         now,
         history,
@@ -73,7 +73,7 @@ fn gather(server: &Server, history: &mut History) -> Status {
             problems: reload.problems,
             needs_restart: reload.needs_restart.into_iter().map(Into::into).collect(),
         },
-        store_up: proxy.queue.store().is_up(),
+        store_up: server.durable.store.is_up(),
         upstreams,
     }
 }

@@ -26,24 +26,6 @@ fn with_no_rule_the_status_decides() {
 }
 
 #[test]
-fn a_write_is_resent_only_if_unprocessed_or_harmless() {
-    let resends = |keys, status, method| {
-        let route = route(keys, "/");
-        judge(&route, status, &[], "").may_resend(&route, route.effect_of(&method))
-    };
-    assert!(!resends("", 503, Method::POST));
-    assert!(!resends("", 503, Method::PATCH));
-    assert!(!resends("idempotency: { handled_by: seawall }", 503, Method::POST));
-    assert!(!resends("effect: write", 503, Method::GET));
-    assert!(!resends("", 400, Method::GET));
-    assert!(resends("", 429, Method::POST));
-    assert!(resends("", 503, Method::PUT));
-    assert!(resends("effect: none", 503, Method::POST));
-    assert!(resends("idempotency: { handled_by: upstream }", 503, Method::POST));
-    assert!(resends("retry: { risk_duplicates: true }", 503, Method::POST));
-}
-
-#[test]
 fn a_success_is_read_only_where_errors_hide() {
     let needs = |keys: &str| needs_body(&route(keys, "/"), StatusCode::OK);
     assert!(!needs(BROKE));

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::*;
 use crate::{
     policy::{Canned, ExampleRequest, preset},
+    resend::explain,
     util::Digest,
 };
 
@@ -40,10 +41,11 @@ fn check_exchanges(reshape: impl Fn(&mut Canned) -> bool) -> usize {
         }
         checked += 1;
         let found = explain(&presets[text("/provider")], &request, &response);
-        let found = (found.class, found.resend, found.wait.map(|wait| wait.as_millis() as u64));
+        let found =
+            (found.class, found.resend.is_ok(), found.wait.map(|wait| wait.as_millis() as u64));
         let label = (
             text("/class").parse().unwrap(),
-            case["resend_safe"] == true,
+            case["resend"] == true,
             case["wait_ms"].as_u64(),
         );
         if found != label {
@@ -107,7 +109,7 @@ fn examples_hold_and_cover_every_rule_and_route() {
             let rule = found.rule.as_ref().map(|rule| &rule.name);
             let holds = found.class == expect.class
                 && expect.rule.as_deref().is_none_or(|it| rule.is_some_and(|rule| **rule == *it))
-                && expect.resend.is_none_or(|resend| found.resend == resend)
+                && expect.resend.is_none_or(|resend| found.resend.is_ok() == resend)
                 && expect.wait.is_none_or(|wait| found.wait == Some(wait));
             assert!(holds, "{name} {}: {} by {rule:?}", example.name, found.class);
             rules.retain(|name| Some(*name) != rule);

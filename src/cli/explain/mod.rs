@@ -14,8 +14,8 @@ use serde_json::json;
 
 use self::exchange::{Exchange, RequestLine};
 use crate::{
-    classify::{self, Explanation},
     policy::{Class, Inspection, suggest},
+    resend::{self, Explanation, Obstacle},
 };
 
 const MAX_INPUT: u64 = 64 << 20;
@@ -56,7 +56,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 
     let reports = exchanges.into_iter().map(|Exchange { request, response }| {
         let request = args.request.clone().or(request).unwrap_or_default().into_request();
-        let found = classify::explain(upstream, &request, &response);
+        let found = resend::explain(upstream, &request, &response);
         if args.json { as_json(&found) } else { as_text(&found) }
     });
     super::print(reports.collect::<Vec<_>>().join(if args.json { "" } else { "\n" }))
@@ -75,7 +75,7 @@ fn as_json(found: &Explanation) -> String {
     let report = json!({
         "class": found.class,
         "rule": found.rule.as_ref().map(|rule| &rule.name),
-        "resend": found.resend,
+        "resend": found.resend.is_ok(),
         "wait_ms": found.wait.map(|wait| wait.as_millis() as u64),
         "route": found.route.name,
     });
@@ -93,23 +93,25 @@ fn as_text(found: &Explanation) -> String {
         ("route", Some(found.route.name.to_string())),
         ("class", Some(found.class.to_string())),
         ("rule", Some(rule.map_or("none matches", |rule| &rule.name).into())),
-        ("resend", Some(resend(found).into())),
+        ("resend", Some(resend_in_words(found).into())),
         ("wait", found.wait.map(|wait| format_duration(wait).to_string())),
         ("remember", remember),
     ];
     lines.into_iter().filter_map(|(key, value)| Some(format!("{key:<10}{}\n", value?))).collect()
 }
 
-fn resend(found: &Explanation) -> &'static str {
-    let harmless = classify::repeat_is_harmless(&found.route, found.effect);
-    match found.class {
-        _ if found.resend && found.route.retry.attempts == 1 => "safe, but retries are off",
-        _ if found.resend && !found.processed => "yes: the provider did not act on it",
-        _ if found.resend && harmless => "yes: a repeat does no harm",
-        _ if found.resend => "yes: `risk_duplicates` is set",
-        Class::Success => "no need",
-        Class::Permanent | Class::Business | Class::Critical => "no: it would fail again",
-        _ if found.processed && !harmless => "no: the write may have happened",
-        _ => "no: another attempt now would not help",
+fn resend_in_words(found: &Explanation) -> &'static str {
+    match found.resend {
+        Ok(()) if !found.processed => "yes: the provider did not act on it",
+        Ok(()) if resend::repeat_is_harmless(&found.route, found.effect) => {
+            "yes: a repeat does no harm"
+        }
+        Ok(()) => "yes: `risk_duplicates` is set",
+        Err(Obstacle::Final) if found.class == Class::Success => "no need",
+        Err(Obstacle::Final) => "no: it would fail again",
+        Err(Obstacle::NotRetryable) => "no: another attempt now would not help",
+        Err(Obstacle::Unsafe) => "no: the write may have happened",
+        Err(Obstacle::Attempts) => "no: it is safe, but retries are off",
+        Err(Obstacle::Wait) => "no: it is safe, but only a queued call would wait so long",
     }
 }

@@ -255,12 +255,12 @@ fn gauge_for(
     &mut gauges[position]
 }
 
-pub(super) fn seconds_between(earlier: Instant, later: Instant) -> f64 {
+pub fn seconds_between(earlier: Instant, later: Instant) -> f64 {
     later.duration_since(earlier).as_secs_f64()
 }
 
 /// A computed wait as a duration. An absurd one comes out as a day, which any instant can add.
-pub(super) fn seconds(seconds: f64) -> Duration {
+pub fn seconds(seconds: f64) -> Duration {
     const DAY: Duration = Duration::from_hours(24);
     Duration::try_from_secs_f64(seconds.max(0.0)).map_or(DAY, |wait| wait.min(DAY))
 }

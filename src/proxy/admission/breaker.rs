@@ -1,4 +1,4 @@
-//! A call's standing with its breaker, and the kill switch above all breakers.
+//! A call's permit from its breaker, and the kill switch above all breakers.
 
 use std::{
     collections::BTreeSet,
@@ -6,7 +6,6 @@ use std::{
         Arc,
         atomic::{AtomicU8, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -18,7 +17,7 @@ use crate::{
     classify::RequestView,
     guard::{Admit, Breaker, BreakerOutcome, BreakerTicket, Transition},
     policy::{self, Class, Rule, Selector},
-    proxy::{Call, LiveRoute, peers::Event, report},
+    proxy::{Call, LiveRoute, report},
     util::{Digest, Forgettable, Scopes},
 };
 
@@ -145,8 +144,10 @@ impl BreakerPermit {
             scope.breaker.lock().record(Instant::now(), &policy.block, &mut self.ticket, outcome);
         if let Some(change) = change {
             report::breaker_changed(&self.route, change);
-            if change != Transition::Closed {
-                self.route.state.tell_peers(scope.scope, Duration::ZERO, || Event::BreakerOpened);
+            if let Some(peers) = &self.route.state.peers
+                && change != Transition::Closed
+            {
+                peers.breaker_opened(&self.route.state.name, scope.scope);
             }
         }
     }

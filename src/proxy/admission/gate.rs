@@ -30,7 +30,7 @@ pub enum Priority {
     Low,
 }
 
-pub struct Gate<M>(Mutex<Inner<M>>);
+pub struct Gate<M: ?Sized>(Mutex<GateState<M>>);
 
 /// A call that is willing to wait.
 pub struct Candidate {
@@ -47,28 +47,28 @@ pub enum TurnedAway {
     TooLate(Instant),
 }
 
-struct Inner<M> {
-    meter: M,
+struct GateState<M: ?Sized> {
     /// `None` when nobody waits.
-    line: Option<Box<Line>>,
+    line: Option<Box<WaitQueue>>,
+    meter: M,
 }
 
 #[derive(Default)]
-struct Line {
+struct WaitQueue {
     /// By priority.
-    lanes: [Lane; 3],
+    lanes: [PriorityLane; 3],
     joined: u64,
     served: u64,
 }
 
 #[derive(Default)]
-struct Lane {
+struct PriorityLane {
     waiters: BTreeMap<(Instant, u64), Waiter>,
     cost: Cost,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Place {
+struct QueuePosition {
     lane: usize,
     order: (Instant, u64),
 }
@@ -82,9 +82,11 @@ struct Waiter {
 
 impl<M: Meter> Gate<M> {
     pub fn new(meter: M) -> Self {
-        Self(Mutex::new(Inner { meter, line: None }))
+        Self(Mutex::new(GateState { meter, line: None }))
     }
+}
 
+impl<M: Meter + ?Sized> Gate<M> {
     /// Passes if nobody is waiting and the meter agrees.
     pub fn try_pass(&self, now: Instant, cost: Cost) -> Option<M::Receipt> {
         let mut inner = self.0.lock();
@@ -94,16 +96,16 @@ impl<M: Meter> Gate<M> {
     pub async fn wait(
         &self,
         call: Candidate,
-        most_waiting: usize,
+        max_waiting: usize,
     ) -> Result<M::Receipt, TurnedAway> {
-        let place = self.0.lock().join(&call, most_waiting)?;
+        let place = self.0.lock().join(&call, max_waiting)?;
         let _leave = Leave { gate: self, place };
         let mut timer = pin!(sleep_until(call.deadline));
         poll_fn(|cx| {
             loop {
                 let wake_at = match self.0.lock().take_turn(place, cx.waker()) {
-                    Turn::Over(result) => return Poll::Ready(result),
-                    Turn::NotBefore(at) => at,
+                    WaitStep::Over(result) => return Poll::Ready(result),
+                    WaitStep::NotBefore(at) => at,
                 };
                 timer.as_mut().reset(wake_at);
                 ready!(timer.as_mut().poll(cx));
@@ -126,7 +128,7 @@ impl<M: Meter> Gate<M> {
 
     /// After bad news, tells those who can no longer make their deadline, so that they need not wait for it.
     pub fn turn_away_hopeless(&self, now: Instant) {
-        let Inner { meter, line: Some(line) } = &mut *self.0.lock() else { return };
+        let GateState { meter, line: Some(line) } = &mut *self.0.lock() else { return };
         let mut ahead = Cost::default();
         let waiters = line.lanes.iter_mut().flat_map(|lane| lane.waiters.values_mut());
         for waiter in waiters.filter(|waiter| waiter.hopeless.is_none()) {
@@ -141,20 +143,20 @@ impl<M: Meter> Gate<M> {
     }
 }
 
-enum Turn<R> {
+enum WaitStep<R> {
     Over(Result<R, TurnedAway>),
     NotBefore(Instant),
 }
 
-impl<M: Meter> Inner<M> {
-    fn join(&mut self, call: &Candidate, most_waiting: usize) -> Result<Place, TurnedAway> {
+impl<M: Meter + ?Sized> GateState<M> {
+    fn join(&mut self, call: &Candidate, max_waiting: usize) -> Result<QueuePosition, TurnedAway> {
         let lanes = self.line.as_ref().map_or(&[][..], |line| &line.lanes);
-        if lanes.iter().map(|lane| lane.waiters.len()).sum::<usize>() >= most_waiting {
+        if lanes.iter().map(|lane| lane.waiters.len()).sum::<usize>() >= max_waiting {
             return Err(TurnedAway::LineFull);
         }
         // A retry goes in before the later calls of its own lane, so they are not ahead of it.
         let is_last =
-            |lane: &Lane| lane.waiters.keys().next_back().is_none_or(|o| o.0 <= call.began);
+            |lane: &PriorityLane| lane.waiters.keys().next_back().is_none_or(|o| o.0 <= call.began);
         let lane = call.priority as usize;
         let lanes_ahead = lane + usize::from(lanes.get(lane).is_some_and(is_last));
         let queued = lanes.iter().take(lanes_ahead).fold(call.cost, |sum, lane| sum + lane.cost);
@@ -166,7 +168,7 @@ impl<M: Meter> Inner<M> {
 
         let line = self.line.get_or_insert_default();
         line.joined += 1;
-        let place = Place { lane, order: (call.began, line.joined) };
+        let place = QueuePosition { lane, order: (call.began, line.joined) };
         let Candidate { cost, deadline, .. } = *call;
         let waiter = Waiter { cost, deadline, hopeless: None, waker: Waker::noop().clone() };
         line.lanes[lane].waiters.insert(place.order, waiter);
@@ -174,12 +176,12 @@ impl<M: Meter> Inner<M> {
         Ok(place)
     }
 
-    fn take_turn(&mut self, place: Place, waker: &Waker) -> Turn<M::Receipt> {
+    fn take_turn(&mut self, place: QueuePosition, waker: &Waker) -> WaitStep<M::Receipt> {
         let now = Instant::now();
-        let Some(line) = &mut self.line else { return Turn::Over(Err(TurnedAway::LineFull)) };
+        let Some(line) = &mut self.line else { return WaitStep::Over(Err(TurnedAway::LineFull)) };
         let is_head = line.head() == Some(place);
         let Some(waiter) = line.lanes[place.lane].waiters.get_mut(&place.order) else {
-            return Turn::Over(Err(TurnedAway::LineFull));
+            return WaitStep::Over(Err(TurnedAway::LineFull));
         };
         waiter.waker.clone_from(waker);
         let mut wake_at = waiter.deadline;
@@ -187,7 +189,7 @@ impl<M: Meter> Inner<M> {
             match self.meter.take(now, waiter.cost) {
                 Ok(receipt) => {
                     line.served += 1;
-                    return Turn::Over(Ok(receipt));
+                    return WaitStep::Over(Ok(receipt));
                 }
                 Err(Blocked::Until(at)) => wake_at = wake_at.min(at),
                 Err(Blocked::ForChange) => {}
@@ -196,16 +198,16 @@ impl<M: Meter> Inner<M> {
             waiter.hopeless = (earliest > waiter.deadline).then_some(earliest);
         }
         if let Some(earliest) = waiter.hopeless {
-            return Turn::Over(Err(TurnedAway::TooLate(earliest)));
+            return WaitStep::Over(Err(TurnedAway::TooLate(earliest)));
         }
         if now >= waiter.deadline {
             let queued = line.lanes.iter().fold(Cost::default(), |sum, lane| sum + lane.cost);
-            return Turn::Over(Err(TurnedAway::TooLate(self.meter.earliest(now, queued))));
+            return WaitStep::Over(Err(TurnedAway::TooLate(self.meter.earliest(now, queued))));
         }
-        Turn::NotBefore(wake_at)
+        WaitStep::NotBefore(wake_at)
     }
 
-    fn leave(&mut self, place: Place) {
+    fn leave(&mut self, place: QueuePosition) {
         let Some(line) = &mut self.line else { return };
         let lane = &mut line.lanes[place.lane];
         if let Some(waiter) = lane.waiters.remove(&place.order) {
@@ -225,10 +227,10 @@ impl<M: Meter> Inner<M> {
     }
 }
 
-impl Line {
-    fn head(&self) -> Option<Place> {
-        let first = |(lane, each): (usize, &Lane)| {
-            Some(Place { lane, order: *each.waiters.keys().next()? })
+impl WaitQueue {
+    fn head(&self) -> Option<QueuePosition> {
+        let first = |(lane, each): (usize, &PriorityLane)| {
+            Some(QueuePosition { lane, order: *each.waiters.keys().next()? })
         };
         let mut firsts = self.lanes.iter().enumerate().filter_map(first);
         if self.served % FAIR_TURN == FAIR_TURN - 1 {
@@ -240,12 +242,12 @@ impl Line {
 }
 
 /// However a wait ends, cancellation included, the next call gets its turn.
-struct Leave<'g, M: Meter> {
+struct Leave<'g, M: Meter + ?Sized> {
     gate: &'g Gate<M>,
-    place: Place,
+    place: QueuePosition,
 }
 
-impl<M: Meter> Drop for Leave<'_, M> {
+impl<M: Meter + ?Sized> Drop for Leave<'_, M> {
     fn drop(&mut self) {
         self.gate.0.lock().leave(self.place);
     }

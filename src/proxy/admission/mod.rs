@@ -19,24 +19,18 @@ pub use route_gates::RouteGates;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::{
-    Call, Code, LiveRoute, ProxyError,
-    attempt::Attempt,
-    peers::{Event, Leased},
-};
+use super::{Call, Code, LiveRoute, ProxyError, SharedLimit, attempt::Attempt};
 use crate::{
     classify::{self},
-    guard::{Allowance, Bulkhead, Cost, LimitTerms, Limiter, Meter, Pacer, Sent, ThrottleReport},
+    guard::{Allowance, Bulkhead, Cost, Limiter, Meter, Pacer, Sent, ThrottleReport},
     policy::{Class, Pause},
     util::Digest,
 };
 
 /// In one line for a pause or a limit.
 const MAX_WAITING: usize = 100_000;
-/// However short `throttle.max_wait` is, a call may wait out [`crate::guard::Lease::ANSWER_WITHIN`].
-const LEASE_PATIENCE: Duration = Duration::from_millis(150);
-/// A pause that grows by less is no news to the other replicas.
-const NEWSWORTHY: Duration = Duration::from_millis(20);
+/// A pause that grows by less is not worth telling the other replicas.
+const MIN_SHARED_EXTENSION: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Denied {
@@ -49,8 +43,8 @@ pub enum Denied {
 
 /// One call's gates, looked up once for all its attempts.
 pub struct Admission {
-    pub standing: BreakerPermit,
-    limits: SmallVec<[Limit; 2]>,
+    pub breaker: BreakerPermit,
+    limits: SmallVec<[LimitGates; 2]>,
     pacer: Option<Arc<Gate<Pacer>>>,
     pacer_scope: Digest,
     cost: Cost,
@@ -58,14 +52,14 @@ pub struct Admission {
 
 /// A configured limit, as two buckets alike. Calls wait at the first, where they hold no slot.
 /// The second keeps those that a pause or the slots held up since from leaving in a bunch.
-struct Limit {
-    entry: Entry,
+struct LimitGates {
+    entry: EntryGate,
     exit: Arc<Gate<Limiter>>,
 }
 
-enum Entry {
+enum EntryGate {
     Replica(Arc<Gate<Limiter>>),
-    Fleet(Arc<Gate<Leased>>),
+    Fleet(Arc<Gate<dyn SharedLimit>>),
 }
 
 /// An admitted attempt's place among the calls in flight.
@@ -84,10 +78,10 @@ impl Admission {
             let bucket = |scope| state.limiters.get_or_make(scope, now, make);
             let scope = salt.mix(view.digest(&limit.per));
             let entry = match state.peers.as_ref().filter(|_| limit.fleet_wide) {
-                Some(peers) => Entry::Fleet(peers.lease(scope, LimitTerms::of(limit), now)),
-                None => Entry::Replica(bucket(scope)),
+                Some(peers) => EntryGate::Fleet(peers.limit(scope, limit, now)),
+                None => EntryGate::Replica(bucket(scope)),
             };
-            Limit { entry, exit: bucket(scope.and(b"exit")) }
+            LimitGates { entry, exit: bucket(scope.and(b"exit")) }
         });
         let mut pacer_scope = gates.pacer_salt;
         let pacer = policy.throttle.shared.then(|| {
@@ -101,7 +95,7 @@ impl Admission {
             _ => gates.breaker_salt,
         };
         Self {
-            standing: BreakerPermit::new(call, &view, breaker_salt),
+            breaker: BreakerPermit::new(call, &view, breaker_salt),
             limits: limits.collect(),
             pacer,
             pacer_scope,
@@ -114,61 +108,63 @@ impl Admission {
             return Err(Denied::Abandoned);
         }
         let now = Instant::now();
-        self.standing.admit(now)?;
+        self.breaker.admit(now)?;
         let patience = now + call.route.policy.throttle.max_wait;
-        let mut line = Line { call, cost: self.cost, patience, now, waited: false };
+        let mut passage = Passage { call, cost: self.cost, patience, now, waited: false };
         let mut not_entered = &self.limits[..];
         loop {
-            let lease = self.pass_gates(&mut line, std::mem::take(&mut not_entered)).await?;
-            if let Some(clearance) = &call.clearance {
-                Box::pin(call.wait_for(clearance.obtain())).await.ok_or(Denied::Abandoned)?;
-                (line.now, line.waited) = (Instant::now(), true);
-            }
+            let permit = self.pass_gates(&mut passage, std::mem::take(&mut not_entered)).await?;
             // The world may change during any wait.
-            if line.waited && self.is_paused(call, line.now) {
+            if passage.waited && self.is_paused(call, passage.now) {
                 continue;
             }
             for limit in &self.limits {
-                line.pass(&limit.exit).await?;
+                passage.pass(&limit.exit).await?;
             }
-            if line.waited {
-                self.standing.confirm(line.now)?;
-                if self.is_paused(call, line.now) {
+            if passage.waited {
+                self.breaker.confirm(passage.now)?;
+                if self.is_paused(call, passage.now) {
                     continue;
                 }
             }
-            return Ok(lease);
+            return Ok(permit);
         }
     }
 
-    async fn pass_gates(&self, line: &mut Line<'_>, limits: &[Limit]) -> Result<Permit, Denied> {
-        let route = &line.call.route;
-        for pause in route.state.narrow_pauses.holding(line.call, line.now) {
-            line.pass(&pause).await?;
+    async fn pass_gates(
+        &self,
+        passage: &mut Passage<'_>,
+        limits: &[LimitGates],
+    ) -> Result<Permit, Denied> {
+        let route = &passage.call.route;
+        for pause in route.state.narrow_pauses.holding(passage.call, passage.now) {
+            passage.pass(&pause).await?;
         }
         for limit in limits {
             // A call that its pause will turn away takes nothing from a limit that others share.
-            if let Some(until) = self.paused_until(line.now).filter(|&at| at > line.deadline()) {
+            if let Some(until) =
+                self.paused_until(passage.now).filter(|&at| at > passage.deadline())
+            {
                 return Err(Denied::Rate { until });
             }
             match &limit.entry {
-                Entry::Replica(gate) => line.pass(gate).await?,
-                Entry::Fleet(gate) => line.pass_lease(gate).await?,
+                EntryGate::Replica(gate) => passage.pass(gate).await?,
+                EntryGate::Fleet(gate) => passage.pass_shared(gate).await?,
             }
         }
-        let mut lease = Permit { route: Arc::clone(route), paced: None, has_slot: false };
+        let mut permit = Permit { route: Arc::clone(route), paced: None, has_slot: false };
         if let Some(pacer) = &self.pacer {
-            lease.paced = Some((Arc::clone(pacer), line.pass(pacer).await?));
+            permit.paced = Some((Arc::clone(pacer), passage.pass(pacer).await?));
         }
-        line.take_slot().await?;
-        lease.has_slot = true;
+        passage.take_slot().await?;
+        permit.has_slot = true;
         route.state.in_flight.raise();
-        Ok(lease)
+        Ok(permit)
     }
 
     /// Lets an attempt's answer pause its scope, or teach it the provider's limits.
-    pub fn learn(&self, call: &Call, lease: &Permit, attempt: &Attempt, now: Instant) {
-        let (Some((pacer, sent)), policy) = (&lease.paced, &call.route.policy) else { return };
+    pub fn learn(&self, call: &Call, permit: &Permit, attempt: &Attempt, now: Instant) {
+        let (Some((pacer, sent)), policy) = (&permit.paced, &call.route.policy) else { return };
         let throttled = attempt.verdict.class == Class::Throttled;
         let mut allowances = match &attempt.result {
             Ok(answer) if policy.throttle.learn && !attempt.injected => {
@@ -177,7 +173,8 @@ impl Admission {
             Err(_) if !throttled => return,
             _ => SmallVec::new(),
         };
-        if let Some(peers) = &call.route.state.peers {
+        let state = &call.route.state;
+        if let Some(peers) = &state.peers {
             peers.share_out(self.pacer_scope, &mut allowances, now);
         }
         let rule = attempt.verdict.rule.as_deref();
@@ -185,13 +182,15 @@ impl Admission {
             // A mere reset is among the allowances, where the pacer weighs it for itself.
             let is_left_to_pacer = attempt.verdict.wait_is_refill && !allowances.is_empty();
             let asked = attempt.wait().filter(|_| !is_left_to_pacer);
-            let known = self.paused_until(now).map_or(now, |until| until + NEWSWORTHY);
+            let known = self.paused_until(now).map_or(now, |until| until + MIN_SHARED_EXTENSION);
             pacer.update(|pacer| pacer.throttled(now, *sent, asked, &allowances, &policy.throttle));
             pacer.turn_away_hopeless(now);
-            if let Some(until) = self.paused_until(now).filter(|&until| until > known) {
-                let lesson = || self.lesson(&allowances, asked.is_none());
-                let event = || Event::Pause(policy.throttle.learn.then(lesson));
-                call.route.state.tell_peers(self.pacer_scope, until - now, event);
+            if let Some(peers) = &state.peers
+                && let Some(until) = self.paused_until(now).filter(|&until| until > known)
+            {
+                let report = || self.throttle_report(&allowances, asked.is_none());
+                let report = policy.throttle.learn.then(report);
+                peers.paused(&state.name, self.pacer_scope, until - now, report);
             }
             return;
         }
@@ -201,8 +200,8 @@ impl Admission {
         if let Some(scope) = narrow {
             let wait =
                 attempt.wait().unwrap_or(policy.retry.base_delay).min(policy.throttle.max_wait);
-            call.route.state.narrow_pauses.pause(scope, now, now + wait);
-            call.route.state.tell_peers(scope, wait, || Event::NarrowPause);
+            state.narrow_pauses.pause(scope, now, now + wait);
+            state.peers.iter().for_each(|peers| peers.paused_narrowly(&state.name, scope, wait));
         }
     }
 
@@ -216,11 +215,11 @@ impl Admission {
         self.paused_until(Instant::now()).is_some_and(|until| until >= at)
     }
 
-    pub fn into_standing(self) -> BreakerPermit {
-        self.standing
+    pub fn into_breaker(self) -> BreakerPermit {
+        self.breaker
     }
 
-    fn lesson(&self, allowances: &[Allowance], is_guess: bool) -> ThrottleReport {
+    fn throttle_report(&self, allowances: &[Allowance], is_guess: bool) -> ThrottleReport {
         let tokens = self.cost.tokens.try_into().unwrap_or(u32::MAX);
         ThrottleReport { tokens, allowances: allowances.to_vec(), is_guess }
     }
@@ -231,7 +230,7 @@ impl Admission {
 }
 
 /// One attempt's way through the gates.
-struct Line<'c> {
+struct Passage<'c> {
     call: &'c Call,
     cost: Cost,
     /// The end of `throttle.max_wait`.
@@ -240,7 +239,7 @@ struct Line<'c> {
     waited: bool,
 }
 
-impl Line<'_> {
+impl Passage<'_> {
     fn deadline(&self) -> Instant {
         self.patience.min(self.call.wait_until())
     }
@@ -252,12 +251,12 @@ impl Line<'_> {
         Box::pin(self.wait(gate, self.deadline(), MAX_WAITING, Denied::by_limit)).await
     }
 
-    async fn pass_lease(&mut self, gate: &Gate<Leased>) -> Result<(), Denied> {
+    async fn pass_shared(&mut self, gate: &Gate<dyn SharedLimit>) -> Result<(), Denied> {
         if gate.try_pass(self.now, self.cost).is_some() {
             return Ok(());
         }
-        let deadline = self.patience.max(self.now + LEASE_PATIENCE).min(self.call.wait_until());
-        gate.update(|leased| leased.lease.patience = deadline.duration_since(self.now));
+        let latest = self.call.wait_until();
+        let deadline = gate.update(|limit| limit.plan_wait(self.now, self.patience, latest));
         Box::pin(self.wait(gate, deadline, MAX_WAITING, Denied::by_limit)).await
     }
 
@@ -273,16 +272,16 @@ impl Line<'_> {
         Box::pin(self.wait(gate, deadline, most, |_| Denied::Slots)).await
     }
 
-    async fn wait<M: Meter>(
+    async fn wait<M: Meter + ?Sized>(
         &mut self,
         gate: &Gate<M>,
         deadline: Instant,
-        most_waiting: usize,
+        max_waiting: usize,
         turned_away: fn(TurnedAway) -> Denied,
     ) -> Result<M::Receipt, Denied> {
         let Call { priority, began, .. } = self.call;
         let candidate = Candidate { priority: *priority, began: *began, cost: self.cost, deadline };
-        let result = self.call.wait_for(gate.wait(candidate, most_waiting)).await;
+        let result = self.call.wait_for(gate.wait(candidate, max_waiting)).await;
         (self.now, self.waited) = (Instant::now(), true);
         result.ok_or(Denied::Abandoned)?.map_err(turned_away)
     }

@@ -1,12 +1,12 @@
 //! The attempt loop.
 
 mod exchange;
-mod progress;
+mod log;
 mod send;
 
 pub(super) use exchange::Attempt;
 use http::StatusCode;
-use progress::{Next, Progress};
+use log::{AttemptLog, Next};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
@@ -15,33 +15,39 @@ use super::{
     report,
     streaming_body::OpenAttempt,
 };
-use crate::policy::Class;
+use crate::{policy::Class, resend::SendResult};
 
 /// Sends the call until it succeeds or another attempt would be useless, unsafe or late.
 pub async fn until_settled(call: &Call) -> Outcome {
     let mut admission = Admission::new(call);
-    let mut progress = Progress::default();
+    let mut log = AttemptLog::default();
     loop {
         let next = match admission.admit(call).await {
-            Err(denied) => progress.denied(call, denied),
-            Ok(lease) => {
-                report::sending(call, progress.sends);
+            Err(denied) => log.denied(call, denied),
+            Ok(permit) => {
+                report::sending(call, log.sends);
                 let is_paused = || admission.is_paused(call, Instant::now());
-                let sent = exchange::run(call, progress.freshness(call), is_paused).await;
-                let Some(mut attempt) = sent else { continue };
+                let sent = exchange::run(call, log.freshness(call), is_paused).await;
+                let Some(mut attempt) = sent else {
+                    drop(permit);
+                    after_send(call).await;
+                    continue;
+                };
                 let now = Instant::now();
-                progress.count_send(call, now);
-                admission.learn(call, &lease, &attempt, now);
+                log.count_send(call, now);
+                admission.learn(call, &permit, &attempt, now);
                 if attempt.verdict.class == Class::Success {
-                    succeed(call, &mut attempt, progress.sends, admission, lease);
-                    return progress.succeeded(attempt);
+                    succeed(call, &mut attempt, log.sends, admission, permit);
+                    return log.succeeded(attempt);
                 }
-                drop(lease);
-                progress.failed(call, attempt, &mut admission, now)
+                drop(permit);
+                let next = log.failed(call, attempt, &mut admission, now);
+                after_send(call).await;
+                next
             }
         };
         match next {
-            Next::Stop(stop) => return progress.stopped(call, stop),
+            Next::Stop(stop) => return log.stopped(call, stop),
             // Waiting in the line keeps the call's place in it.
             Next::RetryAt(at) if admission.is_paused_until(at) => {}
             Next::RetryAt(at) if at <= Instant::now() => {}
@@ -50,20 +56,27 @@ pub async fn until_settled(call: &Call) -> Outcome {
     }
 }
 
+async fn after_send(call: &Call) {
+    if let Some(hook) = &call.send_hook {
+        hook.after_send(call).await;
+    }
+}
+
 /// A good head may have a bad body, so one that is still arriving carries the attempt with it.
-fn succeed(call: &Call, attempt: &mut Attempt, number: u32, admission: Admission, lease: Permit) {
-    let mut standing = admission.into_standing();
+fn succeed(call: &Call, attempt: &mut Attempt, number: u32, admission: Admission, permit: Permit) {
+    let mut breaker = admission.into_breaker();
     if let Ok(Body::Streaming(flow)) = attempt.result.as_mut().map(|response| response.body_mut()) {
-        standing.close_if_probing();
-        flow.watch(OpenAttempt { number, standing, _lease: lease });
+        call.record_send(SendResult::MaybeProcessed);
+        breaker.close_if_probing();
+        flow.watch(OpenAttempt { number, breaker, _permit: permit });
         report::head_arrived(call, attempt);
         return;
     }
-    standing.record(Class::Success, None, false);
+    breaker.record(Class::Success, None, false);
     report::attempted(call, number, attempt, None);
     if let (Some(upgrade), Ok(response)) = (&call.upgrade, &mut attempt.result)
         && response.status() == StatusCode::SWITCHING_PROTOCOLS
     {
-        upgrade.open(response, lease, call.route.policy.timeout.response);
+        upgrade.open(response, permit, call.route.policy.timeout.response);
     }
 }

@@ -1,6 +1,6 @@
 //! Gets a connection, sends the request and waits for the head of the answer.
 
-use std::{io, ops::Range, pin::pin};
+use std::{io, ops::Range, pin::pin, time::Duration};
 
 use http::Response;
 use tokio::time::{Instant, timeout_at};
@@ -10,7 +10,10 @@ use crate::{
     upstream::{Freshness, ResponseBody, SendError, SendFailure},
 };
 
-/// `Ok(None)` when nothing was sent, because `is_paused` came true while a connection opened.
+/// A connection that has idled for longer may be closed just as the request crosses it.
+const MAX_HOOK_DELAY: Duration = Duration::from_millis(500);
+
+/// `Ok(None)` when nothing was sent, because the call was paused or abandoned meanwhile.
 pub async fn for_head(
     call: &Call,
     freshness: Freshness,
@@ -18,8 +21,9 @@ pub async fn for_head(
 ) -> Result<Option<Response<ResponseBody>>, SendError> {
     let (pool, timeout) = (&call.pool, &call.route.policy.timeout);
     let protocols = pool.protocols(call.upgrade.is_some());
-    let began = Instant::now();
+    let mut hook = call.send_hook.as_deref();
     loop {
+        let began = Instant::now();
         let (connection, opened) = match pool.reuse(protocols, freshness, began) {
             Some(connection) => (connection, None),
             None => {
@@ -35,6 +39,16 @@ pub async fn for_head(
                 (connection, Some(Instant::now()))
             }
         };
+        if let Some(hook) = hook.take() {
+            let asked = Instant::now();
+            if !hook.before_send(call).await || is_paused() {
+                connection.release();
+                return Ok(None);
+            }
+            if asked.elapsed() > MAX_HOOK_DELAY {
+                continue;
+            }
+        }
         // Only `attempt`, in full, cuts an unsafe write short: anything sooner would make
         // an unknown outcome out of a slow one.
         let (mut ends, key) = match call.repeat_is_harmless() {

@@ -12,20 +12,25 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use crate::{
     classify::{SECRET_WORDS, sounds_secret},
-    policy::{Class, Failover, Selector, Step},
-    proxy::{Call, Outcome, Proxy, Source, address, pipeline, report},
+    policy::{Class, Failover, Fallback, Selector, Step},
+    proxy::{Call, Outcome, Proxy, Source, Stop, address, pipeline, report},
 };
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// The spare's outcome if it is any better, and otherwise the first failure with the spare's sends added.
 pub async fn run(proxy: &Proxy, call: &Call, spare: &Failover, failure: Outcome) -> Outcome {
-    let Some(moved) = translate(proxy, call, spare) else { return failure };
+    let is_safe = |moved: &Call| moved.history().allows(&moved.destination(), call.began.elapsed());
+    let Some(moved) = translate(proxy, call, spare).filter(is_safe) else { return failure };
     let mut outcome = pipeline::deliver(proxy, &moved).await;
+    call.set_history(moved.history());
     report::ended(&moved, &mut outcome);
     let attempts = failure.attempts + outcome.attempts;
     if !matches!(outcome.class, Class::Success | Class::Business) {
-        return Outcome { attempts, unknown: outcome.unknown, ..failure };
+        // An upstream that the call had to keep away from has no failure of its own to give.
+        let was_passed_over = failure.attempts == 0 && failure.stop == Some(Stop::UnsafeToResend);
+        let unknown = outcome.unknown;
+        return Outcome { attempts, unknown, ..if was_passed_over { outcome } else { failure } };
     }
     if let Ok(answer) = &mut outcome.result
         && let Some(location) = answer.headers_mut().get_mut(LOCATION)
@@ -41,7 +46,18 @@ pub async fn run(proxy: &Proxy, call: &Call, spare: &Failover, failure: Outcome)
     }
 }
 
+/// The call as each of its spares would get it.
+pub fn at_spares(proxy: &Proxy, call: &Call) -> impl Iterator<Item = Call> {
+    call.route.policy.fallbacks.iter().filter_map(move |fallback| match fallback {
+        Fallback::Upstream(spare) => translate(proxy, call, spare),
+        _ => None,
+    })
+}
+
 fn translate(proxy: &Proxy, call: &Call, spare: &Failover) -> Option<Call> {
+    if call.is_upgrade() || call.history().keeps_off(&spare.upstream) {
+        return None;
+    }
     let timeout = match call.timeout {
         Some(timeout) => Some(timeout.checked_sub(call.began.elapsed())?),
         None => None,
@@ -60,11 +76,13 @@ fn translate(proxy: &Proxy, call: &Call, spare: &Failover) -> Option<Call> {
 
     let route =
         proxy.route(proxy.snapshot().upstream(&spare.upstream)?, &call.method, target.path());
-    let moved = Call::new(proxy, route, None, call.method.clone(), target, headers, body.into());
-    let (user, abandoned) = (call.user.clone(), call.abandoned.clone());
-    let (clearance, is_bare) = (call.clearance.clone(), call.is_bare && spare.path.is_none());
-    Some(Call { priority: call.priority, timeout, user, abandoned, clearance, is_bare, ..moved })
-        .filter(|_| call.upgrade.is_none())
+    let mut moved =
+        Call::new(proxy, route, None, call.method.clone(), target, headers, body.into());
+    (moved.priority, moved.timeout, moved.user) = (call.priority, timeout, call.user.clone());
+    (moved.abandoned, moved.send_hook) = (call.abandoned.clone(), call.send_hook.clone());
+    moved.is_bare = call.is_bare && spare.path.is_none();
+    moved.resume(call.history());
+    Some(moved)
 }
 
 /// The model at the spare, and the body that names it.

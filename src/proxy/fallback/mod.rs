@@ -5,6 +5,7 @@ mod last_good;
 
 use std::sync::Arc;
 
+pub(super) use failover::at_spares;
 use http::StatusCode;
 pub use last_good::LastGood;
 
@@ -29,7 +30,7 @@ pub async fn apply(proxy: &Arc<Proxy>, call: &Call, mut outcome: Outcome) -> Out
             {
                 Some((answer.clone(), Source::Default))
             }
-            Fallback::Upstream(spare) if !outcome.unknown => {
+            Fallback::Upstream(spare) => {
                 outcome = failover::run(proxy, call, spare, outcome).await;
                 None
             }

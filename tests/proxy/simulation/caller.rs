@@ -1,6 +1,6 @@
 //! An app that makes one call, over a connection of its own, and may leave at any moment.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use fastrand::Rng;
@@ -8,11 +8,12 @@ use http::{HeaderMap, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper::{client, server, service::service_fn};
 use hyper_util::rt::TokioIo;
-use seawall::proxy::{InboundRequest, Port, Proxy};
+use seawall::{durable::Durable, proxy::Port, server::ProxyService};
 use tokio::{
     io::duplex,
     time::{Instant, sleep, timeout},
 };
+use tower::ServiceExt;
 
 use super::millis;
 
@@ -89,14 +90,11 @@ impl Seen {
     }
 }
 
-pub async fn call(proxy: Arc<Proxy>, plan: Plan) -> Seen {
+pub async fn call(durable: Arc<Durable>, plan: Plan) -> Seen {
     sleep(plan.starts_after).await;
     let (ours, theirs) = duplex(4096);
-    let service = service_fn(move |request| {
-        let (proxy, port) = (Arc::clone(&proxy), Port { upstream: None, loopback: true });
-        let arrival = InboundRequest::new(&proxy, &port, request, None);
-        async move { Ok::<_, Infallible>(arrival.answer(&proxy, &port).await) }
-    });
+    let service = ProxyService::new(durable, Port { upstream: None, loopback: true }, false);
+    let service = service_fn(move |request| service.clone().oneshot(request));
     tokio::spawn(
         server::conn::http1::Builder::new().serve_connection(TokioIo::new(theirs), service),
     );

@@ -15,7 +15,11 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use policy::Settings;
 use provider::Provider;
-use seawall::proxy::Proxy;
+use seawall::{
+    durable::Durable,
+    proxy::Proxy,
+    store::{LazyStore, Time},
+};
 use tokio::time::{Instant, sleep};
 
 const DEFAULT_SEEDS: &str = "0..600";
@@ -43,13 +47,14 @@ async fn play(seed: u64) -> Played {
 
     let provider = Provider::new(rng.fork());
     let dialer = Arc::clone(&provider);
-    let proxy = Proxy::new(first.policy(), move |target| dialer.dial(target));
+    let proxy = Proxy::new(first.policy(), move |target| dialer.dial(target), None);
+    let durable = Durable::new(Arc::clone(&proxy), LazyStore::new(first.policy().store), Time::now);
     let spread = millis(&mut rng, &[1, 50, 1000, 8000]);
     let count = if rng.u8(..20) == 0 { rng.usize(20..60) } else { rng.usize(1..9) };
     let plans = Vec::from_iter((0..count).map(|number| Plan::random(&mut rng, number, spread)));
 
     let calls =
-        plans.iter().map(|plan| tokio::spawn(caller::call(Arc::clone(&proxy), plan.clone())));
+        plans.iter().map(|plan| tokio::spawn(caller::call(Arc::clone(&durable), plan.clone())));
     let calls = Vec::from_iter(calls);
     for edited in &settings[1..] {
         sleep(spread.mul_f64(rng.f64())).await;
@@ -64,7 +69,7 @@ async fn play(seed: u64) -> Played {
     let mut afterwards = Vec::new();
     for credential in 0..caller::CREDENTIALS {
         let plan = Plan::healthy(count + credential, credential);
-        afterwards.push(caller::call(Arc::clone(&proxy), plan).await);
+        afterwards.push(caller::call(Arc::clone(&durable), plan).await);
     }
     Played { settings, calls, provider, proxy, afterwards }
 }

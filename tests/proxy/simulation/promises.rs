@@ -10,7 +10,7 @@ use super::{
     Played,
     caller::{Plan, Seen},
     policy::Settings,
-    provider::{Act, END, InboundRequest},
+    provider::{Act, Arrival, END},
 };
 
 /// Timers fire on the next millisecond.
@@ -58,7 +58,7 @@ struct Judged<'a> {
     played: &'a Played,
     plan: &'a Plan,
     seen: &'a Seen,
-    sends: Vec<&'a InboundRequest>,
+    sends: Vec<&'a Arrival>,
 }
 
 impl Judged<'_> {
@@ -70,7 +70,7 @@ impl Judged<'_> {
         if let Ok(told) = self.seen.header("seawall-attempts").parse::<usize>() {
             ensure!(self.sends.len() <= told, "sent more often than its header says");
         }
-        let is_late = |send: &&InboundRequest| self.seen.left.is_some_and(|left| send.at > left);
+        let is_late = |send: &&Arrival| self.seen.left.is_some_and(|left| send.at > left);
         ensure!(!self.sends.iter().any(is_late), "sent after its caller left");
         Ok(())
     }
@@ -85,9 +85,8 @@ impl Judged<'_> {
         let (effect, later) = (self.sends[first], &self.sends[first + 1..]);
         let keyed = self.played.settings[0].provider_honours_keys && !effect.spare;
         if keyed {
-            let same_key = |send: &&InboundRequest| {
-                !send.spare && !send.key.is_empty() && send.key == effect.key
-            };
+            let same_key =
+                |send: &&Arrival| !send.spare && !send.key.is_empty() && send.key == effect.key;
             ensure!(later.iter().all(same_key), "a write was repeated without its key");
         } else {
             ensure!(later.is_empty(), "a write was sent twice");
@@ -119,7 +118,7 @@ impl Judged<'_> {
         let is_unsafe = is_write && !self.played.settings[0].provider_honours_keys;
         let last_start =
             self.seen.began + self.plan.timeout.unwrap_or(total).min(total) * 2 / 3 + SLACK;
-        let is_late = |send: &&InboundRequest| is_unsafe && !send.spare && send.at > last_start;
+        let is_late = |send: &&Arrival| is_unsafe && !send.spare && send.at > last_start;
         ensure!(!self.sends.iter().any(is_late), "an unsafe write began with too little time left");
         Ok(())
     }
@@ -139,7 +138,7 @@ impl Judged<'_> {
     }
 
     fn private(&self) -> Result<(), String> {
-        let own = |send: &&InboundRequest| {
+        let own = |send: &&Arrival| {
             send.credential == if send.spare { "" } else { &self.plan.credential }
         };
         ensure!(self.sends.iter().all(own), "its credential went astray");
@@ -155,7 +154,7 @@ impl Judged<'_> {
     }
 }
 
-fn no_send_during_a_pause(played: &Played, arrivals: &[InboundRequest]) -> Result<(), String> {
+fn no_send_during_a_pause(played: &Played, arrivals: &[Arrival]) -> Result<(), String> {
     let cap = played.settings.iter().map(|settings| settings.max_wait).min().unwrap();
     for throttled in arrivals {
         let (Act::Throttle(Some(wait)), Some((from, true))) = (throttled.act, throttled.ended)
@@ -180,7 +179,7 @@ fn no_send_during_a_pause(played: &Played, arrivals: &[InboundRequest]) -> Resul
 }
 
 impl Played {
-    fn timed_out_at(&self, send: &InboundRequest, at: Instant) -> bool {
+    fn timed_out_at(&self, send: &Arrival, at: Instant) -> bool {
         let (plan, seen) = &self.calls[send.call];
         let limits = self.settings.iter().map(|settings| settings.total).chain(plan.timeout);
         let near = |due: Instant| due.max(at) - due.min(at) <= Duration::from_millis(1);
@@ -188,10 +187,10 @@ impl Played {
     }
 }
 
-fn within_the_bulkhead(played: &Played, arrivals: &[InboundRequest]) -> Result<(), String> {
+fn within_the_bulkhead(played: &Played, arrivals: &[Arrival]) -> Result<(), String> {
     let Some(slots) = played.settings[0].slots else { return Ok(()) };
     for arrival in arrivals {
-        let is_open = |other: &&InboundRequest| {
+        let is_open = |other: &&Arrival| {
             !other.spare
                 && other.at <= arrival.at
                 && other.ended.is_none_or(|(end, _)| end > arrival.at)
@@ -234,7 +233,7 @@ pub fn describe(played: &Played, start: Instant) -> String {
         )
     });
     let sends = played.provider.arrivals().into_iter().map(
-        |InboundRequest { at, spare, call, act, ended, .. }| {
+        |Arrival { at, spare, call, act, ended, .. }| {
             let ended = ended.map(|(at, answered)| (at - start, answered));
             format!("{:?}: call {call}, spare {spare}, {act:?}, ended {ended:?}", at - start)
         },

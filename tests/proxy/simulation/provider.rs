@@ -38,7 +38,7 @@ pub enum Act {
 }
 
 #[derive(Clone, Debug)]
-pub struct InboundRequest {
+pub struct Arrival {
     pub at: Instant,
     pub spare: bool,
     pub call: usize,
@@ -54,7 +54,7 @@ pub struct Provider(Mutex<State>);
 struct State {
     rng: Rng,
     fault_rate: f64,
-    arrivals: Vec<InboundRequest>,
+    arrivals: Vec<Arrival>,
 }
 
 struct Line {
@@ -83,7 +83,7 @@ impl Provider {
         self.0.lock().fault_rate = 0.0;
     }
 
-    pub fn arrivals(&self) -> Vec<InboundRequest> {
+    pub fn arrivals(&self) -> Vec<Arrival> {
         self.0.lock().arrivals.clone()
     }
 
@@ -122,15 +122,8 @@ impl Provider {
                 (header(&head, "authorization"), header(&head, "idempotency-key"));
             let call = header(&head, "x-call").parse().unwrap();
             let (credential, key) = (credential.to_owned(), key.to_owned());
-            let arrival = InboundRequest {
-                at: Instant::now(),
-                spare,
-                call,
-                credential,
-                key,
-                act,
-                ended: None,
-            };
+            let arrival =
+                Arrival { at: Instant::now(), spare, call, credential, key, act, ended: None };
             let index = {
                 let mut state = self.0.lock();
                 state.arrivals.push(arrival.clone());
@@ -181,7 +174,7 @@ async fn read_request(pipe: &mut BufReader<DuplexStream>) -> io::Result<Option<S
 }
 
 /// Says whether the connection stays open.
-async fn perform(pipe: &mut BufReader<DuplexStream>, arrival: &InboundRequest) -> io::Result<bool> {
+async fn perform(pipe: &mut BufReader<DuplexStream>, arrival: &Arrival) -> io::Result<bool> {
     let whose = format!("for <{}>", arrival.credential);
     let sized = |status: u16, headers: &str, body: &str| {
         format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n{body}", body.len())

@@ -1,0 +1,168 @@
+//! Copies an answer for the store, and makes an answer of the copy again.
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, Response,
+    header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH},
+};
+use http_body::Frame;
+use http_body_util::BodyExt;
+use tokio::sync::mpsc;
+
+use crate::{
+    classify::{self, EventScanner},
+    policy::{Canned, Class},
+    proxy::{Body, Call, Code, Outcome, Piece, Source, headers, report},
+    store::StoredResponse,
+};
+
+/// A larger answer reaches its caller, but only its head is kept.
+const MAX_KEPT: usize = 8 << 20;
+
+pub enum Capture {
+    Whole(StoredResponse),
+    Arriving(Relay),
+}
+
+/// Reads a body to its end, passing it on for as long as the caller listens.
+pub struct Relay {
+    head: StoredResponse,
+    source: Body,
+    caller: mpsc::Sender<Piece>,
+}
+
+/// The end of a relayed body, held back so that no caller has a whole answer before the store.
+pub struct Ending(Option<(mpsc::OwnedPermit<Piece>, Option<Piece>)>);
+
+/// The copy that can be made without reading further.
+pub fn in_hand(response: &Response<Body>) -> StoredResponse {
+    let (whole, body) = match response.body() {
+        Body::Whole(body) if body.len() <= MAX_KEPT => (true, body.clone()),
+        _ => (false, Bytes::new()),
+    };
+    StoredResponse { status: response.status(), headers: response.headers().clone(), whole, body }
+}
+
+/// Leaves in `response` a body that gives the same bytes.
+pub fn take(response: &mut Response<Body>) -> Capture {
+    let head = in_hand(response);
+    if matches!(response.body(), Body::Whole(_)) {
+        return Capture::Whole(head);
+    }
+    let (caller, pieces) = mpsc::channel(2);
+    let source = std::mem::replace(response.body_mut(), Body::Relayed(pieces));
+    Capture::Arriving(Relay { head, source, caller })
+}
+
+/// For an answer that no caller waits for. Also says whether it broke off.
+pub async fn read(mut response: Response<Body>) -> (StoredResponse, bool) {
+    match take(&mut response) {
+        Capture::Whole(answer) => (answer, false),
+        Capture::Arriving(mut relay) => {
+            drop(response);
+            let (copy, last) = relay.pump().await;
+            let broke_off = relay.broke_off(last.as_ref());
+            (relay.answer(copy, last.as_ref()), broke_off)
+        }
+    }
+}
+
+impl Relay {
+    pub async fn run(mut self) -> (StoredResponse, Ending) {
+        let (copy, last) = self.pump().await;
+        let caller = self.caller.clone();
+        let answer = self.answer(copy, last.as_ref());
+        (answer, Ending(caller.reserve_owned().await.ok().map(|permit| (permit, last))))
+    }
+
+    /// Gives the copy, if it fits, and the last piece, if the caller would know it for the last.
+    async fn pump(&mut self) -> (Option<Vec<u8>>, Option<Piece>) {
+        let length = self.head.headers.get(CONTENT_LENGTH).and_then(|it| it.to_str().ok());
+        let (length, mut seen) = (length.and_then(|it| it.parse().ok()), 0);
+        let mut copy = Some(Vec::new());
+        while let Some(piece) = self.source.frame().await {
+            let Some(data) = piece.as_ref().ok().and_then(Frame::data_ref) else {
+                return (copy, Some(piece));
+            };
+            seen += data.len();
+            copy.take_if(|_| seen > MAX_KEPT);
+            copy.iter_mut().for_each(|copy| copy.extend_from_slice(data));
+            if Some(seen) == length {
+                return (copy, Some(piece));
+            }
+            let _ = self.caller.send(piece).await;
+        }
+        (copy, None)
+    }
+
+    fn broke_off(&self, last: Option<&Piece>) -> bool {
+        let unfinished =
+            |events: &EventScanner| !events.is_complete() || events.failure().is_some();
+        matches!(last, Some(Err(_)))
+            || matches!(&self.source, Body::Streaming(flow) if flow.events().is_some_and(unfinished))
+    }
+
+    fn answer(self, copy: Option<Vec<u8>>, last: Option<&Piece>) -> StoredResponse {
+        // Trailers are not kept, and without them an answer may mean something else.
+        let has_trailers = matches!(last, Some(Ok(frame)) if frame.is_trailers());
+        match copy.filter(|_| !has_trailers && !self.broke_off(last)) {
+            Some(body) => StoredResponse { whole: true, body: body.into(), ..self.head },
+            None => self.head,
+        }
+    }
+}
+
+impl Ending {
+    pub fn pass_on(self) {
+        if let Some((permit, Some(piece))) = self.0 {
+            permit.send(piece);
+        }
+    }
+}
+
+pub fn replay(call: &Call, answer: StoredResponse) -> Outcome {
+    let status = answer.status;
+    let fitted = match answer {
+        StoredResponse { whole: false, .. } => None,
+        answer if can_read(call, &answer.headers) => Some(answer),
+        answer => decoded(&answer),
+    };
+    let Some(StoredResponse { headers, body, .. }) = fitted else {
+        let message = format!(
+            "The provider has already carried out this call and answered {}, but that answer \
+             was too large or broke off, and cannot be given again. The call was not repeated.",
+            status.as_u16()
+        );
+        return report::refused(call, Code::IdempotencyConflict.because(message));
+    };
+    Outcome::new(Ok(Canned { status, headers, body }.into()), Class::Success, Some(Source::Replay))
+}
+
+fn can_read(call: &Call, answer: &HeaderMap) -> bool {
+    let accepts = |coding: &[u8]| {
+        call.headers.get_all(&ACCEPT_ENCODING).iter().flat_map(headers::tokens).any(|offer| {
+            let offer = String::from_utf8_lossy(offer).to_ascii_lowercase().replace(' ', "");
+            let (name, weight) = offer.split_once(";q=").unwrap_or((&offer, "1"));
+            coding.eq_ignore_ascii_case(name.as_bytes())
+                && weight.parse().is_ok_and(|q: f32| q > 0.0)
+        })
+    };
+    answer.get_all(CONTENT_ENCODING).iter().flat_map(headers::tokens).all(accepts)
+}
+
+/// The answer without its `Content-Encoding`, if it is whole and can be decoded within bounds.
+fn decoded(answer: &StoredResponse) -> Option<StoredResponse> {
+    const MAX_DECODED: usize = 32 << 20;
+    let body = classify::decode_whole(&answer.headers, &answer.body, MAX_DECODED);
+    let mut plain = StoredResponse { body: body.filter(|_| answer.whole)?, ..answer.clone() };
+    plain.headers.remove(CONTENT_ENCODING);
+    plain.headers.remove(CONTENT_LENGTH);
+    Some(plain)
+}
+
+/// Decompressed, where that can be done.
+pub fn readable(answer: &StoredResponse) -> (HeaderMap, Option<Bytes>) {
+    let StoredResponse { headers, whole, body, .. } =
+        decoded(answer).unwrap_or_else(|| answer.clone());
+    (headers, whole.then_some(body))
+}

@@ -1,0 +1,172 @@
+//! Sends a keyed write at most once: the key is claimed on disk before the send, and settled after.
+
+mod key;
+
+use std::{sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+pub(super) use key::{applies, presentable};
+use parking_lot::Mutex;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep, timeout_at},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Durable,
+    capture::{self, Capture},
+    queue,
+};
+use crate::{
+    policy::Class,
+    proxy::{Call, Code, Outcome, ProxyError, Source, pipeline, report},
+    resend,
+    store::{self, Claimed, Error, FencingToken, Kept, Key, KeyId, KeyOutcome, Store},
+};
+
+/// How often a repeat asks about a key that another replica holds.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+const STILL_UNDER_WAY: &str =
+    "The first call under this key is still under way. Repeat it later for its result.";
+const NO_TIME_LEFT: &str = "This call spent its time waiting for its key, so it was not sent. \
+    Repeat it under the same key.";
+const MAY_HAVE_HAPPENED: &str = "The provider may or may not have acted on an earlier copy of \
+    this call, so it was not sent again. Check there; if it did not, use a new key.";
+const OTHER_REQUEST: &str = "This call matches an earlier one by key, but its request or \
+    credential differs. It was not sent. Use a new key for a new call.";
+
+/// This process's claims, so that repeats can sleep until one is settled.
+#[derive(Default)]
+pub struct OpenClaims(Mutex<HashMap<KeyId, CancellationToken>>);
+
+struct Claim<'d> {
+    durable: &'d Arc<Durable>,
+    store: &'d Store,
+    key: Key,
+    token: FencingToken,
+}
+
+impl Durable {
+    pub(super) async fn send_once(
+        self: &Arc<Self>,
+        call: &Arc<Call>,
+        key: Key,
+        keep_failure: bool,
+    ) -> Outcome {
+        let owned = (Arc::clone(self), Arc::clone(call));
+        self.detached(move |reply| async move {
+            let (durable, call) = &owned;
+            let store = durable.store.once_opened().await;
+            let claim = Claim { durable, store, key, token: FencingToken::random() };
+            let offer = || store.claim(&key, claim.token, durable.now());
+            match durable.acquire(call, &key, offer).await {
+                Ok(None) => claim.send(call, keep_failure, reply).await,
+                Ok(Some(earlier)) => drop(reply.send(earlier)),
+                Err(error) => {
+                    let may_be_ours = matches!(error, Error::Unsure(_));
+                    drop(reply.send(report::refused(call, error.into())));
+                    if may_be_ours {
+                        claim.settle(KeyOutcome::DidNotHappen, || {}).await;
+                    }
+                }
+            }
+        })
+        .await
+    }
+
+    /// Offers a call until its key is ours, and then gives `None`, or an earlier call answers for it.
+    pub(super) async fn acquire<F: Future<Output = Result<Claimed, Error>>>(
+        &self,
+        call: &Call,
+        key: &Key,
+        offer: impl Fn() -> F,
+    ) -> Result<Option<Outcome>, Error> {
+        let store = self.store.get().await?;
+        let refused =
+            |error: ProxyError, unknown| Outcome { unknown, ..report::refused(call, error) };
+        let outcome = loop {
+            break match offer().await? {
+                Claimed::Ours => return Ok(None),
+                Claimed::Kept(Kept::Answer(answer)) => capture::replay(call, answer),
+                Claimed::Kept(Kept::Queued(id)) => queue::replay(call, store.job(id, false).await?),
+                Claimed::Pending if self.claims.await_settlement(call, key.id).await => continue,
+                Claimed::Pending => refused(Code::UpstreamTimeout.because(STILL_UNDER_WAY), true),
+                Claimed::Unknown if resend::may_follow_unknown_key(call.effect()) => {
+                    store.forget_key(key.id).await?;
+                    continue;
+                }
+                Claimed::Unknown => refused(Code::OutcomeUnknown.because(MAY_HAVE_HAPPENED), true),
+                Claimed::Conflict => {
+                    refused(Code::IdempotencyConflict.because(OTHER_REQUEST), false)
+                }
+            };
+        };
+        call.route.state.metrics.count_shielded(Source::Replay.into());
+        Ok(Some(outcome))
+    }
+}
+
+impl Claim<'_> {
+    async fn send(&self, call: &Arc<Call>, keep_failure: bool, reply: oneshot::Sender<Outcome>) {
+        let (claims, settled) = (&self.durable.claims.0, CancellationToken::new());
+        claims.lock().insert(self.key.id, settled.clone());
+
+        let mut outcome = match Instant::now() <= call.last_start() {
+            true => pipeline::run(&self.durable.proxy, call).await,
+            false => report::refused(call, Code::Overloaded.because(NO_TIME_LEFT)),
+        };
+        if keep_failure {
+            outcome = self.durable.record_failure(call, Some(self.key), outcome).await;
+        }
+        let happened = outcome.class == Class::Success && !outcome.is_sent_elsewhere();
+        match &mut outcome.result {
+            Ok(response) if happened => match capture::take(response) {
+                Capture::Whole(answer) => {
+                    self.settle(KeyOutcome::Happened(answer), || drop(reply.send(outcome))).await;
+                }
+                Capture::Arriving(relay) => {
+                    drop(reply.send(outcome));
+                    let (answer, ending) = relay.run().await;
+                    self.settle(KeyOutcome::Happened(answer), || ending.pass_on()).await;
+                }
+            },
+            _ => {
+                self.settle(KeyOutcome::of_failure(outcome.unknown), || drop(reply.send(outcome)))
+                    .await
+            }
+        }
+
+        // A repeat may already have claimed a key that was freed, and put its own token here.
+        settled.cancel();
+        let mut claims = claims.lock();
+        if claims.get(&self.key.id).is_some_and(CancellationToken::is_cancelled) {
+            claims.remove(&self.key.id);
+        }
+    }
+
+    /// The caller hears after the store has, but is not kept from a result by a failing store.
+    async fn settle(&self, outcome: KeyOutcome, tell_caller: impl FnOnce()) {
+        let settle = || self.store.settle(&self.key, self.token, &outcome, self.durable.now());
+        let first_try = settle().await;
+        tell_caller();
+        if first_try.is_err() {
+            store::retry_until_ok(settle).await;
+        }
+    }
+}
+
+impl OpenClaims {
+    /// False if the call's time ran out first, or its caller left.
+    async fn await_settlement(&self, call: &Call, key: KeyId) -> bool {
+        let claim = self.0.lock().get(&key).cloned();
+        let settled = async {
+            match claim {
+                Some(claim) => claim.cancelled().await,
+                None => sleep(POLL_INTERVAL).await,
+            }
+        };
+        matches!(call.wait_for(timeout_at(call.deadline(), settled)).await, Some(Ok(())))
+    }
+}

@@ -1,0 +1,221 @@
+//! What becomes of a job. No clock and no I/O.
+
+use std::time::Duration;
+
+use crate::{
+    guard::backoff,
+    policy::{self, Class, Retry, Route},
+    resend::SendHistory,
+    store::{
+        Death, DeathReason, FencingToken, Hash, Job, JobHead, JobId, JobProgress, JobState, Round,
+        StoredRequest, StoredResponse, Time,
+    },
+};
+
+const HOUR: Duration = Duration::from_secs(3600);
+const KEEP_DONE: Duration = Duration::from_secs(24 * 3600);
+const KEEP_DEAD: Duration = Duration::from_secs(30 * 24 * 3600);
+const MAX_HISTORY: usize = 50;
+
+/// For a replayed dead letter whose route has no `queue` block, or no longer exists.
+const UNCONFIGURED: policy::Queue = policy::Queue {
+    expires_after: HOUR,
+    rounds: 20,
+    base_delay: Duration::from_secs(5),
+    max_delay: Duration::from_secs(300),
+};
+
+/// How one round ended.
+#[derive(Clone, Debug)]
+pub struct RoundResult {
+    pub round: Round,
+    /// The failure may pass.
+    pub may_pass: bool,
+    /// What all the job's sends so far may have done, and whether that allows another.
+    pub sends: SendHistory,
+    pub may_resend: bool,
+    /// The provider's or seawall's word on when to come back.
+    pub wait: Option<Duration>,
+    pub answer: Option<StoredResponse>,
+}
+
+impl RoundResult {
+    /// For a job that has never had an effect, and ended in one of seawall's own errors unsent.
+    pub fn turned_back(error: &str, now: Time) -> Self {
+        let (round, sends) = (own_round(error, 0, false, now), SendHistory::default());
+        Self { round, may_pass: true, sends, may_resend: true, wait: None, answer: None }
+    }
+}
+
+/// What the policy says about one job.
+pub struct QueueTerms {
+    queue: policy::Queue,
+    keep_done: Duration,
+}
+
+impl QueueTerms {
+    pub fn of(route: Option<&Route>) -> Self {
+        let Some(route) = route else { return Self { queue: UNCONFIGURED, keep_done: KEEP_DONE } };
+        // A repeat of the enqueue leads to this job, so the job must outlast the key.
+        let keyed = route.idempotency.as_ref().map_or(KEEP_DONE, |it| it.ttl.max(HOUR));
+        Self {
+            queue: route.queue.as_deref().cloned().unwrap_or(UNCONFIGURED),
+            keep_done: route.dedupe.as_ref().map_or(keyed, |it| it.window.max(keyed)),
+        }
+    }
+}
+
+/// A job that is due at once.
+pub fn accepted(
+    upstream: &str,
+    route: &Route,
+    request: StoredRequest,
+    caller: Hash,
+    correlation_id: String,
+    now: Time,
+) -> Job {
+    let lifetime = route.queue.as_deref().unwrap_or(&UNCONFIGURED).expires_after;
+    let head = JobHead {
+        id: JobId::new(now),
+        upstream: upstream.to_owned(),
+        route: route.name.to_string(),
+        state: JobState::Queued,
+        queued_at: now,
+        at: now,
+        keep_until: None,
+        death: None,
+    };
+    let progress = JobProgress {
+        caller,
+        correlation_id,
+        address: None,
+        expires: now.plus(lifetime),
+        rounds: 0,
+        sends: SendHistory::default(),
+        sending: false,
+        key: None,
+        holds_key: None,
+        history: Vec::new(),
+        answer: None,
+    };
+    Job { head, ticket: FencingToken::random(), progress, request: Some(request) }
+}
+
+/// Makes a dead letter of an ordinary call, whose one round has failed.
+pub fn failed(job: &mut Job, result: RoundResult, now: Time) {
+    let reason = if result.may_pass { DeathReason::Exhausted } else { DeathReason::Refused };
+    job.progress.sends = result.sends;
+    note(&mut job.progress, result.round, result.answer);
+    die(job, reason, now);
+}
+
+/// For a job that was just taken. If it is still marked, the process that was sending it died.
+pub fn note_interruption(job: &mut Job, has_effect: bool, now: Time) {
+    let progress = &mut job.progress;
+    if progress.sending {
+        // The first release marked a job without counting the send.
+        if has_effect && !progress.sends.is_unknown() {
+            progress.sends = SendHistory::UNKNOWN;
+        }
+        note(progress, own_round("interrupted", 1, has_effect, now), None);
+    }
+}
+
+/// Whether the job gets a round. If not, it is now dead.
+pub fn before_round(job: &mut Job, terms: &QueueTerms, may_send: bool, now: Time) -> bool {
+    if !may_send {
+        die(job, DeathReason::OutcomeUnknown, now);
+    } else if now >= job.progress.expires {
+        die(job, DeathReason::Expired, now);
+    } else if job.progress.rounds >= terms.queue.rounds {
+        die(job, DeathReason::Exhausted, now);
+    }
+    job.head.state != JobState::Dead
+}
+
+/// `chance` is uniform in `0..1`.
+pub fn after_round(job: &mut Job, result: RoundResult, terms: &QueueTerms, now: Time, chance: f64) {
+    let RoundResult { round, may_pass, sends, may_resend, wait, answer } = result;
+    job.progress.sends = sends;
+    let (class, sent) = (round.class, round.attempts > 0);
+    note(&mut job.progress, round, answer);
+    if class == Class::Success {
+        end(&mut job.head, JobState::Done, terms.keep_done, now);
+    } else if !may_pass || !may_resend {
+        die(job, DeathReason::Refused, now);
+    } else if job.progress.rounds >= terms.queue.rounds {
+        die(job, DeathReason::Exhausted, now);
+    } else {
+        // A round that never reached the provider is no reason to wait longer.
+        let step = if sent { job.progress.rounds } else { 1 };
+        let delay = backoff(&doubling(&terms.queue), step, chance).max(wait.unwrap_or_default());
+        job.head.state = JobState::Queued;
+        job.head.at = now.plus(delay).min(job.progress.expires);
+    }
+}
+
+/// Queues a dead letter afresh, for as long as it first had. Its history stays.
+pub fn revive(job: &mut Job, due: Time) {
+    let Job { head, progress, .. } = job;
+    progress.expires = due.plus(progress.expires.since(head.queued_at));
+    (progress.rounds, progress.sends, progress.answer) = (0, SendHistory::default(), None);
+    (head.state, head.queued_at, head.at) = (JobState::Queued, due, due);
+    (head.keep_until, head.death) = (None, None);
+}
+
+pub fn damaged(head: &mut JobHead, now: Time) {
+    head.death =
+        Some(Death { reason: DeathReason::OutcomeUnknown, class: Class::Critical, rule: None });
+    end(head, JobState::Dead, KEEP_DEAD, now);
+}
+
+fn own_round(error: &str, attempts: u32, unknown: bool, at: Time) -> Round {
+    let (class, error) = (Class::Transient, Some(error.to_owned()));
+    Round { at, attempts, class, rule: None, status: None, error, unknown }
+}
+
+fn note(progress: &mut JobProgress, round: Round, answer: Option<StoredResponse>) {
+    progress.rounds = progress.rounds.saturating_add((round.attempts > 0).into());
+    progress.sending = false;
+    progress.answer = answer.or(progress.answer.take());
+
+    let history = &mut progress.history;
+    history.pop_if(|last| round.attempts == 0 && *last == Round { at: last.at, ..round.clone() });
+    if history.len() >= MAX_HISTORY {
+        history.remove(1);
+    }
+    history.push(round);
+}
+
+fn die(job: &mut Job, reason: DeathReason, now: Time) {
+    let JobProgress { history, sends, .. } = &job.progress;
+    // What the provider said explains more than seawall's later refusals to ask again.
+    let told = history.iter().rfind(|round| round.attempts > 0 || round.status.is_some());
+    let last =
+        if reason == DeathReason::Refused { history.last() } else { told.or(history.last()) };
+    job.head.death = Some(Death {
+        reason: if sends.is_unknown() { DeathReason::OutcomeUnknown } else { reason },
+        class: last.map_or(Class::Transient, |round| round.class),
+        rule: last.and_then(|round| round.rule.clone()),
+    });
+    end(&mut job.head, JobState::Dead, KEEP_DEAD, now);
+}
+
+fn end(head: &mut JobHead, state: JobState, keep: Duration, now: Time) {
+    (head.state, head.at, head.keep_until) = (state, now, Some(now.plus(keep)));
+}
+
+fn doubling(queue: &policy::Queue) -> Retry {
+    Retry {
+        attempts: queue.rounds,
+        base_delay: queue.base_delay,
+        multiplier: 2.0,
+        max_delay: queue.max_delay,
+        jitter: 0.25,
+        budget: None,
+        risk_duplicates: false,
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,170 @@
+//! Delivers one upstream's jobs, so that a slow upstream holds up no other.
+//!
+//! A worker sleeps until it is woken, a send ends or its next job is due. It never polls.
+
+use std::{future, sync::Arc, time::Duration};
+
+use tokio::{sync::Notify, task::JoinSet, time::sleep};
+
+use super::{
+    RoundResult, Routed, round,
+    schedule::{self, QueueTerms},
+};
+use crate::{
+    durable::Durable,
+    policy::Effect,
+    proxy::Code,
+    store::{
+        FencingToken, Job, JobHead, JobState, KeyOutcome, Store, StoredRequest, Time,
+        retry_until_ok,
+    },
+};
+
+/// Jobs in line or being sent at once.
+const MAX_SENDS: usize = 64;
+/// No more jobs are taken while the bodies of those under way hold this much.
+const MAX_BYTES: usize = 16 << 20;
+/// How long a job that seawall itself turned back keeps its place. Behind an open breaker, a long
+/// queue would otherwise be read and rewritten as fast as the disk allows.
+const TURNED_BACK_PAUSE: Duration = Duration::from_millis(100);
+/// Timers follow the monotonic clock, and due times a wall clock that can be set or suspended.
+const MAX_SLEEP: Duration = Duration::from_secs(60);
+
+pub struct QueueWorker {
+    upstream: String,
+    durable: Arc<Durable>,
+    store: Arc<Store>,
+}
+
+impl QueueWorker {
+    pub fn new(upstream: &str, durable: Arc<Durable>, store: Arc<Store>) -> Arc<Self> {
+        Arc::new(Self { upstream: upstream.to_owned(), durable, store })
+    }
+
+    pub async fn run(self: Arc<Self>, wake: Arc<Notify>) {
+        let mut sends = JoinSet::new();
+        let mut bytes = 0;
+        while !self.durable.queue.stop.is_cancelled() {
+            let mut next_due = None;
+            if sends.len() < MAX_SENDS && bytes < MAX_BYTES {
+                let (limit, ticket) = (MAX_SENDS - sends.len(), FencingToken::random());
+                let jobs;
+                (jobs, next_due) = retry_until_ok(|| {
+                    self.store.take(&self.upstream, limit, ticket, self.durable.now())
+                })
+                .await;
+                for job in jobs {
+                    let request = job.as_ref().ok().and_then(|job| job.request.as_ref());
+                    let size = request.map_or(0, |request| request.body.len());
+                    bytes += size;
+                    let worker = Arc::clone(&self);
+                    sends.spawn(async move {
+                        match job {
+                            Ok(job) => worker.process(job).await,
+                            Err(head) => worker.dead_letter(*head, ticket).await,
+                        }
+                        size
+                    });
+                }
+            }
+            tokio::select! {
+                Some(first) = sends.join_next() => {
+                    let others = std::iter::from_fn(|| sends.try_join_next());
+                    bytes -= [first].into_iter().chain(others).flatten().sum::<usize>();
+                }
+                () = wake.notified() => {}
+                () = until(next_due, self.durable.now()) => {}
+                () = self.durable.queue.stop.cancelled() => {}
+            }
+        }
+        while sends.join_next().await.is_some() {}
+    }
+
+    async fn process(&self, mut job: Job) {
+        let Some(request) = job.request.take() else {
+            return self.dead_letter(job.head, job.ticket).await;
+        };
+        let turned_back = self.advance(&mut job, request).await;
+        if job.head.state == JobState::Dead {
+            self.give_up_key(&mut job).await;
+        }
+        let version = FencingToken::random();
+        if retry_until_ok(|| self.store.update(&job, version)).await {
+            self.report(&job.head, &job.progress.correlation_id);
+        }
+        if turned_back {
+            self.durable.queue.stop.run_until_cancelled(sleep(TURNED_BACK_PAUSE)).await;
+        }
+    }
+
+    /// Runs a round, if the job may have one. True if seawall itself turned the call back.
+    async fn advance(&self, job: &mut Job, request: StoredRequest) -> bool {
+        let (durable, snapshot) = (&self.durable, Arc::clone(&self.durable.proxy.snapshot()));
+        let routed =
+            snapshot.policy.upstream(&self.upstream).and_then(|it| Routed::of(it, &request));
+        let terms = QueueTerms::of(routed.as_ref().map(|it| &*it.route));
+
+        let mut call = durable.restore(job, request);
+        let has_effect = call.as_ref().is_none_or(|call| call.effect() != Effect::None);
+        schedule::note_interruption(job, has_effect, durable.now());
+        call.iter_mut().for_each(|call| round::resume(call, job));
+        let is_known = !job.progress.sends.is_unknown();
+        let may_send = call.as_ref().map_or(is_known, |call| durable.may_send(call, job));
+        if !schedule::before_round(job, &terms, may_send, durable.now()) {
+            return false;
+        }
+        let result = match call {
+            Some(call) => durable.round(&self.store, job, call).await,
+            // A reload, or a replica with a newer policy, may yet know the upstream.
+            None => RoundResult::turned_back(Code::UnknownUpstream.into(), durable.now()),
+        };
+        let turned_back = result.round.attempts == 0 && result.may_pass;
+        schedule::after_round(job, result, &terms, durable.now(), fastrand::f64());
+        turned_back
+    }
+
+    /// Before the death is recorded, so that no replay can meet the job's own claim.
+    async fn give_up_key(&self, job: &mut Job) {
+        let Some((key, ticket)) = job.progress.key.zip(job.progress.holds_key.take()) else {
+            return;
+        };
+        // After a stall, another replica may have taken the job over and delivered it.
+        let stored = retry_until_ok(|| self.store.job(job.head.id, false)).await;
+        if stored.is_none_or(|stored| stored.ticket != job.ticket) {
+            return;
+        }
+        let outcome = KeyOutcome::of_failure(job.progress.sends.is_unknown());
+        retry_until_ok(|| self.store.settle(&key, ticket, &outcome, self.durable.now())).await;
+    }
+
+    /// A damaged job cannot be sent, and must not stay in the way of the rest.
+    async fn dead_letter(&self, mut head: JobHead, from: FencingToken) {
+        schedule::damaged(&mut head, self.durable.now());
+        let version = FencingToken::random();
+        retry_until_ok(|| self.store.dead_letter(head.clone(), from, version)).await;
+        self.report(&head, "");
+    }
+
+    fn report(&self, head: &JobHead, correlation_id: &str) {
+        self.durable.queue.note_change(None);
+        if let Some(death) = &head.death {
+            tracing::warn!(
+                correlation_id,
+                upstream = head.upstream,
+                route = head.route,
+                class = %death.class,
+                rule = death.rule,
+                reason = %death.reason,
+                id = %head.id,
+                "a queued call became a dead letter"
+            );
+        }
+    }
+}
+
+async fn until(due: Option<Time>, now: Time) {
+    match due {
+        Some(due) => sleep(due.since(now).min(MAX_SLEEP)).await,
+        None => future::pending().await,
+    }
+}

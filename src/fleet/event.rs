@@ -1,0 +1,133 @@
+//! What one replica tells the others, and what they do on hearing it.
+
+use std::time::Duration;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::{lease::LimitTerms, state::FleetState};
+use crate::proxy::{Gate, UpstreamState};
+
+use crate::{
+    guard::{Pacer, ThrottleReport},
+    policy::{Canned, Timeout},
+    proxy::Proxy,
+    store,
+    util::Digest,
+};
+
+/// Between one replica's first call after a pause and the next one's.
+const RELEASE_GAP: Duration = Duration::from_millis(10);
+const MAX_RELEASE: Duration = Duration::from_secs(1);
+
+/// Replicas of different releases exchange these: add to them, and change nothing.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PeerEvent {
+    pub upstream: String,
+    pub scope: Digest,
+    /// A duration, since replicas' clocks may differ.
+    pub lasts: Duration,
+    #[serde(rename = "event")]
+    pub kind: PeerEventKind,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PeerEventKind {
+    /// With no report under `throttle.learn: false`.
+    Pause(Option<ThrottleReport>),
+    NarrowPause,
+    BreakerOpened,
+    Refused(Refused),
+    Succeeded,
+    LimitLow {
+        terms: LimitTerms,
+        level: f64,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Refused {
+    pub rule: String,
+    /// With no success between.
+    pub count: u32,
+    /// Present once repeats are to be answered with it.
+    pub reply: Option<Box<EncodedReply>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EncodedReply {
+    head: store::StoredResponse,
+    /// In Base64.
+    body: String,
+}
+
+impl PeerEvent {
+    pub fn apply(self, proxy: &Proxy, fleet: &FleetState, now: Instant) {
+        let Self { upstream, scope, lasts, kind } = self;
+        let until = now + lasts.min(Timeout::NEVER);
+        let snapshot = proxy.snapshot();
+        let state: Option<&UpstreamState> = snapshot.upstream(&upstream).map(|it| &*it.state);
+        // The sender goes first, so that one call finds out whether the provider is ready.
+        let in_turn = || {
+            let spread = (RELEASE_GAP * fleet.replicas()).min(lasts).min(MAX_RELEASE);
+            until + spread.mul_f64(0.2 + 0.8 * fastrand::f64())
+        };
+        match (kind, state) {
+            (PeerEventKind::LimitLow { terms, level }, _) => {
+                fleet.lease(scope, terms, now).update(|leased| leased.lease.see(now, level));
+            }
+            (_, None) => {}
+            (PeerEventKind::Pause(report), Some(state)) => {
+                let pacer = state.pacers.get_or_make(scope, now, || Gate::new(Pacer::default()));
+                pacer.update(|pacer| {
+                    report.iter().for_each(|report| pacer.overhear(now, until, report));
+                    if pacer.paused_until(now) < Some(until) {
+                        pacer.pause(now, in_turn());
+                    }
+                });
+                pacer.turn_away_hopeless(now);
+            }
+            (PeerEventKind::NarrowPause, Some(state)) => {
+                state.narrow_pauses.pause(scope, now, in_turn())
+            }
+            (PeerEventKind::BreakerOpened, Some(state)) => {
+                if let Some(scoped) = state.breakers.get(scope) {
+                    scoped.breaker.lock().warn(now);
+                }
+            }
+            (PeerEventKind::Refused(Refused { rule, count, reply }), Some(state)) => {
+                let reply = reply.and_then(|reply| reply.into_canned());
+                proxy.negative_cache.adopt(&state.name, scope, count, until, reply, now);
+                state.note_rule_in_use(&rule.into(), until);
+            }
+            (PeerEventKind::Succeeded, Some(_)) => _ = proxy.negative_cache.succeeded(scope),
+        }
+    }
+
+    pub(super) fn aged(self, by: Duration) -> Self {
+        Self { lasts: self.lasts.saturating_sub(by), ..self }
+    }
+
+    pub(super) fn reply_bytes(&self) -> usize {
+        let PeerEventKind::Refused(Refused { reply: Some(reply), .. }) = &self.kind else {
+            return 0;
+        };
+        let headers = reply.head.headers.iter();
+        reply.body.len() + headers.map(|(name, it)| name.as_str().len() + it.len()).sum::<usize>()
+    }
+}
+
+impl EncodedReply {
+    pub fn new(Canned { status, headers, body }: Canned) -> Box<Self> {
+        let head = store::StoredResponse { status, headers, whole: true, body: Bytes::new() };
+        Box::new(Self { head, body: BASE64_STANDARD.encode(body) })
+    }
+
+    fn into_canned(self) -> Option<Canned> {
+        let body = BASE64_STANDARD.decode(self.body).ok()?.into();
+        Some(Canned { status: self.head.status, headers: self.head.headers, body })
+    }
+}

@@ -1,0 +1,89 @@
+//! The proxy as a [`tower::Service`]: a request in, a response out, whatever carries them.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures_util::future::BoxFuture;
+use http::{Request, Response, request::Parts};
+use hyper::body::Incoming;
+
+use crate::{
+    durable::{Durable, queue},
+    proxy::{Body, Code, Port, browser, intake, pipeline, report::HungUp, response::respond},
+};
+
+/// Serves the requests of one connection. Dropping a call's future cancels the call.
+#[derive(Clone)]
+pub struct ProxyService(Arc<Endpoint>);
+
+struct Endpoint {
+    durable: Arc<Durable>,
+    port: Port,
+    over_limit: bool,
+}
+
+impl ProxyService {
+    /// With `over_limit`, every call is told that there are too many connections.
+    pub fn new(durable: Arc<Durable>, port: Port, over_limit: bool) -> Self {
+        Self(Arc::new(Endpoint { durable, port, over_limit }))
+    }
+}
+
+impl tower::Service<Request<Incoming>> for ProxyService {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    /// Always ready: admission needs the request, so it happens inside the call, with a deadline.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Incoming>) -> Self::Future {
+        let (endpoint, (head, body)) = (Arc::clone(&self.0), request.into_parts());
+        let origin =
+            browser::allowed_origin(&head, &endpoint.durable.proxy.snapshot().policy.allow);
+        Box::pin(async move {
+            let mut response = match origin.as_ref().and_then(|_| browser::preflight(&head)) {
+                Some(preflight) => preflight,
+                None if queue::is_status_path(head.uri.path()) => {
+                    Box::pin(endpoint.durable.job_status(&endpoint.port, head)).await
+                }
+                None => endpoint.forward(head, body).await,
+            };
+            if let Some(origin) = origin {
+                browser::add_cors_headers(response.headers_mut(), origin);
+            }
+            Ok(response)
+        })
+    }
+}
+
+impl Endpoint {
+    async fn forward(&self, head: Parts, body: Incoming) -> Response<Body> {
+        let Self { durable, port, over_limit } = self;
+        let no_room = over_limit.then(|| {
+            Code::Overloaded
+                .because("seawall has as many connections as limits.connections allows.")
+        });
+        let call = match intake::receive(&durable.proxy, port, head, body, no_room).await {
+            Ok(call) => call,
+            Err(response) => return response,
+        };
+        if Durable::concerns(&call) {
+            let call = Durable::share(*call);
+            let hung_up = HungUp::unless_answered(&call);
+            let outcome = Box::pin(durable.run(&call)).await;
+            hung_up.answered();
+            respond(&call, port, outcome).await
+        } else {
+            let hung_up = HungUp::unless_answered(&call);
+            let outcome = pipeline::run(&durable.proxy, &call).await;
+            hung_up.answered();
+            respond(&call, port, outcome).await
+        }
+    }
+}
