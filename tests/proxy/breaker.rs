@@ -8,19 +8,28 @@ fn obedient() -> Upstream {
 }
 
 /// Makes calls one after another, and asserts that each reached the upstream.
-async fn get_in_turn(seawall: &Seawall, statuses: &[u16]) {
+async fn get_in_turn(seawall: &impl Front, statuses: &[u16]) {
     for &code in statuses {
         let answer = seawall.get(&format!("/api/{code}")).await;
         assert_eq!((answer.status, answer.source()), (code, None));
     }
 }
 
-async fn half_open(upstream: &Upstream) -> Seawall {
-    let settings = "{ retry: off, breaker: { failures: 2, open_for: 300ms } }";
-    let seawall = Seawall::before(upstream, settings).await;
+const OPENS_BRIEFLY: &str = "{ retry: off, breaker: { failures: 2, open_for: 300ms } }";
+
+async fn half_open(upstream: &Upstream) -> InProcess {
+    let seawall = InProcess::before(upstream, OPENS_BRIEFLY);
     get_in_turn(&seawall, &[503, 503]).await;
-    seawall.breaker_becomes("half_open").await;
+    refuses_for_300_ms(&seawall).await;
+    assert_eq!(seawall.breaker(), "half_open");
     seawall
+}
+
+async fn refuses_for_300_ms(seawall: &InProcess) {
+    for step in [299, 1] {
+        seawall.get("/api/200").await.assert_error(503, "circuit_open");
+        sleep(ms(step)).await;
+    }
 }
 
 #[tokio::test]
@@ -61,32 +70,34 @@ async fn a_high_failure_rate_opens_it_with_no_long_run() {
     assert_eq!(seawall.breaker().await, "open");
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_good_probe_closes_it_and_a_bad_one_reopens_it() {
     let upstream = obedient();
     let seawall = half_open(&upstream).await;
     get_in_turn(&seawall, &[503]).await;
-    eventually("a new probe", async || seawall.get("/api/200").await.status == 200).await;
-    assert!(upstream.gaps().pop().unwrap() >= ms(300));
-    assert_eq!(seawall.breaker().await, "closed");
+    assert_eq!(seawall.breaker(), "open");
+    refuses_for_300_ms(&seawall).await;
+    get_in_turn(&seawall, &[200]).await;
+    assert_eq!((seawall.breaker(), upstream.count()), ("closed", 4));
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_probe_that_hangs_is_joined_by_another_and_by_no_crowd() {
     let upstream = obedient();
     let seawall = half_open(&upstream).await;
-    let started = Instant::now();
     let _probe = seawall.get("/api/hang").spawn();
     upstream.held().await;
-    eventually("a new probe", async || seawall.get("/api/200").await.status == 200).await;
-    assert!(upstream.last().at - started >= ms(300));
-    assert_eq!(seawall.breaker().await, "closed");
+    refuses_for_300_ms(&seawall).await;
+    get_in_turn(&seawall, &[200]).await;
+    assert_eq!((seawall.breaker(), upstream.count()), ("closed", 4));
 }
 
 #[tokio::test]
 async fn a_probe_that_is_cancelled_or_gets_a_404_makes_way_for_another() {
     let upstream = obedient();
-    let seawall = half_open(&upstream).await;
+    let seawall = Seawall::before(&upstream, OPENS_BRIEFLY).await;
+    get_in_turn(&seawall, &[503, 503]).await;
+    seawall.breaker_becomes("half_open").await;
     let probe = seawall.get("/api/hang").spawn();
     upstream.held().await;
     probe.hang_up().await;
@@ -140,106 +151,122 @@ async fn one_model_that_is_down_leaves_the_others_served() {
     let policy = Policy::api(&upstream, OPENAI).set("defaults: { breaker: { open_for: 1min } }");
     let seawall = policy.start().await;
     for _ in 0..5 {
-        seawall.chat("down").await;
+        let answer = seawall.chat("down").await;
+        assert_eq!((answer.status, answer.source()), (503, None));
     }
     seawall.chat("down").await.assert_error(503, "circuit_open");
     assert_eq!(seawall.chat("up").await.status, 200);
     assert_eq!(seawall.breaker().await, "open");
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn timeouts_in_turn_open_it_though_they_outlast_its_window() {
     let upstream = obedient();
     let settings = "
         retry: off
         timeout: { attempt: 500ms }
         breaker: { window: 1s, open_for: 1min }";
-    let seawall = Seawall::before(&upstream, settings).await;
+    let seawall = InProcess::before(&upstream, settings);
     for _ in 0..5 {
         seawall.get("/api/hang").await.assert_error(504, "upstream_timeout");
     }
     seawall.get("/api/hang").await.assert_error(503, "circuit_open");
+    assert_eq!(upstream.count(), 5);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_breaker_that_nobody_calls_closes() {
     let upstream = obedient();
     let settings = "{ retry: off, breaker: { failures: 1, window: 1s, open_for: 100ms } }";
-    let seawall = Seawall::before(&upstream, settings).await;
+    let seawall = InProcess::before(&upstream, settings);
     get_in_turn(&seawall, &[503]).await;
-    seawall.metric_reaches("seawall_breaker_opened_total", 1).await;
-    seawall.breaker_becomes("closed").await;
+    assert_eq!(seawall.metric("seawall_breaker_opened_total"), 1.0);
+    for (step, state) in [(99, "open"), (1, "half_open"), (999, "half_open"), (1, "closed")] {
+        sleep(ms(step)).await;
+        assert_eq!(seawall.breaker(), state);
+    }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_short_blip_fails_nobody_and_opens_nothing() {
     let upstream = Upstream::always(status(503));
-    let seawall = Seawall::before(&upstream, "retry: { attempts: 6, base_delay: 300ms }").await;
+    let settings = "retry: { attempts: 6, base_delay: 300ms, jitter: 0% }";
+    let seawall = InProcess::before(&upstream, settings);
     let calls = tokio::spawn(together(vec![seawall.get("/api/x"); 20]));
-    upstream.has_seen(5).await;
-    assert_eq!(seawall.breaker().await, "closed");
+    sleep(ms(100)).await;
+    assert_eq!((seawall.breaker(), upstream.count()), ("closed", 20));
     upstream.now([ok("")]);
 
     assert!(calls.await.unwrap().iter().all(|answer| answer.status == 200));
-    assert_eq!(seawall.metric("seawall_breaker_opened_total").await, 0.0);
+    assert_eq!((seawall.metric("seawall_breaker_opened_total"), upstream.count()), (0.0, 40));
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn new_calls_hold_back_while_those_that_would_trip_it_are_retrying() {
     let upstream = Upstream::always(status(503).body("down"));
-    let settings = "{ retry: { base_delay: 500ms }, breaker: { open_for: 1min } }";
-    let seawall = Seawall::before(&upstream, settings).await;
-    let started = Instant::now();
-    let early = tokio::spawn(together(vec![seawall.get("/api/early"); 5]));
-    eventually("five failures", async || seawall.metric("seawall_attempts_total").await >= 5.0)
-        .await;
+    let settings = "{ retry: { base_delay: 500ms, jitter: 0% }, breaker: { open_for: 1min } }";
+    let seawall = InProcess::before(&upstream, settings);
+    // A little apart, so that it is certain which of them is first to retry.
+    let mut early = Vec::new();
+    for _ in 0..5 {
+        early.push(seawall.get("/api/early").spawn());
+        sleep(ms(10)).await;
+    }
+    assert_eq!((seawall.breaker(), upstream.count()), ("closed", 5));
 
-    let late = together(vec![seawall.get("/api/late"); 50]).await;
-    assert!(late.iter().all(|answer| answer.status == 503));
-    assert!(early.await.unwrap().iter().all(|answer| answer.text() == "down"));
-    let probes = 1 + started.elapsed().as_millis() as usize / 100;
-    assert!(upstream.count() <= 15 + probes, "{} sends", upstream.count());
-    assert_eq!(seawall.breaker().await, "open");
+    for late in together(vec![seawall.get("/api/late"); 50]).await {
+        late.assert_error(503, "circuit_open");
+    }
+    for early in early {
+        let early = early.await;
+        assert_eq!((early.status, early.text()), (503, "down"));
+    }
+    // Five first attempts, and the first call's two retries as probes.
+    assert_eq!(upstream.targets(), ["/early"; 7]);
+    assert_eq!(seawall.breaker(), "open");
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn one_callers_hasty_timeout_does_not_open_it_for_the_rest() {
     let upstream = obedient();
-    let seawall = Seawall::before(&upstream, "breaker: { open_for: 1min }").await;
+    let seawall = InProcess::before(&upstream, "breaker: { open_for: 1min }");
     for _ in 0..8 {
         let hasty = seawall.get("/api/hang").header("seawall-timeout", "20ms").await;
-        assert_ne!(hasty.json()["error"]["code"], "circuit_open");
+        hasty.assert_error(504, "upstream_timeout");
     }
     get_in_turn(&seawall, &[200]).await;
+    assert_eq!(upstream.count(), 9);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_callers_fair_timeout_still_counts() {
     let upstream = obedient();
     let settings = "{ timeout: { attempt: 1s }, breaker: { failures: 1, open_for: 1min } }";
-    let seawall = Seawall::before(&upstream, settings).await;
-    seawall.get("/api/hang").header("seawall-timeout", "500ms").await;
-    assert_eq!(seawall.breaker().await, "open");
+    let seawall = InProcess::before(&upstream, settings);
+    let answer = seawall.get("/api/hang").header("seawall-timeout", "500ms").await;
+    answer.assert_error(504, "upstream_timeout");
+    assert_eq!((seawall.breaker(), upstream.count()), ("open", 1));
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn time_spent_in_line_is_not_held_against_the_upstream() {
     let upstream = Upstream::in_turn([events().then(chunk("data: 1\n\n")).then(hold()), hold()]);
     let settings = "{ concurrency: { max: 1 }, timeout: { total: 2s }, breaker: { failures: 1 } }";
-    let seawall = Seawall::before(&upstream, settings).await;
+    let seawall = InProcess::before(&upstream, settings);
     let stream = seawall.get("/api/stream").open().await;
-    let late = seawall.line_up(seawall.get("/api/late")).await;
+    let late = seawall.get("/api/late").spawn();
     sleep(ms(1400)).await;
+    assert_eq!((seawall.waiting(), upstream.count()), (1, 1));
     drop(stream);
-    assert!(late.await.status >= 503);
-    assert_eq!(seawall.breaker().await, "closed");
+    late.await.assert_error(504, "upstream_timeout");
+    assert_eq!((seawall.breaker(), upstream.count()), ("closed", 2));
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_last_attempt_with_no_time_does_not_excuse_the_earlier_ones() {
     let upstream = obedient();
     let settings = "{ timeout: { attempt: 1s, total: 1300ms }, breaker: { failures: 1 } }";
-    let seawall = Seawall::before(&upstream, settings).await;
-    seawall.get("/api/hang").await;
-    assert_eq!(seawall.breaker().await, "open");
+    let seawall = InProcess::before(&upstream, settings);
+    seawall.get("/api/hang").await.assert_error(504, "upstream_timeout");
+    assert_eq!((seawall.breaker(), upstream.count()), ("open", 2));
 }

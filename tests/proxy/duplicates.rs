@@ -121,15 +121,29 @@ async fn a_call_lost_on_a_reused_connection_is_resent_only_if_safe() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_write_keeps_off_a_connection_that_may_be_going_stale() {
+    let upstream = Upstream::always(ok(""));
+    let seawall = InProcess::before(&upstream, "");
+    let (read, write) = (seawall.get("/api/orders"), seawall.post("/api/orders"));
+    read.clone().await;
+    for (idle, call, connection) in [(1000, &write, 0), (1001, &read, 0), (1001, &write, 1)] {
+        sleep(ms(idle)).await;
+        assert_eq!(call.clone().await.status, 200);
+        assert_eq!(upstream.last().connection, connection, "{} after {idle} ms", call.method);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_keeps_off_a_connection_that_its_server_says_it_will_soon_close() {
     let upstream = Upstream::always(ok("").header("keep-alive", "timeout=1"));
-    let seawall = Seawall::before(&upstream, "").await;
-    let mut wire = Wire::connect(seawall.address).await;
-    seawall.get("/api/warm").on(&mut wire).await.unwrap();
-    sleep(ms(950)).await;
-    seawall.post("/api/orders").on(&mut wire).await.unwrap();
-    assert_eq!(upstream.last().connection, 1);
+    let seawall = InProcess::before(&upstream, "");
+    seawall.get("/api/warm").await;
+    for (idle, connection) in [(499, 0), (500, 1)] {
+        sleep(ms(idle)).await;
+        assert_eq!(seawall.post("/api/orders").await.status, 200);
+        assert_eq!(upstream.last().connection, connection, "after {idle} ms");
+    }
 }
 
 #[tokio::test]

@@ -1,10 +1,12 @@
 //! Keys and `dedupe`: a write is sent once, and each repeat gets an answer that is right for it.
 
+use std::time::Duration;
+
 use crate::support::*;
 
 pub const KEYED: &str = "{ idempotency: { handled_by: seawall }, retry: { base_delay: 1ms } }";
 
-pub fn write(seawall: &Seawall, key: &str) -> Call {
+pub fn write(seawall: &impl Front, key: &str) -> Call {
     seawall.post("/api/orders").header("idempotency-key", key).body("one order")
 }
 
@@ -51,6 +53,7 @@ async fn repeats_of_a_slow_write_wait_for_its_result() {
     let first = write(&seawall, "k").spawn();
     let held = upstream.held().await;
     let repeats: Vec<_> = (0..20).map(|_| write(&seawall, "k").spawn()).collect();
+    seawall.metric_reaches("seawall_waiting", 20).await;
 
     let impatient = write(&seawall, "k").header("seawall-timeout", "200ms").await;
     impatient.assert_error(504, "upstream_timeout");
@@ -148,8 +151,10 @@ async fn a_write_that_did_not_happen_frees_its_key() {
 async fn a_write_that_may_have_happened_is_not_sent_again() {
     let upstream = Upstream::in_turn([reset(), status(500), hold(), ok("twice")]);
     let mut seawall = Seawall::before(&upstream, KEYED).await;
+    assert_unknown(&write(&seawall, "reset").await);
+    let failed = write(&seawall, "failed").await;
+    assert_eq!((failed.status, failed.source(), failed.is_outcome_unknown()), (500, None, true));
     for key in ["reset", "failed"] {
-        assert!(write(&seawall, key).await.is_outcome_unknown());
         assert_unknown(&write(&seawall, key).await);
     }
     let caller = write(&seawall, "crashed").spawn();
@@ -167,9 +172,9 @@ async fn an_unknown_put_may_be_repeated() {
     let upstream = Upstream::in_turn([reset(), ok("done")]);
     let seawall = Seawall::before(&upstream, "{ idempotency: {}, retry: off }").await;
     let put = seawall.call("PUT", "/api/orders/1").header("idempotency-key", "k").body("order");
-    assert_eq!(put.clone().await.status, 502);
+    put.clone().await.assert_error(502, "upstream_failed");
     assert_eq!(put.clone().await.text(), "done");
-    assert_eq!(put.await.source(), Some("replay"));
+    assert_eq!((put.await.source(), upstream.count()), (Some("replay"), 2));
 }
 
 #[tokio::test]
@@ -188,6 +193,8 @@ async fn a_write_outlives_its_caller_and_a_shutdown() {
     let held = upstream.held().await;
     caller.hang_up().await;
     seawall.signal("TERM").await;
+    seawall.logged(|line| line["message"] == "stopping").await;
+    // Far past the drain, so that only the write can be keeping it alive.
     sleep(ms(200)).await;
     held.send(chunked(200).then(chunk("do")).then(wait(ms(50))).then(chunk("ne")).then(end()));
     assert!(seawall.exited().await.success());
@@ -229,12 +236,15 @@ async fn a_stream_passes_as_it_comes_and_is_replayed_whole() {
 #[tokio::test]
 async fn an_answer_that_was_cut_or_too_large_is_never_replayed_in_part() {
     let large = noise(9 * MIB);
-    let cut = |head: Reply| head.then(chunk("data: 1\n\n")).then(wait(ms(100))).then(reset());
+    let cut = |head: Reply| head.then(chunk("data: 1\n\n")).then(hold());
     let upstream = Upstream::in_turn([ok(large.clone()), cut(chunked(200)), cut(events())]);
     let seawall = Seawall::before(&upstream, KEYED).await;
     assert!(write(&seawall, "large").await.body == large);
     for key in ["cut", "cut stream"] {
-        let _ = write(&seawall, key).on(&mut Wire::connect(seawall.address).await).await;
+        let mut answer = write(&seawall, key).open().await;
+        answer.expect("data: 1\n\n").await;
+        upstream.held().await.send(reset());
+        assert!(answer.rest().await.is_err(), "{key}");
     }
     for key in ["large", "cut", "cut stream"] {
         let repeat = write(&seawall, key).await;
@@ -315,15 +325,28 @@ async fn a_redirect_can_be_followed_under_the_same_key() {
 
 #[tokio::test]
 async fn a_repeat_that_gets_its_key_too_late_is_not_sent() {
-    let upstream = Upstream::in_turn([hold(), ok("")]);
-    let seawall = Seawall::before(&upstream, KEYED).await;
-    let _first = write(&seawall, "k").spawn();
+    let (upstream, folder) = (Upstream::in_turn([hold(), ok("")]), tempfile::tempdir().unwrap());
+    let policy = Policy::api(&upstream, KEYED).store_in(folder.path());
+    let policy = policy.upstream("api", &upstream, "timeout: { attempt: 1h, total: 1h }");
+    let seawall = InProcess::start(&policy, &upstream);
+    // Bare connections, since a call that is awaited would run out of patience in the skip.
+    let send = async |call: Call| {
+        let mut wire = call.connect().await;
+        call.write(&mut wire).await.unwrap();
+        wire
+    };
+    let mut first = send(write(&seawall, "k")).await;
     let held = upstream.held().await;
-    let repeat = seawall.line_up(write(&seawall, "k").header("seawall-timeout", "1500ms")).await;
-    sleep(ms(1050)).await;
+    let mut repeat = send(write(&seawall, "k").header("seawall-timeout", "15m")).await;
+    eventually("the repeat to wait", async || seawall.waiting() == 1).await;
+
+    // No write starts in the last third of its time.
+    skip(Duration::from_secs(10 * 60 + 1)).await;
     held.send(status(400));
-    assert!(repeat.await.status >= 500);
-    assert_eq!(upstream.count(), 1);
+    assert_eq!(first.answer("POST").await.unwrap().status, 400);
+    let repeat = repeat.answer("POST").await.unwrap();
+    repeat.assert_error(503, "overloaded");
+    assert_eq!((repeat.is_outcome_unknown(), upstream.count()), (false, 1));
 }
 
 #[tokio::test]

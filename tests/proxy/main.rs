@@ -3,7 +3,8 @@
 //! These tests must pass on a machine under heavy load. So they wait for events, not for the
 //! clock, and assert on counts, on order and on lower bounds of time.
 
-#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+// So that clippy takes the helpers for test code too.
+#![cfg(test)]
 
 mod support;
 

@@ -1,5 +1,7 @@
 //! What an operator sees and does: `status`, `breaker`, `forget`, `health`, and the API behind them.
 
+use std::ops::Range;
+
 use crate::support::*;
 
 const TRIPS: &str = "{ retry: { attempts: 1 }, breaker: { failures: 2, open_for: 10m } }";
@@ -19,9 +21,12 @@ async fn status_puts_the_worst_first_and_says_why_and_what_is_done() {
     let policy = Policy::new().upstream("a-idle", &well, "").upstream("b-well", &well, "");
     let policy = policy.upstream("c-flaky", &flaky, PLAIN).upstream("d-down", &down, TRIPS);
     let seawall = policy.start().await;
-    for name in ["b-well", "c-flaky", "d-down", "d-down", "d-down"] {
-        seawall.get(&format!("/{name}/x")).await;
+    assert_eq!(seawall.get("/b-well/x").await.status, 404);
+    assert_eq!(seawall.get("/c-flaky/x").await.status, 200);
+    for _ in 0..2 {
+        seawall.get("/d-down/x").await.assert_error(502, "upstream_unreachable");
     }
+    seawall.get("/d-down/x").await.assert_error(503, "circuit_open");
 
     let status: Value =
         serde_json::from_str(&seawall.command("status --json").await.unwrap()).unwrap();
@@ -185,7 +190,11 @@ async fn forget_frees_a_key_only_while_its_outcome_is_unknown() {
     let upstream = Upstream::in_turn([close(), ok("sent")]);
     let mut seawall = Seawall::before(&upstream, TWILIO).await;
     let send = || seawall.text_message("+1", "+2").header("idempotency-key", "order-7");
-    assert!(send().await.is_outcome_unknown() && send().await.is_outcome_unknown());
+    for _ in 0..2 {
+        let answer = send().await;
+        assert_twilio_error(&answer, 502, 990_009);
+        assert_eq!((answer.is_outcome_unknown(), upstream.count()), (true, 1));
+    }
 
     assert!(seawall.command("forget api --key order-8").await.is_err());
     assert!(seawall.command("forget api --key order-7").await.unwrap().starts_with("Freed 1 key"));
@@ -223,16 +232,28 @@ async fn a_failure_is_found_by_its_id_or_the_providers_and_holds_nothing_of_the_
 
 #[tokio::test]
 async fn history_is_there_for_whoever_looks_first() {
-    let upstream = Upstream::in_turn([status(400), ok("")]);
-    let seawall = Seawall::before(&upstream, "").await;
-    together((0..4).map(|_| seawall.get("/api/x"))).await;
-    // A step is five seconds, and nothing but the clock may end this one.
-    sleep(ms(5500)).await;
+    // Only a look tells whether a step of five seconds has ended, and only the first look counts.
+    // So one that came too early on a busy machine starts the trial afresh. If steps were filled
+    // by looking, the calls would be in the current step however long the wait.
+    for wait in [5_500, 11_000, 22_000] {
+        let upstream = Upstream::in_turn([status(400), ok("")]);
+        let seawall = Seawall::before(&upstream, "").await;
+        together((0..4).map(|_| seawall.get("/api/x"))).await;
+        sleep(ms(wait)).await;
 
-    let history = look(&seawall, "/api/upstreams/api/history").await;
-    let ended_steps = |class: &str| history["calls"][class].as_array().unwrap()[..119].to_vec();
-    let sum = |class| ended_steps(class).iter().filter_map(Value::as_u64).sum::<u64>();
-    assert_eq!([sum("success"), sum("permanent")], [3, 1]);
+        let history = look(&seawall, "/api/upstreams/api/history").await;
+        let sums = |steps: Range<usize>| {
+            ["success", "permanent"].map(|class| {
+                let steps = &history["calls"][class].as_array().unwrap()[steps.clone()];
+                steps.iter().filter_map(Value::as_u64).sum::<u64>()
+            })
+        };
+        assert_eq!(sums(0..120), [3, 1]);
+        if sums(0..119) == [3, 1] {
+            return;
+        }
+    }
+    panic!("the calls were not counted until someone looked");
 }
 
 #[tokio::test]

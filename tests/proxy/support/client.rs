@@ -13,6 +13,8 @@ use super::*;
 #[derive(Clone)]
 pub struct Call {
     pub address: SocketAddr,
+    /// Takes the place of the address, for a proxy inside the test.
+    pub pipe: Option<Connect>,
     pub method: String,
     pub host: String,
     pub target: String,
@@ -24,7 +26,8 @@ pub struct Call {
 impl Call {
     pub fn new(address: SocketAddr, method: &str, target: &str) -> Self {
         let (method, host, target) = (method.into(), address.to_string(), target.into());
-        Self { address, method, host, target, headers: Vec::new(), body: None, chunked: false }
+        let headers = Vec::new();
+        Self { address, pipe: None, method, host, target, headers, body: None, chunked: false }
     }
 
     pub fn host(self, host: &str) -> Self {
@@ -64,7 +67,7 @@ impl Call {
 
     /// Sends the call, and reads no further than the answer's head.
     pub async fn open(self) -> Open {
-        let mut wire = Wire::connect(self.address).await;
+        let mut wire = self.connect().await;
         self.write(&mut wire).await.expect("the request was cut off");
         let head = wire.answer_head(&self.method).await.expect("no answer came");
         Open { head, wire }
@@ -74,6 +77,13 @@ impl Call {
     pub async fn on(self, wire: &mut Wire) -> io::Result<Answer> {
         self.write(wire).await?;
         wire.answer(&self.method).await
+    }
+
+    pub async fn connect(&self) -> Wire {
+        match &self.pipe {
+            Some(connect) => connect(),
+            None => Wire::connect(self.address).await,
+        }
     }
 
     pub fn head(&self) -> String {
@@ -106,10 +116,23 @@ impl IntoFuture for Call {
 
     fn into_future(self) -> Self::IntoFuture {
         let exchange = async {
-            let mut wire = Wire::connect(self.address).await;
+            let mut wire = self.connect().await;
             self.on(&mut wire).await.expect("no whole answer came")
         };
         soon("an answer", exchange).boxed()
+    }
+}
+
+/// The proxy's port, whether seawall is a process or runs inside the test.
+pub trait Front {
+    fn call(&self, method: &str, target: &str) -> Call;
+
+    fn get(&self, target: &str) -> Call {
+        self.call("GET", target)
+    }
+
+    fn post(&self, target: &str) -> Call {
+        self.call("POST", target).body("")
     }
 }
 

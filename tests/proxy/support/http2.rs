@@ -21,11 +21,10 @@ pub async fn serve_http2(
         let (stage, at) = (stage.clone(), Instant::now());
         tokio::spawn(async move {
             let (head, body) = request.into_parts();
-            let (body, trailers) = collect(body).await.map_err(io::Error::other)?;
+            let (body, _) = collect(body).await.map_err(io::Error::other)?;
             let method = head.method.to_string();
             let target = head.uri.path_and_query().unwrap().to_string();
-            let seen =
-                Seen { method, target, headers: head.headers, body, trailers, at, connection };
+            let seen = Seen { method, target, headers: head.headers, body, at, connection };
             stage.play(seen, &mut Stream { respond, body: None }).await
         });
     }
@@ -126,7 +125,6 @@ impl Http2 {
 /// A bare frame, for what the h2 crate is too well behaved to send.
 pub struct Frame {
     pub kind: u8,
-    pub flags: u8,
     pub stream: u32,
     pub payload: Bytes,
 }
@@ -152,6 +150,7 @@ impl Frame {
     pub async fn read(wire: &mut Wire) -> io::Result<Self> {
         let mut head = wire.exactly(9).await?;
         let payload = wire.exactly(head.get_uint(3) as usize).await?;
-        Ok(Self { kind: head.get_u8(), flags: head.get_u8(), stream: head.get_u32(), payload })
+        let (kind, _flags) = (head.get_u8(), head.get_u8());
+        Ok(Self { kind, stream: head.get_u32(), payload })
     }
 }

@@ -7,11 +7,10 @@
 //! assert_eq!((answer.text(), upstream.count()), ("hello", 2));
 //! ```
 
-#![allow(dead_code, unused_imports)]
-
 mod client;
 mod command;
 mod http2;
+mod paused;
 mod policy;
 mod providers;
 mod reply;
@@ -25,6 +24,7 @@ use std::time::Duration;
 
 pub use client::*;
 pub use http2::*;
+pub use paused::*;
 pub use policy::*;
 pub use providers::*;
 pub use reply::*;

@@ -1,5 +1,7 @@
 //! A policy, put together from pieces of YAML.
 
+use std::path::Path;
+
 use super::*;
 
 /// Free ports and a quick exit, unless a test says otherwise.
@@ -39,6 +41,11 @@ impl Policy {
         let body = &mut self.document["upstreams"][name];
         body["url"] = upstream.url().into();
         merge(body, parse(settings));
+        self
+    }
+
+    pub fn store_in(mut self, folder: &Path) -> Self {
+        self.document["store"]["path"] = json!(folder);
         self
     }
 

@@ -38,6 +38,13 @@ pub fn twilio_error(status_code: u16, code: u32) -> Reply {
     status(status_code).json(json!({ "code": code, "message": "No", "status": status_code }))
 }
 
+/// As [`Answer::assert_error`], in the numbers that stand for seawall's codes before Twilio.
+#[track_caller]
+pub fn assert_twilio_error(answer: &Answer, status_code: u16, number: u32) {
+    assert_eq!((answer.status, answer.source()), (status_code, Some("proxy")), "{answer:?}");
+    assert_eq!(answer.json()["code"], number, "{answer:?}");
+}
+
 pub fn throttle(wait_ms: u64) -> Reply {
     status(429).header("retry-after-ms", wait_ms)
 }

@@ -4,10 +4,11 @@ use std::{
     collections::HashMap,
     fs,
     net::SocketAddr,
-    path::{Path, PathBuf},
+    path::Path,
     process::{ExitStatus, Stdio},
-    time::Duration,
 };
+#[cfg(target_os = "linux")]
+use std::{path::PathBuf, time::Duration};
 
 use tempfile::TempDir;
 use tokio::{
@@ -113,18 +114,6 @@ impl Seawall {
         eventually("a reload", async || reloads() > before).await;
     }
 
-    pub fn call(&self, method: &str, target: &str) -> Call {
-        Call::new(self.address, method, target)
-    }
-
-    pub fn get(&self, target: &str) -> Call {
-        self.call("GET", target)
-    }
-
-    pub fn post(&self, target: &str) -> Call {
-        self.call("POST", target).body("")
-    }
-
     pub fn admin_call(&self, method: &str, target: &str) -> Call {
         Call::new(self.admin, method, target)
     }
@@ -223,7 +212,13 @@ impl Seawall {
     }
 }
 
-fn sum(metrics: &str, selector: &str) -> f64 {
+impl Front for Seawall {
+    fn call(&self, method: &str, target: &str) -> Call {
+        Call::new(self.address, method, target)
+    }
+}
+
+pub(super) fn sum(metrics: &str, selector: &str) -> f64 {
     let (name, wanted) = split_series(selector);
     let samples = metrics.lines().filter_map(|line| line.rsplit_once(' '));
     let matching = samples.filter(|(series, _)| {

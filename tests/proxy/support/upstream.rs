@@ -15,7 +15,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::{
-    net::{TcpListener, TcpSocket, TcpStream},
+    net::{TcpListener, TcpSocket},
     sync::{Notify, mpsc, watch},
 };
 use tokio_rustls::TlsAcceptor;
@@ -30,7 +30,6 @@ pub struct Seen {
     pub target: String,
     pub headers: HeaderMap,
     pub body: Bytes,
-    pub trailers: HeaderMap,
     pub at: Instant,
     /// Counted from 0, in the order accepted.
     pub connection: usize,
@@ -74,7 +73,7 @@ pub struct Upstream {
     /// Bound but not listening: it refuses connections, and nobody else can take the port.
     dormant: Mutex<Option<TcpSocket>>,
     held: tokio::sync::Mutex<mpsc::UnboundedReceiver<Held>>,
-    stage: Arc<Stage>,
+    pub(super) stage: Arc<Stage>,
 }
 
 /// What an upstream shares with its connections.
@@ -216,18 +215,26 @@ fn turns(replies: impl IntoIterator<Item = Reply>) -> impl FnMut(&Seen) -> Reply
 impl Stage {
     async fn accept(self: Arc<Self>, listener: TcpListener) {
         while let Ok((socket, _)) = listener.accept().await {
-            let (stage, connection) = (self.clone(), self.connections.fetch_add(1, SeqCst));
-            tokio::spawn(async move {
-                tokio::select! {
-                    _ = stage.serve(socket, connection) => {}
-                    () = stage.disconnect.notified() => {}
-                }
-            });
+            let _ = socket.set_nodelay(true);
+            self.take_on(socket);
         }
     }
 
-    async fn serve(self: &Arc<Self>, socket: TcpStream, connection: usize) -> io::Result<()> {
-        socket.set_nodelay(true)?;
+    pub(super) fn take_on(self: &Arc<Self>, socket: impl Socket + 'static) {
+        let (stage, connection) = (self.clone(), self.connections.fetch_add(1, SeqCst));
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = stage.serve(socket, connection) => {}
+                () = stage.disconnect.notified() => {}
+            }
+        });
+    }
+
+    async fn serve(
+        self: &Arc<Self>,
+        socket: impl Socket + 'static,
+        connection: usize,
+    ) -> io::Result<()> {
         let (tls, http2_streams) = (self.tls.lock().clone(), *self.http2_streams.lock());
         let socket: Box<dyn Socket> = match tls {
             Some(acceptor) => Box::new(acceptor.accept(socket).await?),
@@ -248,8 +255,7 @@ impl Stage {
             let _ = self.reading.subscribe().wait_for(|reading| *reading).await;
             wire.framing = Framing::of(&headers).unwrap_or(Framing::Length(0));
             let body = wire.body().await?;
-            let trailers = std::mem::take(&mut wire.trailers);
-            let request = Seen { method, target, headers, body, trailers, at, connection };
+            let request = Seen { method, target, headers, body, at, connection };
             self.play(request, &mut wire).await?;
         }
     }

@@ -5,23 +5,29 @@ use std::{io, net::SocketAddr, time::Duration};
 use bytes::{Buf, Bytes, BytesMut};
 use http::{HeaderMap, HeaderName};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream},
     net::TcpStream,
 };
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {
-    fn tcp(&self) -> &TcpStream;
+    fn tcp(&self) -> Option<&TcpStream>;
 }
 
 impl Socket for TcpStream {
-    fn tcp(&self) -> &TcpStream {
-        self
+    fn tcp(&self) -> Option<&TcpStream> {
+        Some(self)
     }
 }
 
-impl Socket for tokio_rustls::server::TlsStream<TcpStream> {
-    fn tcp(&self) -> &TcpStream {
-        self.get_ref().0
+impl<S: Socket> Socket for tokio_rustls::server::TlsStream<S> {
+    fn tcp(&self) -> Option<&TcpStream> {
+        self.get_ref().0.tcp()
+    }
+}
+
+impl Socket for DuplexStream {
+    fn tcp(&self) -> Option<&TcpStream> {
+        None
     }
 }
 
@@ -66,7 +72,7 @@ pub struct Wire {
 
 impl Wire {
     pub fn new(socket: Box<dyn Socket>) -> Self {
-        let _ = socket.tcp().set_nodelay(true);
+        let _ = socket.tcp().map(|tcp| tcp.set_nodelay(true));
         let (unread, trailers) = Default::default();
         Self { socket, unread, framing: Framing::Length(0), trailers }
     }
@@ -82,7 +88,8 @@ impl Wire {
 
     /// Makes the close, when this is dropped, a reset.
     pub fn spoil(&self) {
-        let _ = socket2::SockRef::from(self.socket.tcp()).set_linger(Some(Duration::ZERO));
+        let Some(tcp) = self.socket.tcp() else { return };
+        let _ = socket2::SockRef::from(tcp).set_linger(Some(Duration::ZERO));
     }
 
     /// Resolves when the peer has closed the connection.
@@ -176,7 +183,7 @@ impl Drop for Wire {
     /// A process that another test is just starting holds a copy of every socket for a moment,
     /// so closing alone could tell the peer late.
     fn drop(&mut self) {
-        let socket = socket2::SockRef::from(self.socket.tcp());
+        let Some(socket) = self.socket.tcp().map(socket2::SockRef::from) else { return };
         if socket.linger().is_ok_and(|linger| linger.is_none()) {
             let _ = socket.shutdown(std::net::Shutdown::Write);
         }

@@ -1,0 +1,96 @@
+//! The real proxy inside the test, with pipes for sockets, so that the test owns the clock.
+//!
+//! Under `#[tokio::test(start_paused = true)]` time moves only when every task waits for it, so
+//! times and counts are exact. The store works on threads of its own, which paused time does not
+//! wait for: a test that needs it lets the clock run, and uses [`skip`].
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use ::seawall::{
+    policy,
+    proxy::{InboundRequest, Port, Proxy, UpstreamState},
+    upstream::{BoxError, Dial, Dialed, Protocols},
+};
+use async_trait::async_trait;
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::io::duplex;
+
+use super::*;
+
+const PIPE_SIZE: usize = 64 * KIB;
+
+/// Opens a caller's connection.
+pub type Connect = Arc<dyn Fn() -> Wire + Send + Sync>;
+
+pub struct InProcess {
+    connect: Connect,
+    api: Arc<UpstreamState>,
+}
+
+impl InProcess {
+    /// A proxy with one upstream, named `api`.
+    pub fn before(upstream: &Upstream, settings: &str) -> Self {
+        Self::start(&Policy::api(upstream, settings), upstream)
+    }
+
+    /// Builds the proxy and serves its connections. Whatever it dials is `upstream`.
+    pub fn start(policy: &Policy, upstream: &Upstream) -> Self {
+        let policy = policy::parse(&policy.yaml()).unwrap_or_else(|problems| panic!("{problems}"));
+        let stage = upstream.stage.clone();
+        let proxy = Proxy::new(policy, move |_| Box::new(Pipes(stage.clone())));
+        let api = proxy.snapshot().upstream("api").unwrap().state.clone();
+        let connect = move || {
+            let (proxy, (ours, theirs)) = (proxy.clone(), duplex(PIPE_SIZE));
+            let service = service_fn(move |request| {
+                let (proxy, port) = (proxy.clone(), Port { upstream: None, loopback: true });
+                let request = InboundRequest::new(&proxy, &port, request, None);
+                async move { Ok::<_, Infallible>(request.answer(&proxy, &port).await) }
+            });
+            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(theirs), service));
+            Wire::new(Box::new(ours))
+        };
+        Self { connect: Arc::new(connect), api }
+    }
+
+    pub fn breaker(&self) -> &'static str {
+        self.api.breaker_state(Instant::now()).into()
+    }
+
+    /// As [`Seawall::metric`], for counters.
+    pub fn metric(&self, selector: &str) -> f64 {
+        let families = Vec::from_iter(self.api.metrics.collect());
+        let counted = Vec::from_iter(families.into_iter().filter(|it| !it.get_metric().is_empty()));
+        sum(&prometheus::TextEncoder::new().encode_to_string(&counted).unwrap(), selector)
+    }
+
+    /// Calls in line, or waiting for a retry or a key.
+    pub fn waiting(&self) -> usize {
+        self.api.waiting.get()
+    }
+}
+
+impl Front for InProcess {
+    fn call(&self, method: &str, target: &str) -> Call {
+        let address = ([127, 0, 0, 1], 0).into();
+        Call { pipe: Some(self.connect.clone()), ..Call::new(address, method, target) }
+    }
+}
+
+/// Moves a running clock forward.
+pub async fn skip(span: Duration) {
+    tokio::time::pause();
+    tokio::time::advance(span).await;
+    tokio::time::resume();
+}
+
+struct Pipes(Arc<Stage>);
+
+#[async_trait]
+impl Dial for Pipes {
+    async fn dial(&self, _: Protocols) -> Result<Dialed, BoxError> {
+        let (ours, theirs) = duplex(PIPE_SIZE);
+        self.0.take_on(theirs);
+        Ok(Dialed { io: Box::new(ours), http2: false })
+    }
+}
