@@ -27,6 +27,7 @@ mod forwarding;
 mod idempotency;
 mod inject;
 mod layout;
+mod old_stores;
 mod operating;
 mod queue;
 mod rate_limits;
