@@ -1,12 +1,24 @@
-//! A configured rate limit: governor's bucket, on a clock that the caller moves.
+//! A configured rate limit: governor's GCRA (generic cell rate algorithm), on a clock that the
+//! caller moves.
+//!
+//! GCRA is a token bucket kept as one number, the theoretical arrival time: the instant at which
+//! the bucket is full again. Only governor writes it. This module reads it to predict waits.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::{
+    num::NonZeroU32,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use governor::{
     Quota, RateLimiter,
     clock::{Clock, FakeRelativeClock},
-    middleware::StateInformationMiddleware,
-    state::{InMemoryState, NotKeyed},
+    middleware::NoOpMiddleware,
+    nanos::Nanos,
+    state::{NotKeyed, StateStore},
 };
 use tokio::time::Instant;
 
@@ -17,16 +29,41 @@ use crate::policy::{RateLimit, Timeout, Unit};
 const TIMER_SLACK: Duration = Duration::from_millis(20);
 
 pub struct Limiter {
-    bucket: RateLimiter<NotKeyed, InMemoryState, FakeRelativeClock, StateInformationMiddleware>,
+    gcra: RateLimiter<NotKeyed, ArrivalTime, FakeRelativeClock, NoOpMiddleware<Nanos>>,
+    /// A second handle on the state inside `gcra`, which governor has no method to read.
+    arrival_time: ArrivalTime,
+    /// The zero of governor's clock.
+    epoch: Instant,
     unit: Unit,
     burst: NonZeroU32,
     /// The time in which one unit comes back.
     interval: Duration,
-    /// The time that the bucket's clock shows.
-    clock_at: Instant,
-    /// No later than when the bucket is full again.
-    full_at: Instant,
+    /// When the last blocked call was told to ask again.
     promised: Option<Instant>,
+}
+
+/// The theoretical arrival time, in nanoseconds on governor's clock.
+#[derive(Clone, Default)]
+struct ArrivalTime(Arc<AtomicU64>);
+
+impl ArrivalTime {
+    fn get(&self) -> Nanos {
+        self.0.load(Relaxed).into()
+    }
+}
+
+impl StateStore for ArrivalTime {
+    type Key = NotKeyed;
+
+    /// Needs no compare-and-swap: its only caller, [`Limiter::take`], has exclusive access.
+    fn measure_and_replace<T, F, E>(&self, _: &NotKeyed, decide: F) -> Result<T, E>
+    where
+        F: Fn(Option<Nanos>) -> Result<(T, Nanos), E>,
+    {
+        let (decision, next) = decide(Some(self.get()))?;
+        self.0.store(next.into(), Relaxed);
+        Ok(decision)
+    }
 }
 
 impl Limiter {
@@ -36,17 +73,27 @@ impl Limiter {
         let most = Timeout::NEVER.div_duration_f64(interval) as u32;
         let burst = NonZeroU32::new(most).map_or(NonZeroU32::MIN, |most| limit.burst.min(most));
         let quota = Quota::with_period(interval).unwrap_or(Quota::per_second(NonZeroU32::MAX));
-        let bucket =
-            RateLimiter::direct_with_clock(quota.allow_burst(burst), FakeRelativeClock::default());
+        let (arrival_time, clock) = (ArrivalTime::default(), FakeRelativeClock::default());
         Self {
-            bucket: bucket.with_middleware(),
+            gcra: RateLimiter::new(quota.allow_burst(burst), arrival_time.clone(), clock),
+            arrival_time,
+            epoch: now,
             unit: limit.unit,
             burst,
             interval,
-            clock_at: now,
-            full_at: now,
             promised: None,
         }
+    }
+
+    fn full_at(&self) -> Instant {
+        self.epoch + self.arrival_time.get().into()
+    }
+
+    /// Moves governor's clock up to `now`, never back, and returns the time that it then shows.
+    fn advance_clock(&self, now: Instant) -> Instant {
+        let shown = self.epoch + self.gcra.clock().now().into();
+        self.gcra.clock().advance(now.duration_since(shown));
+        now.max(shown)
     }
 
     fn time_for(&self, units: u64) -> Duration {
@@ -66,27 +113,24 @@ impl Meter for Limiter {
     fn take(&mut self, now: Instant, cost: Cost) -> Result<(), Blocked> {
         let Some(units) = NonZeroU32::new(self.units(cost)) else { return Ok(()) };
         let on_time = self.promised.take().filter(|&at| at <= now && now <= at + TIMER_SLACK);
-        let now = on_time.unwrap_or(now).max(self.clock_at);
-        self.bucket.clock().advance(now - self.clock_at);
-        self.clock_at = now;
-        if let Ok(Err(refusal)) = self.bucket.check_n(units) {
-            let until = now + refusal.wait_time_from(self.bucket.clock().now());
+        let now = self.advance_clock(on_time.unwrap_or(now));
+        if let Ok(Err(not_until)) = self.gcra.check_n(units) {
+            let until = now + not_until.wait_time_from(self.gcra.clock().now());
             self.promised = Some(until);
             return Err(Blocked::Until(until));
         }
-        self.full_at = self.full_at.max(now) + self.time_for(units.get().into());
         Ok(())
     }
 
     fn earliest(&self, now: Instant, queued: Cost) -> Instant {
         let burst = u64::from(self.burst.get());
         let units = queued.measured_in(self.unit).min(burst.saturating_mul(queued.requests));
-        let owed = self.full_at.duration_since(now) + self.time_for(units);
+        let owed = self.full_at().duration_since(now) + self.time_for(units);
         now + owed.saturating_sub(self.time_for(burst))
     }
 
     fn is_at_rest(&self, now: Instant) -> bool {
-        now >= self.full_at
+        now >= self.full_at()
     }
 }
 
@@ -124,6 +168,17 @@ mod tests {
         let mut limiter = per_second(Unit::Requests, 10, 3, t0);
         let later = t0 + 60_000 * MS;
         assert_eq!((0..9).filter(|_| limiter.take(later, Cost::of_call(0)).is_ok()).count(), 3);
+    }
+
+    #[test]
+    fn rests_once_what_was_taken_has_come_back() {
+        let t0 = Instant::now();
+        let mut limiter = per_second(Unit::Tokens, 1000, 1000, t0);
+        assert!(limiter.is_at_rest(t0));
+        let later = t0 + 5000 * MS;
+        assert_eq!(limiter.take(later, Cost::of_call(700)), Ok(()));
+        assert!(limiter.take(later, Cost::of_call(700)).is_err());
+        assert_eq!([699, 700].map(|ms| limiter.is_at_rest(later + ms * MS)), [false, true]);
     }
 
     #[test]
