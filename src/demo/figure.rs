@@ -9,7 +9,7 @@ use super::{Scene, load::Call, provider::Served};
 pub struct Tally {
     pub calls: Vec<Call>,
     pub served: Served,
-    pub breaker_openings: usize,
+    pub breaker_openings: u64,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -90,7 +90,7 @@ impl<'a> Stage<'a> {
                 format!("http://{}/{UPSTREAM}", self.server.addresses.proxy)
             ),
         );
-        with.breaker_openings = breaker_openings(&self.server)?;
+        with.breaker_openings = breaker_openings(&self.server);
         let measure = |figure: &'a Figure| Measured {
             figure,
             without: figure.applies_without_seawall().then(|| figure.measure(self.scene, &without)),
@@ -105,12 +105,8 @@ impl<'a> Stage<'a> {
     }
 }
 
-fn breaker_openings(server: &Server) -> anyhow::Result<usize> {
-    let snapshot = server.proxy.snapshot();
-    let mut families = snapshot.upstreams().flat_map(|upstream| upstream.state.metrics.collect());
-    let opened = families.find(|family| family.name() == "seawall_breaker_opened_total");
-    let series = opened.context("the breaker's metric is missing")?.take_metric();
-    Ok(series.iter().map(|series| series.get_counter().get_value() as usize).sum())
+fn breaker_openings(server: &Server) -> u64 {
+    server.proxy.snapshot().upstreams().map(|it| it.state.metrics.breaker_openings()).sum()
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
 //! Prometheus metrics. Label values come from the policy or a closed set, never from a request.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
+    mem,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
@@ -9,7 +10,7 @@ use std::{
 use parking_lot::Mutex;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, TextEncoder,
-    core::Collector,
+    core::{Collector, Metric as _},
     proto::{Gauge, LabelPair, Metric, MetricFamily, MetricType},
 };
 use strum::{EnumCount, VariantArray};
@@ -20,6 +21,12 @@ pub const DURATION_BUCKETS: [f64; 15] =
     [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 180.0, 600.0];
 const SHIELD_REASONS: [&str; 5] =
     ["circuit_open", "rate_limited", "overloaded", "memory", "replay"];
+
+const ROUTE: &str = "route";
+const CLASS: &str = "class";
+const RULE: &str = "rule";
+const REASON: &str = "reason";
+const SOURCE: &str = "source";
 
 /// Each upstream has its own families. The library hashes label values with no separator, so in
 /// shared ones the upstream `ab` with route `c` would count together with `a` and `bc`.
@@ -44,6 +51,32 @@ pub struct RouteMetrics {
     duration: Histogram,
 }
 
+/// One upstream's counters that are above zero.
+pub type CounterSnapshot = HashMap<Counter, u64>;
+
+/// A key of a [`CounterSnapshot`]. All but `Errors` are summed over the upstream's routes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Counter {
+    Calls(Class),
+    SuccessfulAttempts,
+    Errors(ErrorKind),
+    Shielded(String),
+    Fallbacks(String),
+    Stops(String),
+    Cancelled,
+    /// Calls whose duration fell in this one of [`DURATION_BUCKETS`] and no lower one. The last
+    /// also takes all slower calls.
+    DurationBucket(usize),
+}
+
+/// What an attempt that did not succeed is counted under.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ErrorKind {
+    pub route: String,
+    pub class: Class,
+    pub rule: String,
+}
+
 impl UpstreamMetrics {
     #[expect(clippy::expect_used, reason = "only the names can be invalid, and they are constants")]
     pub fn new(upstream: &str) -> Self {
@@ -64,30 +97,26 @@ impl UpstreamMetrics {
         let duration =
             opts("request_duration_seconds", "Time from a call's arrival to its final head.");
         Ok(Self {
-            requests: counters("requests_total", "Calls answered.", &["route", "class"])?,
-            attempts: counters(
-                "attempts_total",
-                "Sends to the provider.",
-                &["route", "class", "rule"],
-            )?,
+            requests: counters("requests_total", "Calls answered.", &[ROUTE, CLASS])?,
+            attempts: counters("attempts_total", "Sends to the provider.", &[ROUTE, CLASS, RULE])?,
             duration: HistogramVec::new(
                 HistogramOpts::from(duration).buckets(DURATION_BUCKETS.into()),
-                &["route"],
+                &[ROUTE],
             )?,
             shielded: counters(
                 "shielded_total",
                 "Calls that never reached the provider.",
-                &["reason"],
+                &[REASON],
             )?,
             stops: counters(
                 "retries_stopped_total",
                 "Failures that may pass and were not retried further.",
-                &["reason"],
+                &[REASON],
             )?,
             fallbacks: counters(
                 "fallbacks_total",
                 "Failures that a fallback answered.",
-                &["source"],
+                &[SOURCE],
             )?,
             cancelled: IntCounter::with_opts(opts(
                 "cancelled_total",
@@ -117,7 +146,7 @@ impl UpstreamMetrics {
         self.routes.lock().entry(route.into()).or_insert_with(make).clone()
     }
 
-    /// Rises with every call and attempt, and is far cheaper to read than [`Self::collect`].
+    /// Rises with every call and attempt, and is far cheaper to read than [`Self::snapshot`].
     pub fn activity(&self) -> u64 {
         let routes = self.routes.lock();
         let counters = routes.values().flat_map(|it| it.calls.iter().chain([&it.plain_successes]));
@@ -150,6 +179,41 @@ impl UpstreamMetrics {
         self.breaker_opened.inc();
     }
 
+    pub fn breaker_openings(&self) -> u64 {
+        self.breaker_opened.get()
+    }
+
+    pub fn snapshot(&self) -> CounterSnapshot {
+        let mut snapshot = CounterSnapshot::new();
+        let mut add = |counter, count: u64| {
+            if count > 0 {
+                *snapshot.entry(counter).or_default() += count;
+            }
+        };
+        // Copied, so that a worker that needs a new route's series does not wait for this.
+        let routes = Vec::from_iter(self.routes.lock().values().cloned());
+        for route in routes {
+            for (&class, calls) in Class::VARIANTS.iter().zip(&route.calls) {
+                add(Counter::Calls(class), calls.get());
+            }
+            for (bucket, count) in route.calls_by_duration().enumerate() {
+                add(Counter::DurationBucket(bucket), count);
+            }
+        }
+        for ([route, class, rule], count) in series(&self.attempts, [ROUTE, CLASS, RULE]) {
+            match class.parse() {
+                Ok(Class::Success) => add(Counter::SuccessfulAttempts, count),
+                Ok(class) => add(Counter::Errors(ErrorKind { route, class, rule }), count),
+                Err(_) => {}
+            }
+        }
+        series(&self.shielded, [REASON]).for_each(|([it], n)| add(Counter::Shielded(it), n));
+        series(&self.stops, [REASON]).for_each(|([it], n)| add(Counter::Stops(it), n));
+        series(&self.fallbacks, [SOURCE]).for_each(|([it], n)| add(Counter::Fallbacks(it), n));
+        add(Counter::Cancelled, self.cancelled.get());
+        snapshot
+    }
+
     pub fn collect(&self) -> impl Iterator<Item = MetricFamily> {
         let collectors: [&dyn Collector; 8] = [
             &self.requests,
@@ -165,6 +229,20 @@ impl UpstreamMetrics {
     }
 }
 
+/// Each series of a family: its values for `labels`, and its count.
+fn series<const N: usize>(
+    family: &IntCounterVec,
+    labels: [&str; N],
+) -> impl Iterator<Item = ([String; N], u64)> {
+    family.collect().into_iter().flat_map(|mut family| family.take_metric()).map(move |metric| {
+        let value = |name| {
+            let pair = metric.get_label().iter().find(|pair| pair.name() == name);
+            pair.map_or("", LabelPair::value).to_owned()
+        };
+        (labels.map(value), metric.get_counter().get_value() as u64)
+    })
+}
+
 impl RouteMetrics {
     pub fn count_call(&self, class: Class) {
         self.calls[class as usize].inc();
@@ -176,6 +254,19 @@ impl RouteMetrics {
 
     pub fn time_call(&self, took: Duration) {
         self.duration.observe(took.as_secs_f64());
+    }
+
+    /// One count for each of [`DURATION_BUCKETS`]. Unlike Prometheus's, they are not cumulative.
+    fn calls_by_duration(&self) -> impl Iterator<Item = u64> {
+        let metric = self.duration.metric();
+        let histogram = metric.get_histogram();
+        let bounded = histogram.get_bucket().iter().take(DURATION_BUCKETS.len() - 1);
+        let cumulative = bounded.map(|it| it.cumulative_count());
+        let cumulative = Vec::from_iter(cumulative.chain([histogram.get_sample_count()]));
+        let mut below = 0;
+        cumulative
+            .into_iter()
+            .map(move |up_to| up_to.saturating_sub(mem::replace(&mut below, up_to)))
     }
 }
 

@@ -11,4 +11,6 @@ pub mod sentry;
 pub mod trace;
 
 pub use exporters::Exporters;
-pub use metrics::{DURATION_BUCKETS, RouteMetrics, Scrape, UpstreamMetrics};
+pub use metrics::{
+    Counter, CounterSnapshot, DURATION_BUCKETS, ErrorKind, RouteMetrics, Scrape, UpstreamMetrics,
+};

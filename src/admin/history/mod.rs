@@ -1,7 +1,7 @@
 //! The last ten minutes of each upstream's traffic, in steps of five seconds.
 //!
-//! It is worked out from the Prometheus counters, so calls pay nothing for it. A step in which
-//! an upstream had no calls costs one sum and takes no memory.
+//! Each step is the difference between two snapshots of the upstream's counters, so calls pay
+//! nothing for it. A step in which an upstream had no calls costs one sum and takes no memory.
 
 mod tally;
 
@@ -14,12 +14,14 @@ use std::{
 
 use indexmap::IndexMap;
 use parking_lot::Mutex;
-use tally::Counter;
 pub use tally::Tally;
 use tokio::time::{Instant, interval_at};
 
 use super::off_thread;
-use crate::proxy::{Proxy, Snapshot, UpstreamState};
+use crate::{
+    proxy::{Proxy, Snapshot, UpstreamState},
+    telemetry::{Counter, CounterSnapshot},
+};
 
 pub const STEP: Duration = Duration::from_secs(5);
 pub const STEPS: u64 = 120;
@@ -73,7 +75,7 @@ impl History {
             let series = self.upstreams.entry(Arc::clone(&state.name)).or_insert_with(new);
             let activity = state.metrics.activity();
             if std::mem::replace(&mut series.activity, activity) != activity {
-                series.record(self.current, tally::read(&state.metrics));
+                series.record(self.current, state.metrics.snapshot());
             }
         }
     }
@@ -125,7 +127,7 @@ impl History {
 }
 
 impl Series {
-    fn record(&mut self, step: u64, totals: HashMap<Counter, u64>) {
+    fn record(&mut self, step: u64, totals: CounterSnapshot) {
         self.steps.retain(|(old, _)| old + STEPS >= step);
         let open = self.steps.pop_back_if(|(last, _)| *last == step);
         let mut rises = HashMap::<_, _>::from_iter(open.into_iter().flat_map(|(_, rises)| rises));

@@ -1,4 +1,4 @@
-//! An upstream's counters, and sums of them over a stretch of time.
+//! Sums of an upstream's counters over a stretch of time.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -6,33 +6,13 @@ use strum::{EnumCount, VariantArray};
 
 use crate::{
     policy::Class,
-    telemetry::{DURATION_BUCKETS, UpstreamMetrics},
+    telemetry::{Counter, DURATION_BUCKETS, ErrorKind},
 };
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Counter {
-    Calls(Class),
-    GoodAttempts,
-    Errors(ErrorKind),
-    Shielded(String),
-    Fallbacks(String),
-    Stops(String),
-    Cancelled,
-    /// Calls whose time fell in this bucket and no lower one.
-    Took(usize),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct ErrorKind {
-    pub route: String,
-    pub class: Class,
-    pub rule: String,
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
     calls: [u64; Class::COUNT],
-    took: [u64; DURATION_BUCKETS.len()],
+    durations: [u64; DURATION_BUCKETS.len()],
     pub attempts: u64,
     pub errors: HashMap<ErrorKind, u64>,
     pub shielded: BTreeMap<String, u64>,
@@ -41,56 +21,11 @@ pub struct Tally {
     pub cancelled: u64,
 }
 
-/// The counters that are above zero, summed over routes where the route does not matter.
-pub fn read(metrics: &UpstreamMetrics) -> HashMap<Counter, u64> {
-    let mut totals = HashMap::new();
-    let mut add = |counter, count: u64| {
-        if count > 0 {
-            *totals.entry(counter).or_default() += count;
-        }
-    };
-    for family in metrics.collect() {
-        for metric in family.get_metric() {
-            let label = |name: &str| {
-                let pair = metric.get_label().iter().find(|pair| pair.name() == name);
-                pair.map_or("", |pair| pair.value())
-            };
-            let counter = match (family.name(), label("class").parse()) {
-                ("seawall_requests_total", Ok(class)) => Counter::Calls(class),
-                ("seawall_attempts_total", Ok(Class::Success)) => Counter::GoodAttempts,
-                ("seawall_attempts_total", Ok(class)) => {
-                    let (route, rule) = (label("route").into(), label("rule").into());
-                    Counter::Errors(ErrorKind { route, class, rule })
-                }
-                ("seawall_shielded_total", _) => Counter::Shielded(label("reason").into()),
-                ("seawall_fallbacks_total", _) => Counter::Fallbacks(label("source").into()),
-                ("seawall_retries_stopped_total", _) => Counter::Stops(label("reason").into()),
-                ("seawall_cancelled_total", _) => Counter::Cancelled,
-                ("seawall_request_duration_seconds", _) => {
-                    let histogram = metric.get_histogram();
-                    // The last bucket also takes what is slower still.
-                    let lower = histogram.get_bucket().iter().take(DURATION_BUCKETS.len() - 1);
-                    let up_to = lower.map(|bucket| bucket.cumulative_count());
-                    let mut below = 0;
-                    for (bucket, count) in up_to.chain([histogram.get_sample_count()]).enumerate() {
-                        add(Counter::Took(bucket), count.saturating_sub(below));
-                        below = count;
-                    }
-                    continue;
-                }
-                _ => continue,
-            };
-            add(counter, metric.get_counter().get_value() as u64);
-        }
-    }
-    totals
-}
-
 impl Tally {
     pub(super) fn add(&mut self, counter: &Counter, count: u64) {
         *match counter {
             Counter::Calls(class) => &mut self.calls[*class as usize],
-            Counter::GoodAttempts => &mut self.attempts,
+            Counter::SuccessfulAttempts => &mut self.attempts,
             Counter::Errors(kind) => {
                 self.attempts += count;
                 self.errors.entry(kind.clone()).or_default()
@@ -99,7 +34,7 @@ impl Tally {
             Counter::Fallbacks(source) => self.fallbacks.entry(source.clone()).or_default(),
             Counter::Stops(reason) => self.stops.entry(reason.clone()).or_default(),
             Counter::Cancelled => &mut self.cancelled,
-            Counter::Took(bucket) => &mut self.took[*bucket],
+            Counter::DurationBucket(bucket) => &mut self.durations[*bucket],
         } += count;
     }
 
@@ -121,9 +56,10 @@ impl Tally {
 
     /// Interpolated within its bucket, as Prometheus does it.
     pub fn latency_ms(&self, quantile: f64) -> Option<f64> {
-        let mut rank = quantile * self.took.iter().sum::<u64>() as f64;
+        let mut rank = quantile * self.durations.iter().sum::<u64>() as f64;
         let mut lower = 0.0;
-        for (count, upper) in self.took.map(|count| count as f64).into_iter().zip(DURATION_BUCKETS)
+        for (count, upper) in
+            self.durations.map(|count| count as f64).into_iter().zip(DURATION_BUCKETS)
         {
             if count > 0.0 && rank <= count {
                 return Some(((lower + (upper - lower) * rank / count) * 1e4).round() / 10.0);
@@ -139,6 +75,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::telemetry::UpstreamMetrics;
 
     #[test]
     fn reads_the_metrics_over_all_routes() {
@@ -156,14 +93,19 @@ mod tests {
         metrics.count_attempt("list", Class::Permanent, "status_404");
         metrics.count_shielded("memory");
         metrics.count_fallback("stale");
+        metrics.count_stop("budget");
         metrics.count_cancelled();
 
         let mut tally = Tally::default();
         assert_eq!(tally.latency_ms(0.5), None);
-        read(&metrics).iter().for_each(|(counter, &count)| tally.add(counter, count));
+        metrics.snapshot().iter().for_each(|(counter, &count)| tally.add(counter, count));
         assert_eq!([tally.all_calls(), tally.failed_calls()], [100, 2]);
         assert_eq!([tally.attempts, tally.failed_attempts()], [3, 1]);
         assert_eq!([tally.shielded["memory"], tally.fallbacks["stale"], tally.cancelled], [1; 3]);
+        assert_eq!(tally.stops, [("budget".into(), 1)].into());
+        let timeout =
+            ErrorKind { route: "list".into(), class: Class::Transient, rule: "timeout".into() };
+        assert_eq!((tally.errors.len(), tally.errors[&timeout]), (2, 1));
         assert_eq!([0.49, 0.99].map(|it| tally.latency_ms(it)), [Some(37.5), Some(390_000.0)]);
     }
 }
