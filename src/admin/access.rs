@@ -34,46 +34,48 @@ const SET_BY_RELAYS: [&str; 6] = [
 
 /// What a group of routes lets its callers do.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Need {
+pub enum Permission {
     /// Metrics and health.
     Scrape,
     /// The page's own files, which hold no data.
     Files,
-    Look,
-    Act,
+    Read,
+    Write,
 }
 
 pub async fn require(
-    State((server, need)): State<(Arc<Server>, Need)>,
+    State((server, permission)): State<(Arc<Server>, Permission)>,
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
-    keep_pages_out(&server, &head, need)?;
-    authorise(&server, &head, need)?;
+    check_browser(&server, &head, permission)?;
+    authorise(&server, &head, permission)?;
     Ok(next.run(Request::from_parts(head, body)).await)
 }
 
-fn keep_pages_out(server: &Server, request: &Parts, need: Need) -> Result<(), ApiError> {
+fn check_browser(server: &Server, request: &Parts, permission: Permission) -> Result<(), ApiError> {
     let (snapshot, loopback) = (server.proxy.snapshot(), is_loopback(server.addresses.admin.ip()));
     let allow = &snapshot.policy.allow;
-    Ok(match need {
+    Ok(match permission {
         // Prometheus and load balancers use whatever name their discovery gives them.
-        Need::Scrape if !loopback && !browser::is_from_browser(request) => Ok(()),
+        Permission::Scrape if !loopback && !browser::is_from_browser(request) => Ok(()),
         // A link in an alert comes from another site.
-        Need::Files => browser::check_host(request, allow, loopback),
+        Permission::Files => browser::check_host(request, allow, loopback),
         _ => browser::check(request, allow, loopback),
     }?)
 }
 
-pub fn authorise(server: &Server, request: &Parts, need: Need) -> Result<(), ApiError> {
-    if matches!(need, Need::Scrape | Need::Files) {
+pub fn authorise(server: &Server, request: &Parts, permission: Permission) -> Result<(), ApiError> {
+    if matches!(permission, Permission::Scrape | Permission::Files) {
         return Ok(());
     }
     if let Some(token) = &server.proxy.snapshot().policy.admin.token {
         return check_token(request, token);
     }
-    if is_loopback(server.addresses.admin.ip()) || (need == Need::Look && seems_local(request)) {
+    if is_loopback(server.addresses.admin.ip())
+        || (permission == Permission::Read && seems_local(request))
+    {
         return Ok(());
     }
     let message = "admin.listen reaches beyond loopback, so this needs admin.token in the policy.";

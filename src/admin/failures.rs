@@ -18,7 +18,7 @@ const MAX_LIMIT: usize = 1000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Search {
+pub struct FailureQuery {
     /// A correlation id, or a provider's request id.
     id: Option<String>,
     upstream: Option<String>,
@@ -26,22 +26,24 @@ pub struct Search {
     limit: Option<usize>,
 }
 
-pub async fn list(search: Result<Query<Search>, QueryRejection>) -> Result<Response, ApiError> {
-    let Query(search) = search?;
-    let limit = search.limit.unwrap_or(DEFAULT_LIMIT);
+pub async fn list(
+    query: Result<Query<FailureQuery>, QueryRejection>,
+) -> Result<Response, ApiError> {
+    let Query(query) = query?;
+    let limit = query.limit.unwrap_or(DEFAULT_LIMIT);
     if !(1..=MAX_LIMIT).contains(&limit) {
         return Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_LIMIT}.")));
     }
     json_off_thread(move || {
         let mut failures = RECENT.newest_first();
-        failures.retain(|failure| search.finds(failure));
+        failures.retain(|failure| query.matches(failure));
         json!({ "total": failures.len(), "failures": failures[..limit.min(failures.len())] })
     })
     .await
 }
 
-impl Search {
-    fn finds(&self, failure: &Failure) -> bool {
+impl FailureQuery {
+    fn matches(&self, failure: &Failure) -> bool {
         let has_id = |id: &String| {
             failure.correlation_id == *id
                 || failure.failed_attempts.iter().any(|it| it.request_id.as_ref() == Some(id))

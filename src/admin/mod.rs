@@ -13,7 +13,7 @@ pub mod upstreams;
 
 use std::sync::Arc;
 
-use access::Need;
+use access::Permission;
 use axum::{
     Extension, Json, Router,
     extract::State,
@@ -35,22 +35,24 @@ pub async fn serve(server: Arc<Server>, listener: TcpListener) {
         .route("/metrics", get(metrics::scrape))
         .route("/healthz", get(healthz))
         .route("/readyz", get(readyz));
-    let look = Router::new()
+    let read = Router::new()
         .route("/api/status", get(status::show))
         .route("/api/failures", get(failures::list))
         .route("/api/upstreams/{name}/history", get(upstreams::history));
-    let act = Router::new()
+    let write = Router::new()
         .route("/api/upstreams/{name}/breaker", post(upstreams::set_switch))
         .route("/api/upstreams/{name}/forget", post(upstreams::forget))
         .merge(dlq::routes())
         .fallback(async || ApiError::not_found("The admin port has nothing at this path."));
 
-    let needs = |need| middleware::from_fn_with_state((Arc::clone(&server), need), access::require);
+    let needs = |permission| {
+        middleware::from_fn_with_state((Arc::clone(&server), permission), access::require)
+    };
     let router = Router::new()
-        .merge(scrape.route_layer(needs(Need::Scrape)))
-        .merge(page::routes().route_layer(needs(Need::Files)))
-        .merge(look.route_layer(needs(Need::Look)))
-        .merge(act.layer(needs(Need::Act)))
+        .merge(scrape.route_layer(needs(Permission::Scrape)))
+        .merge(page::routes().route_layer(needs(Permission::Files)))
+        .merge(read.route_layer(needs(Permission::Read)))
+        .merge(write.layer(needs(Permission::Write)))
         .method_not_allowed_fallback(async || {
             let message = "This path takes another method.";
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "bad_request", message)

@@ -17,7 +17,7 @@ use http::{
     request::Parts,
 };
 
-use super::access::{self, Need};
+use super::access::{self, Permission};
 use crate::server::Server;
 
 /// Trusted types turn any string that is handed to an HTML sink into an error.
@@ -54,7 +54,7 @@ pub fn routes() -> Router<Arc<Server>> {
 /// Whoever may not look gets the status that says so, with the page that asks for the token.
 async fn index(State(server): State<Arc<Server>>, request: Parts) -> Response {
     let page = Html(include_str!("page/index.html"));
-    match access::authorise(&server, &request, Need::Look) {
+    match access::authorise(&server, &request, Permission::Read) {
         Ok(()) => page.into_response(),
         Err(refusal) => refusal.with_body(page),
     }

@@ -21,8 +21,8 @@ pub(super) fn body<'a>(headers: &HeaderMap, received: &'a [u8]) -> Cow<'a, [u8]>
     let received = received.get(..MAX_BODY).unwrap_or(received);
     match Decoder::for_answer(headers).map(|mut decoder| decoder.push(received, MAX_BODY)) {
         None => received.into(),
-        Some(Ok(text) | Err(Stopped::Full(text))) => text.into(),
-        Some(Err(Stopped::Unreadable)) => Cow::default(),
+        Some(Ok(text) | Err(DecodeError::Full(text))) => text.into(),
+        Some(Err(DecodeError::Unreadable)) => Cow::default(),
     }
 }
 
@@ -35,15 +35,15 @@ pub fn whole(headers: &HeaderMap, received: &Bytes, limit: usize) -> Option<Byte
 }
 
 pub(super) enum Decoder {
-    Gzip(Box<MultiGzDecoder<Output>>),
-    Deflate(Box<ZlibDecoder<Output>>),
+    Gzip(Box<MultiGzDecoder<BoundedOutput>>),
+    Deflate(Box<ZlibDecoder<BoundedOutput>>),
     Brotli(Box<Brotli>),
-    Zstd(Box<zstd::stream::write::Decoder<'static, Output>>),
+    Zstd(Box<zstd::stream::write::Decoder<'static, BoundedOutput>>),
     Unknown,
 }
 
 /// Why a decoder can go no further.
-pub(super) enum Stopped {
+pub(super) enum DecodeError {
     /// There was more than this, and no room for it.
     Full(Vec<u8>),
     Unreadable,
@@ -52,7 +52,7 @@ pub(super) enum Stopped {
 impl Decoder {
     /// `None` for a plain body.
     pub fn for_answer(headers: &HeaderMap) -> Option<Self> {
-        let output = Output::default();
+        let output = BoundedOutput::default();
         Some(match &*headers.get(CONTENT_ENCODING)?.as_bytes().to_ascii_lowercase() {
             b"" | b"identity" => return None,
             b"gzip" | b"x-gzip" => Self::Gzip(MultiGzDecoder::new(output).into()),
@@ -63,48 +63,48 @@ impl Decoder {
         })
     }
 
-    fn zstd(output: Output) -> io::Result<Self> {
+    fn zstd(output: BoundedOutput) -> io::Result<Self> {
         let mut decoder = zstd::stream::write::Decoder::new(output)?;
         decoder.window_log_max(ZSTD_WINDOW_LOG)?;
         Ok(Self::Zstd(decoder.into()))
     }
 
     /// All that can be decoded once `input` has been added, if it is at most `room` bytes.
-    pub fn push(&mut self, input: &[u8], room: usize) -> Result<Vec<u8>, Stopped> {
+    pub fn push(&mut self, input: &[u8], room: usize) -> Result<Vec<u8>, DecodeError> {
         match self {
             Self::Gzip(decoder) => run(&mut **decoder, MultiGzDecoder::get_mut, input, room),
             Self::Deflate(decoder) => run(&mut **decoder, ZlibDecoder::get_mut, input, room),
             Self::Brotli(decoder) => run(&mut **decoder, |it| &mut it.output, input, room),
             Self::Zstd(decoder) => run(&mut **decoder, |it| it.get_mut(), input, room),
-            Self::Unknown => Err(Stopped::Unreadable),
+            Self::Unknown => Err(DecodeError::Unreadable),
         }
     }
 }
 
 fn run<D: Write>(
     decoder: &mut D,
-    output_of: fn(&mut D) -> &mut Output,
+    output_of: fn(&mut D) -> &mut BoundedOutput,
     input: &[u8],
     room: usize,
-) -> Result<Vec<u8>, Stopped> {
+) -> Result<Vec<u8>, DecodeError> {
     output_of(decoder).room = room;
     let result = decoder.write_all(input).and_then(|()| decoder.flush());
-    let Output { text, room } = mem::take(output_of(decoder));
+    let BoundedOutput { text, room } = mem::take(output_of(decoder));
     match result {
         Ok(()) => Ok(text),
-        Err(_) if room == 0 => Err(Stopped::Full(text)),
-        Err(_) => Err(Stopped::Unreadable),
+        Err(_) if room == 0 => Err(DecodeError::Full(text)),
+        Err(_) => Err(DecodeError::Unreadable),
     }
 }
 
 /// Fails once it is full, which stops the decoder that writes to it.
 #[derive(Default)]
-pub(super) struct Output {
+pub(super) struct BoundedOutput {
     text: Vec<u8>,
     room: usize,
 }
 
-impl Write for Output {
+impl Write for BoundedOutput {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.room == 0 && !bytes.is_empty() {
             return Err(io::ErrorKind::FileTooLarge.into());
@@ -123,11 +123,11 @@ impl Write for Output {
 /// The library's own writer accepts windows of a gigabyte; the strict state stops at 16 MiB.
 pub(super) struct Brotli {
     state: BrotliState<StandardAlloc, StandardAlloc, StandardAlloc>,
-    output: Output,
+    output: BoundedOutput,
 }
 
 impl Brotli {
-    fn new(output: Output) -> Self {
+    fn new(output: BoundedOutput) -> Self {
         let heap = StandardAlloc::default();
         Self { state: BrotliState::new_strict(heap, heap, heap), output }
     }

@@ -13,12 +13,12 @@ use crate::policy::{Selector, Stream};
 static ERROR_KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\"error\""));
 static TYPE_KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\"type\""));
 
-pub(super) struct Event<'a> {
+pub(super) struct SseEvent<'a> {
     name: Option<&'a [u8]>,
     pub data: Cow<'a, [u8]>,
 }
 
-impl<'a> Event<'a> {
+impl<'a> SseEvent<'a> {
     /// `None` if there is neither a name nor data, as in a lone `retry:` line.
     pub fn parse(text: &'a [u8]) -> Option<Self> {
         let text = without_mark(text).trim_ascii_start();

@@ -5,7 +5,7 @@ use std::{borrow::Cow, cell::OnceCell};
 use http::HeaderMap;
 use smallvec::SmallVec;
 
-use super::{decode, event::Event, is_event_stream, json, xml};
+use super::{decode, event::SseEvent, is_event_stream, json, xml};
 use crate::policy::{Dialect, Selector, Step, Test, When};
 
 /// More values than this are not kept, as if the body ended there.
@@ -88,7 +88,7 @@ impl<'a> Evidence<'a> {
         self.text.get_or_init(|| {
             let text = decode::body(self.headers, self.received);
             // A call for a stream may be refused in the form of one.
-            match is_event_stream(self.headers).then(|| Event::parse(&text)).flatten() {
+            match is_event_stream(self.headers).then(|| SseEvent::parse(&text)).flatten() {
                 Some(event) => event.data.into_owned().into(),
                 None => text,
             }

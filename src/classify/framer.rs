@@ -12,7 +12,7 @@ pub(super) const MAX_EVENT: usize = 1 << 20;
 pub(super) struct Framer {
     /// The start of an unfinished event.
     held: Vec<u8>,
-    place: Place,
+    state: FramerState,
     /// The last byte was a CR, so an LF now ends no further line.
     after_cr: bool,
     /// The unfinished event outgrew `MAX_EVENT`, and flows through.
@@ -20,7 +20,7 @@ pub(super) struct Framer {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Place {
+enum FramerState {
     #[default]
     BetweenEvents,
     /// In a comment between events. It is a keepalive, so its line's end releases it.
@@ -66,24 +66,24 @@ impl Framer {
             let was_after_cr = mem::replace(&mut self.after_cr, byte == b'\r');
             at += 1;
             if byte != b'\r' && byte != b'\n' {
-                self.place = match self.place {
-                    Place::BetweenEvents if byte == b':' => Place::InComment,
-                    Place::InComment => Place::InComment,
-                    _ => Place::InLine,
+                self.state = match self.state {
+                    FramerState::BetweenEvents if byte == b':' => FramerState::InComment,
+                    FramerState::InComment => FramerState::InComment,
+                    _ => FramerState::InLine,
                 };
                 at = memchr2(b'\r', b'\n', &text[at..]).map_or(text.len(), |length| at + length);
                 continue;
             }
             if byte == b'\r' || !was_after_cr {
-                if self.place == Place::BetweenLines && !self.overflowed {
+                if self.state == FramerState::BetweenLines && !self.overflowed {
                     read(&text[start..at]);
                 }
-                self.place = match self.place {
-                    Place::InLine => Place::BetweenLines,
-                    _ => Place::BetweenEvents,
+                self.state = match self.state {
+                    FramerState::InLine => FramerState::BetweenLines,
+                    _ => FramerState::BetweenEvents,
                 };
             }
-            if self.place == Place::BetweenEvents {
+            if self.state == FramerState::BetweenEvents {
                 (start, self.overflowed) = (at, false);
             }
         }

@@ -18,12 +18,12 @@ pub(super) type Visit<'v, 'a> = &'v mut dyn FnMut(Cow<'a, [u8]>);
 
 /// Visits the values at `path`. Returns false if the text broke off before the search was over.
 pub(super) fn find<'a>(text: &'a [u8], path: &[Step], visit: Visit<'_, 'a>) -> bool {
-    Cursor::new(text).walk(path, false, visit).is_some()
+    JsonCursor::new(text).walk(path, false, visit).is_some()
 }
 
 /// The value of a top-level key.
 pub(super) fn member<'a>(text: &'a [u8], name: &str) -> Option<Cow<'a, [u8]>> {
-    let mut cursor = Cursor::new(text);
+    let mut cursor = JsonCursor::new(text);
     cursor.expect(b'{')?;
     while !is_key(cursor.next_key()??, name) {
         cursor.value()?;
@@ -33,7 +33,7 @@ pub(super) fn member<'a>(text: &'a [u8], name: &str) -> Option<Cow<'a, [u8]>> {
 
 /// The item of a one-item array.
 pub(super) fn only_item(text: &[u8]) -> Option<&[u8]> {
-    let mut cursor = Cursor::new(text);
+    let mut cursor = JsonCursor::new(text);
     cursor.expect(b'[')?;
     let item = cursor.value()?;
     cursor.expect(b']').map(|()| item)
@@ -57,10 +57,10 @@ impl<'a> Document<'a> {
 
     pub fn find(&mut self, path: &[Step], visit: Visit<'_, 'a>) {
         if let [Step::Key(name), rest @ ..] = path
-            && Cursor::new(self.text).peek() == Some(b'{')
+            && JsonCursor::new(self.text).peek() == Some(b'{')
         {
             if let Some(at) = self.locate(name) {
-                Cursor { text: self.text, at }.walk(rest, false, visit);
+                JsonCursor { text: self.text, at }.walk(rest, false, visit);
                 return;
             }
             if self.exhausted {
@@ -88,7 +88,7 @@ impl<'a> Document<'a> {
     }
 
     fn next_member(&self) -> Option<(&'a [u8], usize)> {
-        let mut cursor = Cursor { text: self.text, at: 0 };
+        let mut cursor = JsonCursor { text: self.text, at: 0 };
         match self.members.last() {
             Some(&(_, at)) => {
                 cursor.at = at;
@@ -101,12 +101,12 @@ impl<'a> Document<'a> {
 }
 
 /// Its methods return `None` where the text is broken or cut short.
-struct Cursor<'a> {
+struct JsonCursor<'a> {
     text: &'a [u8],
     at: usize,
 }
 
-impl<'a> Cursor<'a> {
+impl<'a> JsonCursor<'a> {
     fn new(text: &'a [u8]) -> Self {
         Self { text: without_mark(text), at: 0 }
     }

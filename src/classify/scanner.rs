@@ -11,7 +11,7 @@ use http::HeaderMap;
 use super::{
     Verdict,
     decode::Decoder,
-    event::Event,
+    event::SseEvent,
     framer::Framer,
     verdict::{Judgement, judge_error_event},
 };
@@ -23,12 +23,12 @@ const MAX_INFLATION: usize = 500;
 const MAX_BURST: usize = 4 << 20;
 
 pub struct EventScanner {
-    source: Source,
+    encoding: StreamEncoding,
     framer: Framer,
-    progress: Progress,
+    summary: StreamSummary,
 }
 
-enum Source {
+enum StreamEncoding {
     Plain,
     /// Passes at once, while a decoded copy is read. `room` is what may yet be decoded.
     Compressed {
@@ -40,7 +40,7 @@ enum Source {
 }
 
 /// What the events so far add up to.
-struct Progress {
+struct StreamSummary {
     route: Arc<Route>,
     has_event: bool,
     closed: bool,
@@ -50,32 +50,37 @@ struct Progress {
 
 impl EventScanner {
     pub fn new(route: Arc<Route>, headers: &HeaderMap) -> Self {
-        let source = match Decoder::for_answer(headers) {
-            None => Source::Plain,
-            Some(Decoder::Unknown) => Source::Unreadable,
-            Some(decoder) => Source::Compressed { decoder, room: MAX_BURST },
+        let encoding = match Decoder::for_answer(headers) {
+            None => StreamEncoding::Plain,
+            Some(Decoder::Unknown) => StreamEncoding::Unreadable,
+            Some(decoder) => StreamEncoding::Compressed { decoder, room: MAX_BURST },
         };
-        let progress =
-            Progress { route, has_event: false, closed: false, failure: None, failed_first: false };
-        Self { source, framer: Framer::default(), progress }
+        let summary = StreamSummary {
+            route,
+            has_event: false,
+            closed: false,
+            failure: None,
+            failed_first: false,
+        };
+        Self { encoding, framer: Framer::default(), summary }
     }
 
     /// Returns what may be forwarded now. A chunk that ends between events is not copied.
     pub fn push(&mut self, chunk: Bytes) -> Bytes {
-        let read = |text: &[u8]| self.progress.read(text);
-        match &mut self.source {
-            Source::Plain => return self.framer.push(chunk, read),
-            Source::Compressed { decoder, room } => {
+        let read = |text: &[u8]| self.summary.read(text);
+        match &mut self.encoding {
+            StreamEncoding::Plain => return self.framer.push(chunk, read),
+            StreamEncoding::Compressed { decoder, room } => {
                 *room =
                     room.saturating_add(chunk.len().saturating_mul(MAX_INFLATION)).min(MAX_BURST);
                 if let Ok(text) = decoder.push(&chunk, *room) {
                     *room -= text.len();
                     self.framer.push(text.into(), read);
                 } else {
-                    (self.source, self.framer) = (Source::Unreadable, Framer::default());
+                    (self.encoding, self.framer) = (StreamEncoding::Unreadable, Framer::default());
                 }
             }
-            Source::Unreadable => {}
+            StreamEncoding::Unreadable => {}
         }
         chunk
     }
@@ -83,36 +88,36 @@ impl EventScanner {
     /// Whether there is no reason left to hold the head back: an event has come, or none can be
     /// told apart.
     pub fn has_event(&self) -> bool {
-        self.progress.has_event
+        self.summary.has_event
             || self.framer.is_mid_event()
-            || matches!(self.source, Source::Unreadable)
+            || matches!(self.encoding, StreamEncoding::Unreadable)
     }
 
     /// The first error event. It is never `retryable` once another event has gone before it.
     pub fn failure(&self) -> Option<&Verdict> {
-        self.progress.failure.as_ref().map(|failure| &failure.verdict)
+        self.summary.failure.as_ref().map(|failure| &failure.verdict)
     }
 
     pub fn failed_first(&self) -> bool {
-        self.progress.failed_first
+        self.summary.failed_first
     }
 
     /// Whether an end now would be a proper one, or at least one that an error event explains.
     pub fn is_complete(&self) -> bool {
-        let Some(stream) = &self.progress.route.dialect.stream else { return true };
-        if matches!(self.source, Source::Unreadable) {
+        let Some(stream) = &self.summary.route.dialect.stream else { return true };
+        if matches!(self.encoding, StreamEncoding::Unreadable) {
             return true;
         }
         if self.framer.is_mid_event() {
             return false;
         }
-        if self.progress.closed || self.progress.failure.is_some() {
+        if self.summary.closed || self.summary.failure.is_some() {
             return true;
         }
         // Some servers leave out the blank line after their last event.
         let held = self.framer.held();
         let has_whole_lines = matches!(held, [] | [.., b'\r' | b'\n']);
-        match Event::parse(held) {
+        match SseEvent::parse(held) {
             _ if stream.closing_events.is_empty() => has_whole_lines,
             Some(last) if last.is_named(&stream.closing_events) => {
                 last.data.ends_with(b"}") && has_whole_lines
@@ -124,29 +129,29 @@ impl EventScanner {
 
     /// Whether an event of our own may follow what has been forwarded.
     pub fn can_append(&self) -> bool {
-        matches!(self.source, Source::Plain) && !self.framer.is_mid_event()
+        matches!(self.encoding, StreamEncoding::Plain) && !self.framer.is_mid_event()
     }
 
     /// At the end of the stream, the unfinished event that was held back. It is read as an event
     /// too, so ask [`Self::is_complete`] before this, and [`Self::failure`] after.
     pub fn take_rest(&mut self) -> Bytes {
         let rest = self.framer.take_held();
-        self.progress.read(&rest);
-        if matches!(self.source, Source::Plain) { rest } else { Bytes::new() }
+        self.summary.read(&rest);
+        if matches!(self.encoding, StreamEncoding::Plain) { rest } else { Bytes::new() }
     }
 
     pub(super) fn into_failure(self) -> Option<Judgement> {
-        self.progress.failure
+        self.summary.failure
     }
 }
 
-impl Progress {
+impl StreamSummary {
     fn read(&mut self, text: &[u8]) {
         let stream = self.route.dialect.stream.as_ref().filter(|_| self.failure.is_none());
         if self.has_event && stream.is_none() {
             return;
         }
-        let Some(event) = Event::parse(text) else { return };
+        let Some(event) = SseEvent::parse(text) else { return };
         let is_first = !std::mem::replace(&mut self.has_event, true);
         let Some(stream) = stream else { return };
         self.closed |= event.is_named(&stream.closing_events);

@@ -35,8 +35,8 @@ pub(super) fn container(text: &[u8], mut at: usize) -> Option<usize> {
     let (mut depth, mut in_string) = (1usize, false);
     loop {
         let block = block_at(text, at)?;
-        let spans = spans(unescaped_quotes(text, at, block));
-        let quoted = if in_string { !spans } else { spans };
+        let strings = prefix_xor(unescaped_quotes(text, at, block));
+        let quoted = if in_string { !strings } else { strings };
         let curly = block | u8x64::splat(CURLY);
         let opening = mask(curly, b'{');
         for bit in bits((opening | mask(curly, b'}')) & !quoted) {
@@ -100,8 +100,8 @@ fn mask(block: u8x64, byte: u8) -> u64 {
 }
 
 /// Sets the bits from the first set bit up to the second, from the third up to the fourth, and so on.
-fn spans(edges: u64) -> u64 {
-    [1, 2, 4, 8, 16, 32].into_iter().fold(edges, |spans, shift| spans ^ spans << shift)
+fn prefix_xor(edges: u64) -> u64 {
+    [1, 2, 4, 8, 16, 32].into_iter().fold(edges, |bits, shift| bits ^ bits << shift)
 }
 
 /// The positions of the set bits, lowest first.

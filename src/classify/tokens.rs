@@ -10,22 +10,22 @@ use memchr::{
 
 const BYTES_PER_TOKEN: usize = 4;
 /// About what a picture costs, whatever its size.
-const TOKENS_PER_MEDIUM: usize = 1000;
-const MIN_MEDIUM: usize = TOKENS_PER_MEDIUM * BYTES_PER_TOKEN;
+const TOKENS_PER_ATTACHMENT: usize = 1000;
+const MIN_ATTACHMENT: usize = TOKENS_PER_ATTACHMENT * BYTES_PER_TOKEN;
 
 const MARKER: &[u8] = b"\"data";
 /// A long text is only sampled: a pass over megabytes costs as much as sending them. Every medium
 /// holds a whole sample.
 const SAMPLE: usize = 64;
-const STRIDE: usize = MIN_MEDIUM - 2 * SAMPLE;
+const STRIDE: usize = MIN_ATTACHMENT - 2 * SAMPLE;
 const MAX_READ_WHOLE: usize = 64 << 10;
 
 static ESCAPE: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(br"\u"));
 
 pub(super) fn in_text(body: &[u8]) -> usize {
     let (mut rest, mut bytes) = (body, 0);
-    while let Some((before, after)) = split_at_medium(rest) {
-        bytes += text_length(before) + MIN_MEDIUM;
+    while let Some((before, after)) = split_at_attachment(rest) {
+        bytes += text_length(before) + MIN_ATTACHMENT;
         rest = after;
     }
     (bytes + text_length(rest)).div_ceil(BYTES_PER_TOKEN)
@@ -46,7 +46,7 @@ fn samples(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// Whether some run of samples that look like base64 begins just after a marker.
-fn may_hold_medium(text: &[u8]) -> bool {
+fn may_hold_attachment(text: &[u8]) -> bool {
     let mut was_dense = false;
     samples(text).enumerate().skip(1).any(|(number, sample)| {
         let is_dense =
@@ -58,8 +58,8 @@ fn may_hold_medium(text: &[u8]) -> bool {
 }
 
 /// Inline media are long strings of base64, in a `data:` URL or under the key `data`.
-fn split_at_medium(text: &[u8]) -> Option<(&[u8], &[u8])> {
-    if text.len() < MIN_MEDIUM || (text.len() > MAX_READ_WHOLE && !may_hold_medium(text)) {
+fn split_at_attachment(text: &[u8]) -> Option<(&[u8], &[u8])> {
+    if text.len() < MIN_ATTACHMENT || (text.len() > MAX_READ_WHOLE && !may_hold_attachment(text)) {
         return None;
     }
     memmem::find_iter(text, MARKER).find_map(|at| {
@@ -69,7 +69,7 @@ fn split_at_medium(text: &[u8]) -> Option<(&[u8], &[u8])> {
             _ => return None,
         };
         let (content, after) = string.split_at(memchr(b'"', string)?);
-        let is_prose = content.get(..MIN_MEDIUM)?.iter().any(|byte| !byte.is_ascii_graphic());
+        let is_prose = content.get(..MIN_ATTACHMENT)?.iter().any(|byte| !byte.is_ascii_graphic());
         (!is_prose).then_some((&text[..at], after))
     })
 }

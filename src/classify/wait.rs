@@ -38,10 +38,10 @@ pub type Allowances = SmallVec<[Allowance; 4]>;
 
 /// The limits that an answer reports. One whose remainder is not a count, such as -1, is left out.
 pub fn allowances(route: &Route, headers: &HeaderMap, now: impl Fn() -> SystemTime) -> Allowances {
-    read_allowances(route, headers, &Clock::new(headers, &now))
+    read_allowances(route, headers, &ProviderClock::new(headers, &now))
 }
 
-fn read_allowances(route: &Route, headers: &HeaderMap, clock: &Clock) -> Allowances {
+fn read_allowances(route: &Route, headers: &HeaderMap, clock: &ProviderClock) -> Allowances {
     // These names are long and alike. Comparing lengths is quicker than hashing each.
     let sent = SmallVec::<[_; 32]>::from_iter(headers.iter().map(|(name, v)| (name.as_str(), v)));
     let value = |name: &HeaderName| {
@@ -75,7 +75,7 @@ pub(super) fn hint(
     now: &dyn Fn() -> SystemTime,
 ) -> Option<Hint> {
     let headers = evidence.headers();
-    let clock = Clock::new(headers, now);
+    let clock = ProviderClock::new(headers, now);
     let values = |name| headers.get_all(name).into_iter().map(|value| value.as_bytes());
     let in_milliseconds = |value| number(trimmed(value)?).map(|count| seconds(count / 1000.0));
     let from_preset = || {
@@ -94,13 +94,13 @@ pub(super) fn hint(
 }
 
 /// The provider's clock, which may differ from ours. It is read only if a clock time turns up.
-struct Clock<'a> {
+struct ProviderClock<'a> {
     headers: &'a HeaderMap,
     ours: &'a dyn Fn() -> SystemTime,
     since_1970: OnceCell<Duration>,
 }
 
-impl<'a> Clock<'a> {
+impl<'a> ProviderClock<'a> {
     fn new(headers: &'a HeaderMap, ours: &'a dyn Fn() -> SystemTime) -> Self {
         Self { headers, ours, since_1970: OnceCell::new() }
     }

@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use super::client::{AdminArgs, plain};
 
 /// Longer than seawall waits for its workers, and shorter than the image's health check waits.
-const PATIENCE: Duration = Duration::from_secs(4);
+const TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct HealthArgs {
     /// Also fail while seawall is shutting down
     #[arg(long)]
     ready: bool,
@@ -20,9 +20,9 @@ pub struct Args {
     admin: AdminArgs,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<()> {
+pub fn run(args: &HealthArgs) -> anyhow::Result<()> {
     let path = if args.ready { "/readyz" } else { "/healthz" };
-    let answer = args.admin.connect()?.within(PATIENCE).send(Method::GET, path, Vec::new())?;
+    let answer = args.admin.connect()?.within(TIMEOUT).send(Method::GET, path, Vec::new())?;
     let (status, body) = (answer.status(), String::from_utf8_lossy(answer.body()));
     let words: String = body.trim().chars().take(200).collect();
     ensure!(status.is_success(), "{path} answered {status}: {}", plain(&words));

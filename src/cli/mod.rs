@@ -3,16 +3,14 @@
 mod breaker;
 mod check;
 mod client;
-mod completions;
 mod demo;
 mod digest;
 mod dlq;
 mod explain;
 mod forget;
 mod health;
-mod preset;
+mod reference;
 mod run;
-mod schema;
 mod status;
 
 use std::{
@@ -26,11 +24,11 @@ use clap::{Parser, Subcommand};
 #[command(name = "seawall", version, about)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     /// Serve a policy
     Run(run::Args),
     /// Play incidents against a fake provider, with and without seawall
@@ -40,40 +38,40 @@ enum Command {
     /// Say what would become of a saved answer, and by which rule
     Explain(explain::Args),
     /// Show how each upstream is, why, and what seawall is doing about it
-    Status(status::Args),
+    Status(status::StatusArgs),
     /// Override an upstream's breakers: the kill switch
-    Breaker(breaker::Args),
+    Breaker(breaker::BreakerArgs),
     /// Drop remembered refusals, or free a stuck idempotency key
-    Forget(forget::Args),
+    Forget(forget::ForgetArgs),
     /// List, show, replay and delete dead letters
     Dlq(dlq::Args),
     /// Sum up the week's errors from Prometheus
-    Digest(digest::Args),
+    Digest(digest::DigestArgs),
     /// Exit with 0 if a running seawall is healthy
-    Health(health::Args),
+    Health(health::HealthArgs),
     /// List the built-in presets, or print one
-    Preset(preset::Args),
+    Preset(reference::PresetArgs),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
     /// Print completions for a shell
-    Completions(completions::Args),
+    Completions(reference::CompletionsArgs),
 }
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Run(args) => run::run(&args),
-        Command::Demo => demo::run(),
-        Command::Check(args) => check::run(&args),
-        Command::Explain(args) => explain::run(&args),
-        Command::Status(args) => status::run(&args),
-        Command::Breaker(args) => breaker::run(&args),
-        Command::Forget(args) => forget::run(&args),
-        Command::Digest(args) => digest::run(&args),
-        Command::Dlq(args) => dlq::run(&args),
-        Command::Health(args) => health::run(&args),
-        Command::Preset(args) => preset::run(&args),
-        Command::Schema => schema::run(),
-        Command::Completions(args) => completions::run(&args),
+        CliCommand::Run(args) => run::run(&args),
+        CliCommand::Demo => demo::run(),
+        CliCommand::Check(args) => check::run(&args),
+        CliCommand::Explain(args) => explain::run(&args),
+        CliCommand::Status(args) => status::run(&args),
+        CliCommand::Breaker(args) => breaker::run(&args),
+        CliCommand::Forget(args) => forget::run(&args),
+        CliCommand::Digest(args) => digest::run(&args),
+        CliCommand::Dlq(args) => dlq::run(&args),
+        CliCommand::Health(args) => health::run(&args),
+        CliCommand::Preset(args) => reference::print_preset(&args),
+        CliCommand::Schema => reference::print_schema(),
+        CliCommand::Completions(args) => reference::print_completions(&args),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     for line in format!("{error:#}").lines() {

@@ -2,12 +2,12 @@
 
 use serde::Deserialize;
 
-use super::{Scene, load::Call, provider::Served};
+use super::{Scene, load::CallResult, provider::Served};
 
 /// One playing of a scene, as the app and the provider saw it.
 #[derive(Debug)]
-pub struct Tally {
-    pub calls: Vec<Call>,
+pub struct Observations {
+    pub calls: Vec<CallResult>,
     pub served: Served,
     pub breaker_openings: u64,
 }
@@ -15,7 +15,7 @@ pub struct Tally {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Figure {
-    count: Count,
+    count: FigureKind,
     pub label: String,
     at_most: Option<f64>,
     at_least: Option<f64>,
@@ -23,7 +23,7 @@ pub struct Figure {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Count {
+enum FigureKind {
     Failed,
     UnmarkedFailed,
     FailedAfterFault,
@@ -40,35 +40,43 @@ enum Count {
 }
 
 impl Figure {
-    pub(super) fn measure(&self, scene: &Scene, tally: &Tally) -> f64 {
-        let Tally { calls, served, breaker_openings } = tally;
+    pub(super) fn measure(&self, scene: &Scene, observed: &Observations) -> f64 {
+        let Observations { calls, served, breaker_openings } = observed;
         let failed = || calls.iter().filter(|call| !call.succeeded);
-        let recovered = |call: &&Call| scene.provider.fault.iter().all(|it| call.began >= it.until);
+        let recovered =
+            |call: &&CallResult| scene.provider.fault.iter().all(|it| call.began >= it.until);
         let sends = calls.iter().map(|call| call.sends).sum::<usize>();
         let succeeded = calls.len() - failed().count();
         match self.count {
-            Count::Failed => failed().count() as f64,
-            Count::UnmarkedFailed => failed().filter(|call| !call.is_marked).count() as f64,
-            Count::FailedAfterFault => failed().filter(recovered).count() as f64,
-            Count::PercentServed => 100.0 * succeeded as f64 / calls.len() as f64,
-            Count::Sends => served.sends as f64,
-            Count::Faulted => served.faulted as f64,
+            FigureKind::Failed => failed().count() as f64,
+            FigureKind::UnmarkedFailed => failed().filter(|call| !call.is_marked).count() as f64,
+            FigureKind::FailedAfterFault => failed().filter(recovered).count() as f64,
+            FigureKind::PercentServed => 100.0 * succeeded as f64 / calls.len() as f64,
+            FigureKind::Sends => served.sends as f64,
+            FigureKind::Faulted => served.faulted as f64,
             // A gateway's refusals never reach the provider, so the app's side counts them.
-            Count::Refused => sends.saturating_sub(succeeded) as f64,
-            Count::Duplicates => served.duplicates as f64,
-            Count::Seconds => calls.iter().map(|c| c.ended).max().unwrap_or_default().as_secs_f64(),
-            Count::PercentOfRate => scene.provider.throttle.as_ref().map_or(f64::NAN, |throttle| {
-                let latency = scene.provider.latency.as_secs_f64();
-                let needed = throttle.limit.seconds_for(served.amount, latency);
-                100.0 * needed / served.last_accepted.as_secs_f64()
-            }),
-            Count::BreakerOpenings => *breaker_openings as f64,
+            FigureKind::Refused => sends.saturating_sub(succeeded) as f64,
+            FigureKind::Duplicates => served.duplicates as f64,
+            FigureKind::Seconds => {
+                calls.iter().map(|c| c.ended).max().unwrap_or_default().as_secs_f64()
+            }
+            FigureKind::PercentOfRate => {
+                scene.provider.throttle.as_ref().map_or(f64::NAN, |throttle| {
+                    let latency = scene.provider.latency.as_secs_f64();
+                    let needed = throttle.limit.seconds_for(served.amount, latency);
+                    100.0 * needed / served.last_accepted.as_secs_f64()
+                })
+            }
+            FigureKind::BreakerOpenings => *breaker_openings as f64,
         }
     }
 
     /// False for what means nothing when the app calls the provider itself.
     pub(super) fn applies_without_seawall(&self) -> bool {
-        !matches!(self.count, Count::Seconds | Count::PercentOfRate | Count::BreakerOpenings)
+        !matches!(
+            self.count,
+            FigureKind::Seconds | FigureKind::PercentOfRate | FigureKind::BreakerOpenings
+        )
     }
 
     pub fn is_met_by(&self, value: f64) -> bool {
@@ -86,7 +94,9 @@ impl Figure {
 
     pub fn show(&self, value: f64) -> String {
         match self.count {
-            Count::Seconds | Count::PercentServed | Count::PercentOfRate => format!("{value:.1}"),
+            FigureKind::Seconds | FigureKind::PercentServed | FigureKind::PercentOfRate => {
+                format!("{value:.1}")
+            }
             _ => format!("{value:.0}"),
         }
     }

@@ -10,7 +10,7 @@ const ROUNDING: f64 = 1e-9;
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Limit {
+pub struct ProviderLimit {
     /// Per second; for [`Shape::Concurrent`], at once.
     pub rate: f64,
     pub shape: Shape,
@@ -34,7 +34,7 @@ pub struct Change {
     pub factor: f64,
 }
 
-impl Limit {
+impl ProviderLimit {
     /// The time in which the provider's rate serves `amount`, from rest.
     pub fn seconds_for(&self, amount: f64, latency: f64) -> f64 {
         let seconds = match self.shape {
@@ -50,16 +50,16 @@ impl Limit {
 }
 
 #[derive(Debug)]
-pub struct Limiter {
-    limit: Limit,
+pub struct FakeLimiter {
+    limit: ProviderLimit,
     now: f64,
     used: f64,
     /// For a sliding window, the time and size of each call in it.
     log: VecDeque<(f64, f64)>,
 }
 
-impl Limiter {
-    pub fn new(limit: Limit) -> Self {
+impl FakeLimiter {
+    pub fn new(limit: ProviderLimit) -> Self {
         Self { limit, now: 0.0, used: 0.0, log: VecDeque::new() }
     }
 

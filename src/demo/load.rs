@@ -16,11 +16,11 @@ use super::{Scene, scene::App};
 
 /// Tells the fake provider which call a send belongs to.
 pub const CALL_NUMBER: HeaderName = HeaderName::from_static("x-demo-call");
-const PATIENCE: Duration = Duration::from_secs(45);
+const CALL_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// How one call went. Times count from the start of the scene.
 #[derive(Clone, Copy, Debug)]
-pub struct Call {
+pub struct CallResult {
     pub began: Duration,
     pub ended: Duration,
     pub is_marked: bool,
@@ -29,41 +29,41 @@ pub struct Call {
     pub sends: usize,
 }
 
-struct Caller<'a> {
+struct LoadGenerator<'a> {
     app: &'a App,
     base: &'a str,
     started: Instant,
     client: Client<HttpConnector, Full<Bytes>>,
 }
 
-pub async fn drive(scene: &Scene, started: Instant, base: &str) -> Vec<Call> {
+pub async fn drive(scene: &Scene, started: Instant, base: &str) -> Vec<CallResult> {
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
     let client = Client::builder(TokioExecutor::new()).build(connector);
-    let caller = &Caller { app: &scene.app, base, started, client };
+    let generator = &LoadGenerator { app: &scene.app, base, started, client };
     let numbers = 0..scene.app.calls;
     let Some(per_second) = scene.app.per_second else {
         let mut calls = Vec::new();
         for number in numbers {
-            calls.push(caller.call(number).await);
+            calls.push(generator.call(number).await);
         }
         return calls;
     };
     join_all(numbers.map(async |number| {
         sleep_until(started + Duration::from_secs_f64(number as f64 / per_second)).await;
-        caller.call(number).await
+        generator.call(number).await
     }))
     .await
 }
 
-impl Caller<'_> {
-    async fn call(&self, number: usize) -> Call {
+impl LoadGenerator<'_> {
+    async fn call(&self, number: usize) -> CallResult {
         let (began, is_marked) = (self.started.elapsed(), self.app.is_marked(number));
-        let mut call = Call { began, ended: began, is_marked, succeeded: false, sends: 0 };
+        let mut call = CallResult { began, ended: began, is_marked, succeeded: false, sends: 0 };
         for _ in 0..=usize::from(self.app.repeats_failures) {
-            let answer = timeout(PATIENCE, self.send(number)).await.ok().and_then(Result::ok);
+            let answer = timeout(CALL_TIMEOUT, self.send(number)).await.ok().and_then(Result::ok);
             let (succeeded, sends) = answer.unwrap_or((false, 1));
-            call = Call {
+            call = CallResult {
                 ended: self.started.elapsed(),
                 succeeded,
                 sends: call.sends + sends,

@@ -13,8 +13,8 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
 pub use figure::Figure;
-use figure::Tally;
-use provider::Provider;
+use figure::Observations;
+use provider::FakeProvider;
 pub use scene::Scene;
 use serde_json::json;
 use tempfile::TempDir;
@@ -32,9 +32,9 @@ const STAGGER: Duration = Duration::from_millis(600);
 /// Setting a stage takes enough time to upset the timing of any scene that is playing meanwhile.
 pub struct Stage<'a> {
     pub scene: &'a Scene,
-    bare: Provider,
+    bare: FakeProvider,
     bare_front: SocketAddr,
-    shielded: Provider,
+    shielded: FakeProvider,
     server: Arc<Server>,
     _state: TempDir,
 }
@@ -73,8 +73,8 @@ impl<'a> Stage<'a> {
         });
         let policy = policy::parse(&policy.to_string())?;
         let preset = policy.upstream(UPSTREAM).context("the upstream is missing")?;
-        let bare = Provider::start(bare, scene, preset, seed)?;
-        let shielded = Provider::start(shielded, scene, preset, seed)?;
+        let bare = FakeProvider::start(bare, scene, preset, seed)?;
+        let shielded = FakeProvider::start(shielded, scene, preset, seed)?;
         let (server, _admin_port) = Server::start(policy).await?;
         Ok(Self { scene, bare, bare_front, shielded, server, _state: state })
     }
@@ -84,8 +84,8 @@ impl<'a> Stage<'a> {
     pub async fn play(&self, position: u32) -> anyhow::Result<Vec<Measured<'a>>> {
         tokio::time::sleep(STAGGER * position).await;
         let (without, mut with) = tokio::join!(
-            self.tally(&self.bare, format!("http://{}", self.bare_front)),
-            self.tally(
+            self.observe(&self.bare, format!("http://{}", self.bare_front)),
+            self.observe(
                 &self.shielded,
                 format!("http://{}/{UPSTREAM}", self.server.addresses.proxy)
             ),
@@ -99,9 +99,9 @@ impl<'a> Stage<'a> {
         Ok(self.scene.figures.iter().map(measure).collect())
     }
 
-    async fn tally(&self, provider: &Provider, base: String) -> Tally {
+    async fn observe(&self, provider: &FakeProvider, base: String) -> Observations {
         let calls = load::drive(self.scene, provider.start_clock(), &base).await;
-        Tally { calls, served: provider.served(), breaker_openings: 0 }
+        Observations { calls, served: provider.served(), breaker_openings: 0 }
     }
 }
 

@@ -14,17 +14,17 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Scene,
-    limit::Limiter,
+    limit::FakeLimiter,
     load::CALL_NUMBER,
-    scene::{Enforcer, Fault},
+    scene::{Enforcer, SceneFault},
 };
 use crate::{
     policy::{Canned, LimitHeaders, Upstream},
     util::Digest,
 };
 
-pub struct Provider {
-    script: Arc<Script>,
+pub struct FakeProvider {
+    responder: Arc<Responder>,
     _listening: AbortOnDropHandle<()>,
 }
 
@@ -40,65 +40,65 @@ pub struct Served {
     pub last_accepted: Duration,
 }
 
-struct Script {
+struct Responder {
     scene: Scene,
     seed: u64,
     fault: Option<Canned>,
     refusal: Option<Canned>,
     limit_headers: Option<LimitHeaders>,
-    state: Mutex<State>,
+    state: Mutex<ResponderState>,
 }
 
-struct State {
+struct ResponderState {
     started: Instant,
-    limiter: Option<Limiter>,
+    limiter: Option<FakeLimiter>,
     /// By call: how often it was sent, and whether it was carried out.
     calls: HashMap<usize, (u64, bool)>,
     served: Served,
 }
 
-enum Reply {
+enum FakeReply {
     Failure(Canned),
     Success(HeaderMap),
     Lost,
 }
 
-impl Provider {
+impl FakeProvider {
     pub fn start(
         listener: TcpListener,
         scene: &Scene,
         preset: &Upstream,
         seed: u64,
     ) -> anyhow::Result<Self> {
-        let script = Arc::new(Script::new(scene, preset, seed)?);
-        let listening = tokio::spawn(listen(listener, Arc::clone(&script)));
-        Ok(Self { script, _listening: AbortOnDropHandle::new(listening) })
+        let responder = Arc::new(Responder::new(scene, preset, seed)?);
+        let listening = tokio::spawn(listen(listener, Arc::clone(&responder)));
+        Ok(Self { responder, _listening: AbortOnDropHandle::new(listening) })
     }
 
     pub fn start_clock(&self) -> Instant {
         let now = Instant::now();
-        self.script.state.lock().started = now;
+        self.responder.state.lock().started = now;
         now
     }
 
     pub fn served(&self) -> Served {
-        self.script.state.lock().served.clone()
+        self.responder.state.lock().served.clone()
     }
 }
 
-async fn listen(listener: TcpListener, script: Arc<Script>) {
+async fn listen(listener: TcpListener, responder: Arc<Responder>) {
     while let Ok((stream, _)) = listener.accept().await {
-        let script = Arc::clone(&script);
+        let responder = Arc::clone(&responder);
         tokio::spawn(async move {
             stream.set_nodelay(true).ok();
-            let service = service_fn(|request| script.answer(request));
+            let service = service_fn(|request| responder.answer(request));
             // A lost reply is meant to end the connection with an error.
             http1::Builder::new().serve_connection(TokioIo::new(stream), service).await.ok();
         });
     }
 }
 
-impl Script {
+impl Responder {
     fn new(scene: &Scene, preset: &Upstream, seed: u64) -> anyhow::Result<Self> {
         let example = |name: &String| {
             let found = preset.examples.iter().find(|example| *example.name == **name);
@@ -121,9 +121,9 @@ impl Script {
         let fault = scene.provider.fault.as_ref().and_then(|fault| fault.example.as_ref());
         let enforced = scene.provider.throttle.as_ref().filter(|_| refusal.is_some());
         Ok(Self {
-            state: Mutex::new(State {
+            state: Mutex::new(ResponderState {
                 started: Instant::now(),
-                limiter: enforced.map(|throttle| Limiter::new(throttle.limit)),
+                limiter: enforced.map(|throttle| FakeLimiter::new(throttle.limit)),
                 calls: HashMap::new(),
                 served: Served::default(),
             }),
@@ -143,9 +143,9 @@ impl Script {
         let size = bytes_per_token.map_or(1.0, |bytes| body.len() as f64 / bytes);
 
         let reply = match self.decide(call as usize, size) {
-            Reply::Lost => return Err(io::ErrorKind::ConnectionReset.into()),
-            Reply::Failure(reply) => reply,
-            Reply::Success(mut headers) => {
+            FakeReply::Lost => return Err(io::ErrorKind::ConnectionReset.into()),
+            FakeReply::Failure(reply) => reply,
+            FakeReply::Success(mut headers) => {
                 if !self.scene.provider.latency.is_zero() {
                     tokio::time::sleep(self.scene.provider.latency).await;
                 }
@@ -159,8 +159,8 @@ impl Script {
         Ok(response)
     }
 
-    fn decide(&self, call: usize, size: f64) -> Reply {
-        let State { started, limiter, calls, served } = &mut *self.state.lock();
+    fn decide(&self, call: usize, size: f64) -> FakeReply {
+        let ResponderState { started, limiter, calls, served } = &mut *self.state.lock();
         let (now, (sends, is_done)) = (started.elapsed(), calls.entry(call).or_default());
         *sends += 1;
         served.sends += 1;
@@ -169,7 +169,7 @@ impl Script {
         let is_hit = fault.is_some_and(|fault| self.hits(fault, now, call, *sends));
         served.faulted += usize::from(is_hit);
         if let Some(failure) = self.fault.as_ref().filter(|_| is_hit) {
-            return Reply::Failure(failure.clone());
+            return FakeReply::Failure(failure.clone());
         }
         let mut headers = HeaderMap::new();
         if let (Some(limiter), Some(refusal)) = (limiter, &self.refusal) {
@@ -177,17 +177,21 @@ impl Script {
             let is_admitted = limiter.admit(size);
             headers = self.report(limiter);
             if !is_admitted {
-                return Reply::Failure(self.refuse(refusal, headers, limiter.retry_after(size)));
+                return FakeReply::Failure(self.refuse(
+                    refusal,
+                    headers,
+                    limiter.retry_after(size),
+                ));
             }
         }
         served.duplicates += usize::from(std::mem::replace(is_done, true));
         served.amount += size;
         served.last_accepted = now;
-        if is_hit { Reply::Lost } else { Reply::Success(headers) }
+        if is_hit { FakeReply::Lost } else { FakeReply::Success(headers) }
     }
 
     /// By the call and its send, so that a run does not depend on the order of arrival.
-    fn hits(&self, fault: &Fault, now: Duration, call: usize, send: u64) -> bool {
+    fn hits(&self, fault: &SceneFault, now: Duration, call: usize, send: u64) -> bool {
         let parts = [self.seed, call as u64, send].map(u64::to_le_bytes);
         let roll = Digest::of(parts.iter().map(|part| &part[..]));
         (fault.from..fault.until).contains(&now)
@@ -196,7 +200,7 @@ impl Script {
             && f64::from(roll.0 as u32) <= fault.share * f64::from(u32::MAX)
     }
 
-    fn report(&self, limiter: &Limiter) -> HeaderMap {
+    fn report(&self, limiter: &FakeLimiter) -> HeaderMap {
         let Some(names) = self.limit_headers.clone() else { return HeaderMap::new() };
         let values = [
             (names.limit, (limiter.depth() as u64).to_string()),

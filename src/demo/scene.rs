@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{Figure, limit::Limit};
+use super::{Figure, limit::ProviderLimit};
 use crate::policy::Unit;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -25,7 +25,7 @@ pub struct App {
     pub calls: usize,
     /// Calls start at this rate whatever the answers do. Unset, each waits for the one before.
     pub per_second: Option<f64>,
-    pub request: Request,
+    pub request: RequestTemplate,
     /// So many calls in every ten are marked, for a fault or a figure to single out.
     #[serde(default)]
     pub marked_in_ten: usize,
@@ -37,7 +37,7 @@ pub struct App {
 /// A POST. In headers and the body, `{n}` is the call's number; `{prompt}` is 200 to 1,800 bytes.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Request {
+pub struct RequestTemplate {
     pub path: String,
     pub headers: BTreeMap<String, String>,
     pub body: String,
@@ -49,13 +49,13 @@ pub struct Behaviour {
     /// Of a success. A failure comes at once.
     #[serde(deserialize_with = "duration")]
     pub latency: Duration,
-    pub fault: Option<Fault>,
-    pub throttle: Option<Throttle>,
+    pub fault: Option<SceneFault>,
+    pub throttle: Option<SceneThrottle>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Fault {
+pub struct SceneFault {
     /// The preset's example to answer with. Unset, the first send of a call is carried out and
     /// its reply is lost.
     pub example: Option<String>,
@@ -68,8 +68,8 @@ pub struct Fault {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-pub struct Throttle {
-    pub limit: Limit,
+pub struct SceneThrottle {
+    pub limit: ProviderLimit,
     /// The limit counts tokens, of so many bytes each, and not requests.
     pub bytes_per_token: Option<f64>,
     #[serde(flatten)]
@@ -102,7 +102,9 @@ impl Scene {
     /// The rate and directives of the gateway that this scene needs, if any.
     pub fn gateway(&self) -> Option<(f64, &str)> {
         match self.provider.throttle.as_ref()? {
-            Throttle { limit, enforcer: Enforcer::Gateway(text), .. } => Some((limit.rate, text)),
+            SceneThrottle { limit, enforcer: Enforcer::Gateway(text), .. } => {
+                Some((limit.rate, text))
+            }
             _ => None,
         }
     }
@@ -115,13 +117,13 @@ impl App {
     }
 }
 
-impl Throttle {
+impl SceneThrottle {
     pub fn unit(&self) -> Unit {
         if self.bytes_per_token.is_some() { Unit::Tokens } else { Unit::Requests }
     }
 }
 
-impl Default for Fault {
+impl Default for SceneFault {
     fn default() -> Self {
         let (from, until) = (Duration::ZERO, Duration::MAX);
         Self { example: None, share: 1.0, marked_only: false, from, until }

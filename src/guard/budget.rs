@@ -30,8 +30,12 @@ impl Budget {
 
     pub fn try_spend(&mut self, now: Instant) -> bool {
         self.advance(now);
-        let purses = [&mut self.earned_before, &mut self.earned, &mut self.reserve];
-        purses.into_iter().find(|purse| **purse >= 1.0).map(|purse| *purse -= 1.0).is_some()
+        let balances = [&mut self.earned_before, &mut self.earned, &mut self.reserve];
+        balances
+            .into_iter()
+            .find(|balance| **balance >= 1.0)
+            .map(|balance| *balance -= 1.0)
+            .is_some()
     }
 
     fn advance(&mut self, now: Instant) {

@@ -13,10 +13,10 @@ use crate::{
 const CAPACITY: u64 = 32 << 20;
 
 pub struct NegativeCache {
-    entries: Cache<Digest, Arc<Entry>, ByBytes>,
+    entries: Cache<Digest, Arc<CachedRefusal>, RefusalWeighter>,
 }
 
-struct Entry {
+struct CachedRefusal {
     upstream: Arc<str>,
     /// Refusals with no success between.
     count: u32,
@@ -26,17 +26,17 @@ struct Entry {
 }
 
 #[derive(Clone)]
-struct ByBytes;
+struct RefusalWeighter;
 
-impl Weighter<Digest, Arc<Entry>> for ByBytes {
-    fn weight(&self, _: &Digest, entry: &Arc<Entry>) -> u64 {
-        (size_of::<Entry>() + entry.answer.as_ref().map_or(0, Canned::footprint)) as u64
+impl Weighter<Digest, Arc<CachedRefusal>> for RefusalWeighter {
+    fn weight(&self, _: &Digest, entry: &Arc<CachedRefusal>) -> u64 {
+        (size_of::<CachedRefusal>() + entry.answer.as_ref().map_or(0, Canned::footprint)) as u64
     }
 }
 
 impl Default for NegativeCache {
     fn default() -> Self {
-        Self { entries: Cache::with_weighter(4096, CAPACITY, ByBytes) }
+        Self { entries: Cache::with_weighter(4096, CAPACITY, RefusalWeighter) }
     }
 }
 
@@ -56,8 +56,12 @@ impl NegativeCache {
     ) -> bool {
         let count = self.count(key, now).saturating_add(1);
         let answer = (count >= rule.after).then(answer);
-        let entry =
-            Entry { upstream: Arc::clone(upstream), count, until: now + rule.lasts, answer };
+        let entry = CachedRefusal {
+            upstream: Arc::clone(upstream),
+            count,
+            until: now + rule.lasts,
+            answer,
+        };
         self.entries.insert(key, Arc::new(entry));
         count == rule.after
     }
@@ -73,7 +77,7 @@ impl NegativeCache {
         now: Instant,
     ) {
         if count >= self.count(key, now) {
-            let entry = Entry { upstream: Arc::clone(upstream), count, until, answer };
+            let entry = CachedRefusal { upstream: Arc::clone(upstream), count, until, answer };
             self.entries.insert(key, Arc::new(entry));
         }
     }
@@ -108,7 +112,7 @@ impl NegativeCache {
         counts
     }
 
-    fn live(&self, key: Digest, now: Instant) -> Option<Arc<Entry>> {
+    fn live(&self, key: Digest, now: Instant) -> Option<Arc<CachedRefusal>> {
         self.entries.get(&key).filter(|entry| now < entry.until)
     }
 }
@@ -122,30 +126,30 @@ mod tests {
     const KEY: Digest = Digest(1);
     const TEN_SECONDS: Duration = Duration::from_secs(10);
 
-    fn refuse(memory: &NegativeCache, now: Instant) {
+    fn refuse(cache: &NegativeCache, now: Instant) {
         let rule = Remember { lasts: TEN_SECONDS, by: Vec::new(), after: 3 };
         let answer = || Canned::copy_of(http::StatusCode::BAD_REQUEST, &Default::default(), b"no");
-        memory.refused(&"texts".into(), KEY, &rule, answer, now);
+        cache.refused(&"texts".into(), KEY, &rule, answer, now);
     }
 
     #[test]
     fn answers_after_enough_refusals_in_a_row_and_for_a_time() {
-        let (memory, now) = (NegativeCache::default(), Instant::now());
-        (0..2).for_each(|_| refuse(&memory, now));
-        memory.succeeded(KEY);
-        (0..2).for_each(|_| refuse(&memory, now));
-        assert!(memory.recall(KEY, now).is_none());
+        let (cache, now) = (NegativeCache::default(), Instant::now());
+        (0..2).for_each(|_| refuse(&cache, now));
+        cache.succeeded(KEY);
+        (0..2).for_each(|_| refuse(&cache, now));
+        assert!(cache.recall(KEY, now).is_none());
 
-        refuse(&memory, now);
-        assert_eq!(memory.recall(KEY, now).unwrap().body, "no");
-        assert!(memory.recall(KEY, now + TEN_SECONDS).is_none());
+        refuse(&cache, now);
+        assert_eq!(cache.recall(KEY, now).unwrap().body, "no");
+        assert!(cache.recall(KEY, now + TEN_SECONDS).is_none());
     }
 
     #[test]
     fn forgets_one_upstream() {
-        let (memory, now) = (NegativeCache::default(), Instant::now());
-        (0..3).for_each(|_| refuse(&memory, now));
-        assert_eq!([memory.forget("mail", now), memory.forget("texts", now)], [0, 1]);
-        assert!(memory.recall(KEY, now).is_none());
+        let (cache, now) = (NegativeCache::default(), Instant::now());
+        (0..3).for_each(|_| refuse(&cache, now));
+        assert_eq!([cache.forget("mail", now), cache.forget("texts", now)], [0, 1]);
+        assert!(cache.recall(KEY, now).is_none());
     }
 }

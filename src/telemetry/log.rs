@@ -24,7 +24,7 @@ use tracing::{
     span,
 };
 
-use super::{flood::Flood, sentry};
+use super::{burst_filter::BurstFilter, sentry};
 
 const MAX_QUEUED: usize = 4096;
 const MAX_FLUSH: Duration = Duration::from_secs(1);
@@ -33,19 +33,19 @@ const KIND_FIELDS: [&str; 6] = ["message", "upstream", "route", "class", "rule",
 
 pub struct Log {
     level: RwLock<Level>,
-    flood: Mutex<Flood<Record>>,
-    queue: SyncSender<Message>,
+    burst_filter: Mutex<BurstFilter<LogRecord>>,
+    queue: SyncSender<LogCommand>,
     dropped: AtomicU64,
 }
 
-struct Record {
+struct LogRecord {
     at: jiff::Timestamp,
     level: Level,
     fields: Map<String, Value>,
 }
 
-enum Message {
-    Record(Record),
+enum LogCommand {
+    Write(LogRecord),
     Flush(SyncSender<()>),
 }
 
@@ -55,7 +55,7 @@ impl Log {
         let (queue, queued) = mpsc::sync_channel(MAX_QUEUED);
         let log = Arc::new(Self {
             level: level.into(),
-            flood: Mutex::default(),
+            burst_filter: Mutex::default(),
             queue,
             dropped: 0.into(),
         });
@@ -73,41 +73,41 @@ impl Log {
     /// Waits a moment for what is queued to be written.
     pub fn flush(&self) {
         let (done, flushed) = mpsc::sync_channel(1);
-        if self.queue.try_send(Message::Flush(done)).is_ok() {
+        if self.queue.try_send(LogCommand::Flush(done)).is_ok() {
             let _ = flushed.recv_timeout(MAX_FLUSH);
         }
     }
 
-    fn write(&self, queued: &Receiver<Message>) {
+    fn write(&self, queued: &Receiver<LogCommand>) {
         let as_text = std::io::stderr().is_terminal();
-        let write = |record: Record| {
+        let write = |record: LogRecord| {
             let line = if as_text { record.text() } else { record.json() };
             // There is nowhere left to report a log that cannot be written.
             let _ = std::io::stderr().write_all((line + "\n").as_bytes());
         };
         loop {
-            let next_end = self.flood.lock().next_end();
+            let next_end = self.burst_filter.lock().next_end();
             let message = match next_end {
                 Some(end) => queued.recv_timeout(end - Instant::now()),
                 None => queued.recv().map_err(|_| RecvTimeoutError::Disconnected),
             };
             let flush = match message {
-                Ok(Message::Record(record)) => {
+                Ok(LogCommand::Write(record)) => {
                     write(record);
                     None
                 }
-                Ok(Message::Flush(done)) => Some(done),
+                Ok(LogCommand::Flush(done)) => Some(done),
                 Err(RecvTimeoutError::Timeout) => None,
                 Err(RecvTimeoutError::Disconnected) => return,
             };
-            let summaries = self.flood.lock().summarise(flush.is_none().then(Instant::now));
+            let summaries = self.burst_filter.lock().summarise(flush.is_none().then(Instant::now));
             for (record, count) in summaries {
                 write(record.counted("suppressed", count));
             }
             if let count @ 1.. = self.dropped.swap(0, Relaxed) {
                 let fields = Map::from_iter([("message".into(), "the log fell behind".into())]);
                 write(
-                    Record { at: jiff::Timestamp::now(), level: Level::WARN, fields }
+                    LogRecord { at: jiff::Timestamp::now(), level: Level::WARN, fields }
                         .counted("dropped", count),
                 );
             }
@@ -132,7 +132,7 @@ impl Subscriber for Log {
 
     fn event(&self, event: &Event<'_>) {
         if *event.metadata().level() == Level::ERROR {
-            sentry::error(|| Record::of(event).fields);
+            sentry::error(|| LogRecord::of(event).fields);
         }
         let mut kind = KindHasher(std::hash::BuildHasher::build_hasher(
             &foldhash::fast::FixedState::with_seed(0),
@@ -140,14 +140,14 @@ impl Subscriber for Log {
         event.metadata().callsite().hash(&mut kind.0);
         event.record(&mut kind);
         let describe = || {
-            let mut record = Record::of(event);
+            let mut record = LogRecord::of(event);
             record.fields.retain(|name, _| KIND_FIELDS.contains(&name.as_str()));
             record
         };
         // Whoever asks for debug wants every line.
         let admitted = *event.metadata().level() >= Level::DEBUG
-            || self.flood.lock().admits(kind.0.finish(), Instant::now(), describe);
-        if admitted && self.queue.try_send(Message::Record(Record::of(event))).is_err() {
+            || self.burst_filter.lock().admits(kind.0.finish(), Instant::now(), describe);
+        if admitted && self.queue.try_send(LogCommand::Write(LogRecord::of(event))).is_err() {
             self.dropped.fetch_add(1, Relaxed);
         }
     }
@@ -174,7 +174,7 @@ impl<H: Hasher> Visit for KindHasher<H> {
     fn record_debug(&mut self, _: &Field, _: &dyn fmt::Debug) {}
 }
 
-impl Record {
+impl LogRecord {
     fn of(event: &Event<'_>) -> Self {
         let mut record = Self {
             at: jiff::Timestamp::now(),
@@ -222,7 +222,7 @@ impl Record {
     }
 }
 
-impl Visit for Record {
+impl Visit for LogRecord {
     fn record_str(&mut self, field: &Field, value: &str) {
         self.set(field, value);
     }

@@ -1,8 +1,7 @@
 //! What the operator sees.
 
-mod delivery;
+mod burst_filter;
 mod exporters;
-mod flood;
 pub mod log;
 mod metrics;
 pub mod panics;

@@ -20,7 +20,7 @@ pub const MAX_KEPT: usize = 10_000;
 /// Spreads the search for the longest lane over this many calls.
 const DROPPED_AT_ONCE: usize = 16;
 
-pub static RECENT: LazyLock<Recent> = LazyLock::new(Recent::default);
+pub static RECENT: LazyLock<RecentFailures> = LazyLock::new(RecentFailures::default);
 
 #[derive(Debug, Default, Serialize)]
 pub struct Failure {
@@ -55,39 +55,39 @@ pub struct AttemptFailure {
 }
 
 #[derive(Default)]
-pub struct Recent(Mutex<Lanes>);
+pub struct RecentFailures(Mutex<FailureBuffers>);
 
 #[derive(Default)]
-struct Lanes {
-    lanes: HashMap<Lane, VecDeque<Arc<Failure>>>,
+struct FailureBuffers {
+    groups: HashMap<FailureGroup, VecDeque<Arc<Failure>>>,
     kept: usize,
 }
 
 #[derive(PartialEq, Eq, Hash)]
-struct Lane {
+struct FailureGroup {
     upstream: Arc<str>,
     class: Option<Class>,
     was_sent: bool,
 }
 
-impl Recent {
+impl RecentFailures {
     pub fn add(&self, failure: Failure) {
         let (upstream, class) = (Arc::clone(&failure.upstream), failure.class);
-        let lane = Lane { upstream, class, was_sent: failure.attempts > 0 };
+        let group = FailureGroup { upstream, class, was_sent: failure.attempts > 0 };
         let failure = Arc::new(failure);
-        let Lanes { lanes, kept } = &mut *self.0.lock();
+        let FailureBuffers { groups, kept } = &mut *self.0.lock();
         if *kept >= MAX_KEPT
-            && let Some(longest) = lanes.values_mut().max_by_key(|lane| lane.len())
+            && let Some(longest) = groups.values_mut().max_by_key(|group| group.len())
         {
             *kept -= longest.drain(..DROPPED_AT_ONCE.min(longest.len().div_ceil(2))).count();
             longest.shrink_to(2 * longest.len());
         }
-        lanes.entry(lane).or_default().push_back(failure);
+        groups.entry(group).or_default().push_back(failure);
         *kept += 1;
     }
 
     pub fn newest_first(&self) -> Vec<Arc<Failure>> {
-        let mut all = Vec::from_iter(self.0.lock().lanes.values().flatten().cloned());
+        let mut all = Vec::from_iter(self.0.lock().groups.values().flatten().cloned());
         all.sort_by_key(|failure| failure.at);
         all.reverse();
         all
@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn a_flood_stays_bounded_and_pushes_out_only_its_own_oldest() {
-        let recent = Recent::default();
+        let recent = RecentFailures::default();
         let add = |upstream: &str, attempts, id: String| {
             let upstream = upstream.into();
             recent.add(Failure { upstream, attempts, correlation_id: id, ..Failure::default() });

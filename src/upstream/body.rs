@@ -51,31 +51,33 @@ impl Body for RequestBody {
 /// Owns its connection. Read to the end, it returns that to the pool; dropped, it closes it.
 pub struct ResponseBody {
     incoming: Incoming,
-    source: Source,
+    source: BodySource,
     is_fresh: bool,
 }
 
-enum Source {
+enum BodySource {
     Http1(Box<Http1>),
-    Http2 { _stream: http2::Stream },
+    Http2 { _stream: http2::StreamSlot },
     Released,
 }
 
 impl ResponseBody {
     pub(super) fn over_http1(incoming: Incoming, connection: Box<Http1>) -> Self {
-        let mut body = Self { incoming, source: Source::Http1(connection), is_fresh: true };
+        let mut body = Self { incoming, source: BodySource::Http1(connection), is_fresh: true };
         if body.incoming.is_end_stream() {
             body.release();
         }
         body
     }
 
-    pub(super) fn over_http2(incoming: Incoming, stream: http2::Stream) -> Self {
-        Self { incoming, source: Source::Http2 { _stream: stream }, is_fresh: true }
+    pub(super) fn over_http2(incoming: Incoming, stream: http2::StreamSlot) -> Self {
+        Self { incoming, source: BodySource::Http2 { _stream: stream }, is_fresh: true }
     }
 
     fn release(&mut self) {
-        if let Source::Http1(connection) = std::mem::replace(&mut self.source, Source::Released) {
+        if let BodySource::Http1(connection) =
+            std::mem::replace(&mut self.source, BodySource::Released)
+        {
             connection.return_to_pool();
         }
     }
@@ -93,15 +95,15 @@ impl Body for ResponseBody {
         let mut poll = |cx: &mut Context<'_>| Pin::new(&mut *incoming).poll_frame(cx);
         let frame = ready!(match source {
             // The first piece has mostly come with the head.
-            Source::Http1(connection) if std::mem::take(is_fresh) => match poll(cx) {
+            BodySource::Http1(connection) if std::mem::take(is_fresh) => match poll(cx) {
                 Poll::Pending => connection.drive(cx, poll),
                 ready => ready,
             },
-            Source::Http1(connection) => connection.drive(cx, poll),
+            BodySource::Http1(connection) => connection.drive(cx, poll),
             _ => poll(cx),
         });
         match &frame {
-            Some(Err(_)) => self.source = Source::Released,
+            Some(Err(_)) => self.source = BodySource::Released,
             Some(Ok(frame)) if frame.is_data() && !self.incoming.is_end_stream() => {}
             _ => self.release(),
         }

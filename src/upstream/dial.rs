@@ -20,7 +20,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
-use super::{BoxError, resolve::Resolver, socket::Socket, tls};
+use super::{BoxError, resolve::Resolver, socket::UpstreamSocket, tls};
 use crate::policy::Target;
 
 /// A peer that vanished without a word is found in about twice this time, idle or not.
@@ -129,11 +129,11 @@ impl Network {
 #[async_trait]
 impl Dial for Network {
     async fn dial(&self, protocols: Protocols) -> Result<Dialed, BoxError> {
-        let trial = self.resolver.begin_trial();
+        let attempt = self.resolver.begin_attempt();
         let stream = self.connect().await?;
-        trial.succeeded();
+        attempt.succeeded();
         self.refuse_loop(&stream)?;
-        let stream = Socket::new(stream);
+        let stream = UpstreamSocket::new(stream);
         if !self.target.https {
             return Ok(Dialed { io: Box::new(stream), http2: protocols == Protocols::PreferHttp2 });
         }

@@ -40,7 +40,7 @@ pub struct Http2 {
 }
 
 /// A place among a connection's streams.
-pub struct Stream {
+pub struct StreamSlot {
     sender: http2::SendRequest<RequestBody>,
     streams: Arc<AtomicUsize>,
 }
@@ -75,15 +75,15 @@ impl Http2 {
         Ok(this)
     }
 
-    pub fn try_stream(&mut self, now: Instant) -> Option<Stream> {
+    pub fn try_stream(&mut self, now: Instant) -> Option<StreamSlot> {
         (!self.is_closed() && self.streams.load(Relaxed) < self.stream_limit())
             .then(|| self.stream(now))
     }
 
-    pub fn stream(&mut self, now: Instant) -> Stream {
+    pub fn stream(&mut self, now: Instant) -> StreamSlot {
         self.last_used = now;
         self.streams.fetch_add(1, Relaxed);
-        Stream { sender: self.sender.clone(), streams: Arc::clone(&self.streams) }
+        StreamSlot { sender: self.sender.clone(), streams: Arc::clone(&self.streams) }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -99,7 +99,7 @@ impl Http2 {
     }
 }
 
-impl Stream {
+impl StreamSlot {
     pub async fn send(
         mut self,
         request: Request<RequestBody>,
@@ -109,7 +109,7 @@ impl Stream {
     }
 }
 
-impl Drop for Stream {
+impl Drop for StreamSlot {
     fn drop(&mut self) {
         self.streams.fetch_sub(1, Relaxed);
     }

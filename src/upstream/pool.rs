@@ -51,13 +51,13 @@ pub struct Pool {
 
 #[derive(Default)]
 struct PerWorker {
-    open: Mutex<Open>,
+    open: Mutex<OpenConnections>,
     /// Calls that find no HTTP/2 connection wait for one to open, rather than each open its own.
     opening_http2: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
-struct Open {
+struct OpenConnections {
     /// The most recently used last.
     #[expect(clippy::vec_box, reason = "a connection moves in and out on every call")]
     idle: Vec<Box<Http1>>,
@@ -65,11 +65,11 @@ struct Open {
     sweeping: bool,
 }
 
-pub struct Connection(Kind);
+pub struct PooledConnection(ConnectionKind);
 
-enum Kind {
+enum ConnectionKind {
     Http1(Box<Http1>),
-    Http2(http2::Stream),
+    Http2(http2::StreamSlot),
 }
 
 pub enum SendFailure {
@@ -78,10 +78,10 @@ pub enum SendFailure {
     Failed(SendError),
 }
 
-impl Connection {
+impl PooledConnection {
     /// Gives it back unused.
     pub fn release(self) {
-        if let Kind::Http1(connection) = self.0 {
+        if let ConnectionKind::Http1(connection) = self.0 {
             connection.return_to_pool();
         }
     }
@@ -119,7 +119,7 @@ impl Pool {
         protocols: Protocols,
         wanted: Freshness,
         now: Instant,
-    ) -> Option<Connection> {
+    ) -> Option<PooledConnection> {
         let mut open = self.workers.get()?.open.lock();
         if self.speaks_http2(protocols) {
             open.shared.retain(|shared| !shared.is_closed() && now < shared.opened + MAX_LIFE);
@@ -129,14 +129,16 @@ impl Pool {
                 |shared: &&mut Http2| wanted != Freshness::New || now < shared.opened + RECENT;
             let mut newest_first = open.shared.iter_mut().rev().take_while(will_do);
             let stream = newest_first.find_map(|shared| shared.try_stream(now))?;
-            return Some(Connection(Kind::Http2(stream)));
+            return Some(PooledConnection(ConnectionKind::Http2(stream)));
         }
         // One that is too stale is dropped, so that the new one takes its place.
         while let Some(idle) = open.idle.pop() {
             match wanted {
                 Freshness::New => return None,
                 Freshness::Recent if now > idle.idle_since + RECENT => return None,
-                _ if is_worth_keeping(&idle, now) => return Some(Connection(Kind::Http1(idle))),
+                _ if is_worth_keeping(&idle, now) => {
+                    return Some(PooledConnection(ConnectionKind::Http1(idle)));
+                }
                 _ => {}
             }
         }
@@ -147,20 +149,20 @@ impl Pool {
         self: &Arc<Self>,
         protocols: Protocols,
         deadline: Instant,
-    ) -> Result<Connection, SendError> {
-        let opened = timeout_at(deadline, self.dial_and_shake_hands(protocols)).await;
+    ) -> Result<PooledConnection, SendError> {
+        let opened = timeout_at(deadline, self.connect(protocols)).await;
         opened.map_err(|_| SendError::connect_timeout())?.map_err(|e| SendError::unreachable(&*e))
     }
 
     /// Sends a request that has a `Host`, and whose URI is a path and query.
     pub fn send(
         &self,
-        connection: Connection,
+        connection: PooledConnection,
         mut request: Request<RequestBody>,
     ) -> impl Future<Output = Result<Response<ResponseBody>, SendFailure>> + use<> {
         match connection.0 {
-            Kind::Http1(connection) => Either::Left(connection.send(request)),
-            Kind::Http2(stream) => {
+            ConnectionKind::Http1(connection) => Either::Left(connection.send(request)),
+            ConnectionKind::Http2(stream) => {
                 self.address_for_http2(&mut request);
                 Either::Right(Box::pin(stream.send(request)))
             }
@@ -183,10 +185,7 @@ impl Pool {
         protocols == Protocols::PreferHttp2 && !self.declined_http2.load(Relaxed)
     }
 
-    async fn dial_and_shake_hands(
-        self: &Arc<Self>,
-        protocols: Protocols,
-    ) -> Result<Connection, BoxError> {
+    async fn connect(self: &Arc<Self>, protocols: Protocols) -> Result<PooledConnection, BoxError> {
         let worker = self.workers.get_or_default();
         let mut turn = None;
         if self.speaks_http2(protocols) {
@@ -203,14 +202,14 @@ impl Pool {
         }
         if !dialed.http2 {
             let connection = Http1::handshake(dialed.io, Arc::downgrade(self)).await?;
-            return Ok(Connection(Kind::Http1(connection)));
+            return Ok(PooledConnection(ConnectionKind::Http1(connection)));
         }
         let mut shared = Http2::handshake(dialed.io).await?;
         let stream = shared.stream(Instant::now());
         let mut open = worker.open.lock();
         open.shared.push(shared);
         self.start_sweeping(&mut open);
-        Ok(Connection(Kind::Http2(stream)))
+        Ok(PooledConnection(ConnectionKind::Http2(stream)))
     }
 
     pub(super) fn keep(self: &Arc<Self>, connection: Box<Http1>) {
@@ -222,7 +221,7 @@ impl Pool {
     }
 
     /// The sweeper ends with the last connection, so an idle seawall runs no timer.
-    fn start_sweeping(self: &Arc<Self>, open: &mut Open) {
+    fn start_sweeping(self: &Arc<Self>, open: &mut OpenConnections) {
         if std::mem::replace(&mut open.sweeping, true) {
             return;
         }
@@ -239,7 +238,7 @@ impl Pool {
     }
 }
 
-impl Open {
+impl OpenConnections {
     /// Says whether anything is left to sweep.
     fn sweep(&mut self, now: Instant) -> bool {
         self.idle.retain_mut(|idle| is_worth_keeping(idle, now) && idle.is_usable());

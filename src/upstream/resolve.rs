@@ -24,53 +24,53 @@ use futures_util::{
 use hyper_util::client::legacy::connect::dns::Name;
 use parking_lot::Mutex;
 
-type Addresses = std::vec::IntoIter<SocketAddr>;
-type LookUp = Shared<BoxFuture<'static, Result<Addresses, Arc<io::Error>>>>;
+type ResolvedAddresses = std::vec::IntoIter<SocketAddr>;
+type LookUp = Shared<BoxFuture<'static, Result<ResolvedAddresses, Arc<io::Error>>>>;
 
 #[derive(Clone, Default)]
 pub struct Resolver {
     running: Arc<Mutex<Option<LookUp>>>,
-    passed_over: Arc<AtomicUsize>,
+    skipped: Arc<AtomicUsize>,
 }
 
 /// A connection that is being opened. Dropped before it is open, it passes over the first address.
-pub struct Trial<'r> {
-    passed_over: &'r AtomicUsize,
+pub struct ConnectAttempt<'r> {
+    skipped: &'r AtomicUsize,
     at_start: Option<usize>,
 }
 
 impl Resolver {
-    pub fn begin_trial(&self) -> Trial<'_> {
-        Trial { passed_over: &self.passed_over, at_start: Some(self.passed_over.load(Relaxed)) }
+    pub fn begin_attempt(&self) -> ConnectAttempt<'_> {
+        ConnectAttempt { skipped: &self.skipped, at_start: Some(self.skipped.load(Relaxed)) }
     }
 }
 
-impl Trial<'_> {
+impl ConnectAttempt<'_> {
     pub fn succeeded(mut self) {
         self.at_start = None;
     }
 }
 
-impl Drop for Trial<'_> {
+impl Drop for ConnectAttempt<'_> {
     fn drop(&mut self) {
         // All who failed at the same address move on by one together.
         if let Some(count) = self.at_start {
-            self.passed_over.fetch_max(count + 1, Relaxed);
+            self.skipped.fetch_max(count + 1, Relaxed);
         }
     }
 }
 
 /// The first address's family stays first: the connector races the other against it anyway.
-fn rotated(found: Addresses, passed_over: usize) -> Addresses {
+fn rotated(found: ResolvedAddresses, skipped: usize) -> ResolvedAddresses {
     let mut addresses = Vec::from_iter(found);
     if let Some(family) = addresses.chunk_by_mut(|a, b| a.is_ipv4() == b.is_ipv4()).next() {
-        family.rotate_left(passed_over % family.len());
+        family.rotate_left(skipped % family.len());
     }
     addresses.into_iter()
 }
 
 impl tower::Service<Name> for Resolver {
-    type Response = Addresses;
+    type Response = ResolvedAddresses;
     type Error = Arc<io::Error>;
     type Future = LookUp;
 
@@ -79,12 +79,12 @@ impl tower::Service<Name> for Resolver {
     }
 
     fn call(&mut self, name: Name) -> LookUp {
-        let Self { running, passed_over } = self.clone();
+        let Self { running, skipped } = self.clone();
         let start = || {
             let look_up = tokio::task::spawn_blocking(move || {
                 let found = (name.as_str(), 0).to_socket_addrs();
                 running.lock().take();
-                found.map(|found| rotated(found, passed_over.load(Relaxed)))
+                found.map(|found| rotated(found, skipped.load(Relaxed)))
             });
             async { look_up.await? }.map_err(Arc::new).boxed().shared()
         };
@@ -101,14 +101,14 @@ mod tests {
         let resolver = Resolver::default();
         let ports = || {
             let found = ["127.0.0.1:1", "127.0.0.1:2", "[::1]:3"].map(|it| it.parse().unwrap());
-            let order = rotated(Vec::from(found).into_iter(), resolver.passed_over.load(Relaxed));
+            let order = rotated(Vec::from(found).into_iter(), resolver.skipped.load(Relaxed));
             Vec::from_iter(order.map(|address| address.port()))
         };
-        resolver.begin_trial().succeeded();
+        resolver.begin_attempt().succeeded();
         assert_eq!(ports(), [1, 2, 3]);
-        drop([resolver.begin_trial(), resolver.begin_trial()]);
+        drop([resolver.begin_attempt(), resolver.begin_attempt()]);
         assert_eq!(ports(), [2, 1, 3]);
-        drop(resolver.begin_trial());
+        drop(resolver.begin_attempt());
         assert_eq!(ports(), [1, 2, 3]);
     }
 }

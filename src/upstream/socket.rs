@@ -17,11 +17,11 @@ use tokio::{
 
 use crate::net;
 
-pub struct Socket {
+pub struct UpstreamSocket {
     stream: net::Stream,
 }
 
-impl Socket {
+impl UpstreamSocket {
     pub fn new(stream: TcpStream) -> Self {
         Self { stream: net::Stream::new(stream) }
     }
@@ -35,7 +35,7 @@ fn unless_closed<T>(result: io::Result<T>, done: impl FnOnce() -> T) -> io::Resu
     })
 }
 
-impl AsyncRead for Socket {
+impl AsyncRead for UpstreamSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -45,7 +45,7 @@ impl AsyncRead for Socket {
     }
 }
 
-impl AsyncWrite for Socket {
+impl AsyncWrite for UpstreamSocket {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

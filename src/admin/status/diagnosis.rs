@@ -54,11 +54,11 @@ pub fn why(facts: &Facts, health: Health) -> Vec<String> {
         let (share, calls) = (percent(traffic.failed_share()), counted(traffic.calls, "call"));
         format!("{share} of {calls} failed {period}.")
     });
-    let mended = (traffic.failed == 0 && traffic.failed_attempts > 0).then(|| {
+    let recovered = (traffic.failed == 0 && traffic.failed_attempts > 0).then(|| {
         let attempts = counted(traffic.attempts, "attempt");
         format!("{} of {attempts} failed {period}.", traffic.failed_attempts)
     });
-    let error = chief_error(facts).map(describe);
+    let error = main_error(facts).map(describe);
     let limited = traffic.shielded.contains_key("rate_limited") && error.is_none();
     let slow = traffic.p99_ms.filter(|_| is_slow(facts));
     let left = is_many(traffic.cancelled, traffic.calls).then_some(traffic.cancelled);
@@ -67,7 +67,7 @@ pub fn why(facts: &Facts, health: Health) -> Vec<String> {
         error,
         limited.then(|| "More calls come than the rate limit allows.".into()),
         traffic.shielded.get("overloaded").map(|_| "Too many calls are waiting on it.".into()),
-        failed.or(mended),
+        failed.or(recovered),
         slow.map(|p99| format!("It is slow: p99 is {}.", span(p99))),
         left.map(|left| format!("{} left before the answer.", counted(left, "caller"))),
         (facts.switch == Switch::Closed).then(|| "An operator holds its breakers closed.".into()),
@@ -95,15 +95,17 @@ pub fn doing(facts: &Facts) -> Vec<String> {
     let paced = (pause.is_none() && facts.throttles.total > 0)
         .then(|| "Pacing calls to a limit learned from the provider.".into());
     let stopped = |reason: &str| traffic.retries_stopped.get(reason).copied().unwrap_or(0);
-    let may_pass = |error: &&TopError| matches!(error.class, Class::Transient | Class::Throttled);
-    let passing: u64 = facts.errors.first.iter().filter(may_pass).map(|error| error.fresh).sum();
+    let is_retryable =
+        |error: &&TopError| matches!(error.class, Class::Transient | Class::Throttled);
+    let retryable: u64 =
+        facts.errors.first.iter().filter(is_retryable).map(|error| error.fresh).sum();
     // Such a failure stops its call for a counted reason, cuts its stream, or is tried again.
     let sent_calls = traffic.calls.saturating_sub(traffic.shielded.values().sum());
-    let retried = passing.saturating_sub(traffic.retries_stopped.values().sum());
+    let retried = retryable.saturating_sub(traffic.retries_stopped.values().sum());
     let retried = retried.min(traffic.attempts.saturating_sub(sent_calls));
     let retrying = (retried > 0 && breaker.is_none())
         .then(|| format!("Retrying: {} sent again.", counted(retried, "failed attempt")));
-    let critical = chief_error(facts).filter(|error| error.class == Class::Critical);
+    let critical = main_error(facts).filter(|error| error.class == Class::Critical);
     let tell = |count: u64, words: &str| {
         (count > 0).then(|| format!("{} {words}.", counted(count, "call")))
     };
@@ -135,7 +137,7 @@ fn tripped(worst: &Tripped, others: u64) -> String {
 }
 
 /// Behind an open breaker, the error that opened it may be older than the last minute.
-fn chief_error(facts: &Facts) -> Option<&TopError> {
+fn main_error(facts: &Facts) -> Option<&TopError> {
     let counts = |error: &&TopError| {
         error.class.is_failure() && (error.fresh > 0 || facts.breaker != BreakerState::Closed)
     };

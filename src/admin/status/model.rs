@@ -135,9 +135,9 @@ pub struct TopError {
 
 impl<T> From<Vec<T>> for Shortlist<T> {
     fn from(mut all: Vec<T>) -> Self {
-        const LONGEST: usize = 10;
+        const MAX_LISTED: usize = 10;
         let total = all.len() as u64;
-        all.truncate(LONGEST);
+        all.truncate(MAX_LISTED);
         Self { total, first: all }
     }
 }

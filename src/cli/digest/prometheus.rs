@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::{cli::client::plain, upstream::Client};
 
 /// Prometheus's own default limit on a query.
-const PATIENCE: Duration = Duration::from_secs(120);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Prometheus(Client);
 
@@ -21,7 +21,7 @@ pub struct Sample {
 
 #[derive(Deserialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
-enum Answer {
+enum QueryResponse {
     Success { data: Vector },
     Error { error: String },
 }
@@ -33,7 +33,7 @@ struct Vector {
 
 impl Prometheus {
     pub fn new(mut client: Client) -> Self {
-        client.timeout = PATIENCE;
+        client.timeout = QUERY_TIMEOUT;
         Self(client)
     }
 
@@ -42,8 +42,10 @@ impl Prometheus {
         let answer =
             self.0.send(Method::GET, &path, "").await.context("cannot reach Prometheus")?;
         match serde_json::from_slice(answer.body()) {
-            Ok(Answer::Success { data }) => Ok(data.result),
-            Ok(Answer::Error { error }) => bail!("Prometheus refused a query: {}", plain(&error)),
+            Ok(QueryResponse::Success { data }) => Ok(data.result),
+            Ok(QueryResponse::Error { error }) => {
+                bail!("Prometheus refused a query: {}", plain(&error))
+            }
             Err(_) => {
                 bail!("{} answered {}, and not as Prometheus does", self.0.host(), answer.status())
             }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::week::{Calls, Digest, TopError, TopRoute, Weeks};
+use super::week::{Calls, WeeklyDigest, WeeklyError, WeeklyRoute, Weeks};
 use crate::{
     cli::client::plain,
     util::words::{counted, grouped, percent},
@@ -12,7 +12,7 @@ const TITLE: &str = "seawall: the last 7 days";
 /// Slack refuses a block of over 3,000 characters.
 const MAX_LINE: usize = 200;
 
-pub fn terminal(digest: &Digest) -> String {
+pub fn terminal(digest: &WeeklyDigest) -> String {
     let section = |(title, lines): (&str, Vec<String>)| {
         let indented = lines.iter().map(|line| format!("  {}\n", plain(line)));
         format!("\n{title}\n{}", String::from_iter(indented))
@@ -21,7 +21,7 @@ pub fn terminal(digest: &Digest) -> String {
 }
 
 /// Labels go in plain-text blocks, where Slack reads no mention, link or markup.
-pub fn slack(digest: &Digest) -> Value {
+pub fn slack(digest: &WeeklyDigest) -> Value {
     let text = |text: String| json!({ "type": "plain_text", "text": text, "emoji": false });
     let mut blocks = vec![json!({ "type": "header", "text": text(TITLE.into()) })];
     for (title, lines) in sections(digest) {
@@ -39,7 +39,7 @@ pub fn slack(digest: &Digest) -> Value {
     json!({ "text": summary, "blocks": blocks })
 }
 
-fn sections(digest: &Digest) -> [(&'static str, Vec<String>); 3] {
+fn sections(digest: &WeeklyDigest) -> [(&'static str, Vec<String>); 3] {
     [
         ("Week on week", trend(digest.calls)),
         ("Top errors, by attempts", ranked(&digest.top_errors, error)),
@@ -66,12 +66,12 @@ fn trend(Weeks { this_week: now, week_before: before }: Weeks<Calls>) -> Vec<Str
     ]
 }
 
-fn error(TopError { upstream, rule, class, count }: &TopError) -> String {
+fn error(WeeklyError { upstream, rule, class, count }: &WeeklyError) -> String {
     let (now, change) = (grouped(count.this_week), change(count.this_week, count.week_before));
     format!("{upstream} {rule} ({class}): {now}, {change}")
 }
 
-fn route(TopRoute { upstream, route, calls }: &TopRoute) -> String {
+fn route(WeeklyRoute { upstream, route, calls }: &WeeklyRoute) -> String {
     let Weeks { this_week: now, week_before: before } = calls;
     let (share, of) = (percent(now.failed_share()), counted(now.calls, "call"));
     let before =

@@ -14,11 +14,11 @@ const TOP_ROUTES: usize = 3;
 const ENOUGH_CALLS: u64 = 20;
 
 #[derive(Serialize)]
-pub struct Digest {
+pub struct WeeklyDigest {
     #[serde(flatten)]
     pub calls: Weeks<Calls>,
-    pub top_errors: Vec<TopError>,
-    pub top_routes: Vec<TopRoute>,
+    pub top_errors: Vec<WeeklyError>,
+    pub top_routes: Vec<WeeklyRoute>,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -34,7 +34,7 @@ pub struct Calls {
 }
 
 #[derive(Serialize)]
-pub struct TopError {
+pub struct WeeklyError {
     pub upstream: String,
     pub rule: String,
     pub class: String,
@@ -44,14 +44,14 @@ pub struct TopError {
 }
 
 #[derive(Serialize)]
-pub struct TopRoute {
+pub struct WeeklyRoute {
     pub upstream: String,
     pub route: String,
     #[serde(flatten)]
     pub calls: Weeks<Calls>,
 }
 
-pub async fn read(prometheus: &Prometheus, selector: &str) -> anyhow::Result<Digest> {
+pub async fn read(prometheus: &Prometheus, selector: &str) -> anyhow::Result<WeeklyDigest> {
     let selector = selector.trim().trim_start_matches('{').trim_end_matches('}');
     let both_weeks = async |series: String, by: &str| {
         let this_week = prometheus.query(&increase(&series, by, 0)).await?;
@@ -67,7 +67,7 @@ pub async fn read(prometheus: &Prometheus, selector: &str) -> anyhow::Result<Dig
     );
     let errors = format!("seawall_attempts_total{{class!=\"success\",{selector}}}");
     let errors = both_weeks(errors, "upstream, rule, class").await?;
-    Ok(Digest {
+    Ok(WeeklyDigest {
         calls: calls.grouped(|_| (), Calls::add).remove(&()).unwrap_or_default(),
         top_errors: top_errors(&errors),
         top_routes: top_routes(&calls),
@@ -92,12 +92,12 @@ fn increase(series: &str, by: &str, weeks_ago: u8) -> String {
     format!("sum by ({by}) ({rise} + {first} or {rise} or {first})")
 }
 
-fn top_errors(errors: &Weeks<Vec<Sample>>) -> Vec<TopError> {
+fn top_errors(errors: &Weeks<Vec<Sample>>) -> Vec<WeeklyError> {
     let kind = |sample: &Sample| ["upstream", "rule", "class"].map(|name| sample.label(name));
     let kinds = errors.grouped(kind, |count: &mut u64, sample| *count += sample.count());
     let mut top = Vec::from_iter(kinds.into_iter().filter(|(_, count)| count.this_week > 0));
     top.sort_by_key(|(_, count)| Reverse(count.this_week));
-    let error = |([upstream, rule, class], count): ([String; 3], _)| TopError {
+    let error = |([upstream, rule, class], count): ([String; 3], _)| WeeklyError {
         upstream,
         rule,
         class,
@@ -106,14 +106,14 @@ fn top_errors(errors: &Weeks<Vec<Sample>>) -> Vec<TopError> {
     top.into_iter().take(TOP_ERRORS).map(error).collect()
 }
 
-fn top_routes(calls: &Weeks<Vec<Sample>>) -> Vec<TopRoute> {
+fn top_routes(calls: &Weeks<Vec<Sample>>) -> Vec<WeeklyRoute> {
     let routes = calls.grouped(|it| (it.label("upstream"), it.label("route")), Calls::add);
     let mut top = Vec::from_iter(routes.into_iter().filter(|(_, it)| it.this_week.failed > 0));
     top.sort_by(|(_, Weeks { this_week: a, .. }), (_, Weeks { this_week: b, .. })| {
         let by_weight = (b.calls >= ENOUGH_CALLS).cmp(&(a.calls >= ENOUGH_CALLS));
         by_weight.then(b.failed_share().total_cmp(&a.failed_share()))
     });
-    let route = |((upstream, route), calls)| TopRoute { upstream, route, calls };
+    let route = |((upstream, route), calls)| WeeklyRoute { upstream, route, calls };
     top.into_iter().take(TOP_ROUTES).map(route).collect()
 }
 

@@ -26,13 +26,13 @@ const AUTO_FAILURES: std::ops::RangeInclusive<u32> = 5..=20;
 /// In place of those, for a while after another replica's breaker has opened.
 const WARNED_FAILURES: u32 = 2;
 const WARNING_LASTS: Duration = Duration::from_secs(30);
-const AUTO_OPEN_FIRST: Duration = Duration::from_secs(5);
-const AUTO_OPEN_LONGEST: Duration = Duration::from_secs(60);
+const FIRST_AUTO_OPEN: Duration = Duration::from_secs(5);
+const MAX_AUTO_OPEN: Duration = Duration::from_secs(60);
 const EARLY_PROBE_EVERY: u32 = 40;
 /// Between probes in doubt, and between early probes.
 const PROBE_GAP: Duration = Duration::from_millis(250);
 /// A probe with no result for this long, or for `open_for` if less, is joined by another.
-const PROBE_PATIENCE: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(
     Clone,
@@ -86,25 +86,25 @@ pub struct BreakerTicket {
     call: Option<u64>,
     failing: bool,
     /// Which probe its current attempt is, if it is one.
-    probe: Option<Probe>,
+    probe: Option<ProbeKind>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Probe {
-    InDoubt,
+enum ProbeKind {
+    Suspect,
     Early,
     HalfOpen,
 }
 
 #[derive(Debug)]
-enum State {
+enum BreakerPhase {
     Closed,
-    InDoubt { run: Run, threshold: u32, next_probe: Instant, prober: Option<u64> },
-    Open(Open),
+    Suspect { run: Run, threshold: u32, next_probe: Instant, prober: Option<u64> },
+    Open(OpenPhase),
 }
 
 #[derive(Debug)]
-struct Open {
+struct OpenPhase {
     reason: TripReason,
     length: Duration,
     until: Instant,
@@ -115,7 +115,7 @@ struct Open {
 
 #[derive(Debug)]
 pub struct Breaker {
-    state: State,
+    phase: BreakerPhase,
     /// Rises on opening and closing: a slow result from before either says nothing of now.
     generation: u64,
     ledger: Ledger,
@@ -130,7 +130,7 @@ pub struct Breaker {
 impl Breaker {
     pub fn new(now: Instant) -> Self {
         Self {
-            state: State::Closed,
+            phase: BreakerPhase::Closed,
             generation: 1,
             ledger: Ledger::default(),
             window: Window::new(now),
@@ -147,9 +147,9 @@ impl Breaker {
         ticket: &mut BreakerTicket,
     ) -> Admit {
         if self.is_forgotten(now) {
-            match self.state {
-                State::Closed => self.ledger.forget_run(),
-                _ => self.enter(State::Closed, now),
+            match self.phase {
+                BreakerPhase::Closed => self.ledger.forget_run(),
+                _ => self.enter(BreakerPhase::Closed, now),
             }
         }
         self.touch(now, policy);
@@ -157,18 +157,18 @@ impl Breaker {
             *ticket = BreakerTicket { generation: self.generation, ..BreakerTicket::default() };
         }
         ticket.probe = None;
-        match &mut self.state {
-            State::Closed => {}
-            State::InDoubt { next_probe, prober, .. } => {
+        match &mut self.phase {
+            BreakerPhase::Closed => {}
+            BreakerPhase::Suspect { next_probe, prober, .. } => {
                 // A lone caller keeps all its attempts, however short its backoff.
                 if now < *next_probe && (prober.is_none() || *prober != ticket.call) {
                     return Admit::Hold;
                 }
                 *next_probe = now + PROBE_GAP;
                 *prober = Some(*ticket.call.get_or_insert_with(|| self.ledger.begin()));
-                ticket.probe = Some(Probe::InDoubt);
+                ticket.probe = Some(ProbeKind::Suspect);
             }
-            State::Open(open) => {
+            BreakerPhase::Open(open) => {
                 ticket.probe = open.next_probe(now, policy);
                 let refusal = Admit::Refuse { until: open.next_probe };
                 return ticket.probe.map_or(refusal, |_| Admit::Go);
@@ -187,7 +187,7 @@ impl Breaker {
     /// Whether an admission still stands, for a call that has waited in line since.
     pub fn still_admits(&self, ticket: &BreakerTicket) -> bool {
         ticket.generation == self.generation
-            && (ticket.probe.is_some() || matches!(self.state, State::Closed))
+            && (ticket.probe.is_some() || matches!(self.phase, BreakerPhase::Closed))
     }
 
     /// Every outcome but [`BreakerOutcome::Failing`] ends the ticket.
@@ -217,14 +217,14 @@ impl Breaker {
         bucket.succeeded += u64::from(outcome == BreakerOutcome::Success);
         bucket.failed += u64::from(outcome == BreakerOutcome::Failed);
 
-        let reason = match &mut self.state {
-            State::InDoubt { run, threshold, .. } => {
+        let reason = match &mut self.phase {
+            BreakerPhase::Suspect { run, threshold, .. } => {
                 run.failed += u32::from(outcome == BreakerOutcome::Failed);
                 let reason = (run.failed >= *threshold).then_some(TripReason::InARow(run.failed));
                 let recovered =
                     outcome == BreakerOutcome::Success && (probe.is_some() || call >= run.first);
                 if recovered || self.failing == 0 {
-                    self.state = State::Closed;
+                    self.phase = BreakerPhase::Closed;
                 }
                 reason
             }
@@ -233,21 +233,23 @@ impl Breaker {
         let by_rate =
             || (outcome == BreakerOutcome::Failed).then(|| self.judge_rate(policy)).flatten();
         let reason = reason.or_else(by_rate)?;
-        Some(self.open(now, policy, reason, AUTO_OPEN_FIRST))
+        Some(self.open(now, policy, reason, FIRST_AUTO_OPEN))
     }
 
     pub fn position(&self, now: Instant) -> BreakerState {
-        match &self.state {
-            State::Open(open) if now < open.until => BreakerState::Open,
-            State::Open(_) if !self.is_forgotten(now) => BreakerState::HalfOpen,
+        match &self.phase {
+            BreakerPhase::Open(open) if now < open.until => BreakerState::Open,
+            BreakerPhase::Open(_) if !self.is_forgotten(now) => BreakerState::HalfOpen,
             _ => BreakerState::Closed,
         }
     }
 
     /// Why it is not closed, and when a probe is next due.
     pub fn trouble(&self, now: Instant) -> Option<(TripReason, Instant)> {
-        match &self.state {
-            State::Open(open) if !self.is_forgotten(now) => Some((open.reason, open.next_probe)),
+        match &self.phase {
+            BreakerPhase::Open(open) if !self.is_forgotten(now) => {
+                Some((open.reason, open.next_probe))
+            }
             _ => None,
         }
     }
@@ -255,7 +257,7 @@ impl Breaker {
     /// True when it is closed with no failure to remember.
     pub fn is_at_rest(&self, now: Instant) -> bool {
         self.is_forgotten(now)
-            || (matches!(self.state, State::Closed) && self.window.total().failed == 0)
+            || (matches!(self.phase, BreakerPhase::Closed) && self.window.total().failed == 0)
     }
 
     fn is_forgotten(&self, now: Instant) -> bool {
@@ -263,8 +265,8 @@ impl Breaker {
     }
 
     fn touch(&mut self, now: Instant, policy: &policy::Breaker) {
-        let quiet_from = match &self.state {
-            State::Open(open) => now.max(open.until),
+        let quiet_from = match &self.phase {
+            BreakerPhase::Open(open) => now.max(open.until),
             _ => now,
         };
         self.forget_at = quiet_from + policy.window;
@@ -286,7 +288,7 @@ impl Breaker {
         }
         if run.failed + run.failing >= threshold {
             let (next_probe, prober) = (now + PROBE_GAP, Some(call));
-            self.state = State::InDoubt { run, threshold, next_probe, prober };
+            self.phase = BreakerPhase::Suspect { run, threshold, next_probe, prober };
         }
         None
     }
@@ -298,8 +300,8 @@ impl Breaker {
             Failures::Exactly(count) => Some(count),
             Failures::Auto if self.warned_until.is_some() => Some(WARNED_FAILURES),
             Failures::Auto => {
-                let hopeful = u64::from(self.ledger.open_calls - self.failing);
-                let busy = self.window.fresh_successes() + hopeful;
+                let pending = u64::from(self.ledger.open_calls - self.failing);
+                let busy = self.window.fresh_successes() + pending;
                 let doublings = (busy / 16).checked_ilog2().unwrap_or(0);
                 Some((AUTO_FAILURES.start() + 3 * doublings).min(*AUTO_FAILURES.end()))
             }
@@ -319,21 +321,21 @@ impl Breaker {
         &mut self,
         now: Instant,
         policy: &policy::Breaker,
-        probe: Probe,
+        probe: ProbeKind,
         outcome: BreakerOutcome,
     ) -> Option<Transition> {
-        let State::Open(open) = &mut self.state else { return None };
+        let BreakerPhase::Open(open) = &mut self.phase else { return None };
         match (outcome, probe) {
             (BreakerOutcome::Success, _) => {
-                self.enter(State::Closed, now);
+                self.enter(BreakerPhase::Closed, now);
                 Some(Transition::Closed)
             }
-            (BreakerOutcome::Neutral, Probe::HalfOpen) => {
+            (BreakerOutcome::Neutral, ProbeKind::HalfOpen) => {
                 open.next_probe = now;
                 None
             }
-            (_, Probe::HalfOpen) => {
-                let doubled = (2 * open.length).min(AUTO_OPEN_LONGEST);
+            (_, ProbeKind::HalfOpen) => {
+                let doubled = (2 * open.length).min(MAX_AUTO_OPEN);
                 Some(self.open(now, policy, TripReason::ProbeFailed, doubled))
             }
             _ => None,
@@ -349,30 +351,36 @@ impl Breaker {
     ) -> Transition {
         let length = policy.open_for.unwrap_or(auto_length);
         let until = now + length;
-        let open =
-            Open { reason, length, until, next_probe: until, next_early_probe: now, refused: 0 };
-        self.enter(State::Open(open), now);
+        let open = OpenPhase {
+            reason,
+            length,
+            until,
+            next_probe: until,
+            next_early_probe: now,
+            refused: 0,
+        };
+        self.enter(BreakerPhase::Open(open), now);
         self.touch(now, policy);
         Transition::Opened(reason)
     }
 
-    fn enter(&mut self, state: State, now: Instant) {
-        *self = Self { state, generation: self.generation + 1, ..Self::new(now) };
+    fn enter(&mut self, phase: BreakerPhase, now: Instant) {
+        *self = Self { phase, generation: self.generation + 1, ..Self::new(now) };
     }
 }
 
-impl Open {
-    fn next_probe(&mut self, now: Instant, policy: &policy::Breaker) -> Option<Probe> {
+impl OpenPhase {
+    fn next_probe(&mut self, now: Instant, policy: &policy::Breaker) -> Option<ProbeKind> {
         if now >= self.next_probe {
-            self.next_probe = now + self.length.min(PROBE_PATIENCE);
-            return Some(Probe::HalfOpen);
+            self.next_probe = now + self.length.min(PROBE_TIMEOUT);
+            return Some(ProbeKind::HalfOpen);
         }
         self.refused = self.refused.saturating_add(1);
         let due = self.refused >= EARLY_PROBE_EVERY && now >= self.next_early_probe;
         (due && policy.open_for.is_none()).then(|| {
             self.refused = 0;
             self.next_early_probe = now + PROBE_GAP;
-            Probe::Early
+            ProbeKind::Early
         })
     }
 }

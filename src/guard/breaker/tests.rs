@@ -189,7 +189,7 @@ fn a_probe_that_hangs_or_says_nothing_is_replaced() {
     rig.now += 5 * SECOND;
     rig.calls(&[Neutral]);
     let _hung = rig.begin();
-    rig.now += PROBE_PATIENCE;
+    rig.now += PROBE_TIMEOUT;
     assert!(rig.begin().is_probe());
 }
 

@@ -1,23 +1,23 @@
 //! Keeps one throttle scope within what its provider will take, with nothing configured.
 //!
 //! A call goes when three things agree:
-//! - the [`Pause`] that the last refusal began is over;
-//! - every [`Gauge`] has room. There is one for each limit that the provider reports in headers,
+//! - the [`SharedPause`] that the last refusal began is over;
+//! - every [`BucketEstimate`] has room. There is one for each limit that the provider reports in headers,
 //!   and one more while it refuses calls for a rate that it does not report;
-//! - the [`Crowd`] in flight is below the number at which refusals keep coming.
+//! - the [`ConcurrencyEstimator`] in flight is below the number at which refusals keep coming.
 //!
 //! All of it is guesswork, so every belief is tested again in bounded time and is dropped once
 //! it holds nobody back.
 
-mod crowd;
-mod gauge;
-mod overheard;
+mod bucket;
+mod concurrency;
 mod pause;
+mod peer;
+mod probe;
 mod refill;
-mod search;
+mod sends;
 #[cfg(test)]
 mod tests;
-mod traffic;
 mod trial;
 
 use std::time::Duration;
@@ -26,36 +26,36 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use self::{
-    crowd::Crowd,
-    gauge::Gauge,
-    pause::{Clues, Pause},
-    traffic::{Refusal, Traffic},
-    trial::Trial,
+    bucket::BucketEstimate,
+    concurrency::ConcurrencyEstimator,
+    pause::{SharedPause, WaitHints},
+    sends::{SendCounter, ThrottleEvent},
+    trial::PacingTrial,
 };
-pub use self::{overheard::ThrottleReport, traffic::Sent};
+pub use self::{peer::ThrottleReport, sends::Sent};
 use super::{Allowance, Blocked, Cost, Meter};
 use crate::policy::{Throttle, Unit};
 
 /// How long a lesson is kept after it last held a call back.
-const MEMORY: Duration = Duration::from_secs(30);
+const RETENTION: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub struct Pacer {
-    traffic: Traffic,
-    gauges: Vec<Gauge>,
+    sends: SendCounter,
+    buckets: Vec<BucketEstimate>,
     /// Boxed, since most scopes are never throttled.
-    trouble: Option<Box<Trouble>>,
+    throttle: Option<Box<ThrottleState>>,
 }
 
 #[derive(Debug)]
-struct Trouble {
-    pause: Pause,
-    crowd: Crowd,
-    trial: Trial,
+struct ThrottleState {
+    pause: SharedPause,
+    concurrency: ConcurrencyEstimator,
+    trial: PacingTrial,
     /// The unreported rate, while the trial has lifted it.
-    set_aside: Option<Gauge>,
+    set_aside: Option<BucketEstimate>,
     /// Judged only when the pause ends, since refusals come back in any order.
-    refusal: Option<Refusal>,
+    event: Option<ThrottleEvent>,
 }
 
 /// The limits that a pacer is keeping to.
@@ -70,8 +70,8 @@ impl Pacer {
     /// Takes in the head of any answer but a throttle.
     pub fn answered(&mut self, now: Instant, sent: Sent, allowances: &[Allowance]) {
         for allowance in allowances {
-            let gauge = gauge_for(&mut self.gauges, now, Some(allowance.index), allowance.unit);
-            gauge.read(now, sent, &self.traffic, allowance);
+            let bucket = bucket_for(&mut self.buckets, now, Some(allowance.index), allowance.unit);
+            bucket.read(now, sent, &self.sends, allowance);
         }
     }
 
@@ -84,129 +84,136 @@ impl Pacer {
         allowances: &[Allowance],
         policy: &Throttle,
     ) {
-        self.traffic.refund(sent);
-        let (latest, others) = (self.traffic.sends(), self.traffic.in_flight().saturating_sub(1));
-        let clues = self.clues(sent, hint, allowances);
-        let trouble = self.trouble(now);
-        let is_news = trouble.pause.refused(now, sent, clues, policy.max_wait);
-        if !policy.learn || !is_news {
+        self.sends.refund(sent);
+        let (latest, others) = (self.sends.last_serial(), self.sends.in_flight().saturating_sub(1));
+        let hints = self.wait_hints(sent, hint, allowances);
+        let throttle = self.throttle(now);
+        let is_new = throttle.pause.refused(now, sent, hints, policy.max_wait);
+        if !policy.learn || !is_new {
             return;
         }
-        match &mut trouble.refusal {
-            Some(refusal) => refusal.include(sent, others),
-            None => trouble.refusal = Some(Refusal::new(now, sent)),
+        match &mut throttle.event {
+            Some(event) => event.include(sent, others),
+            None => throttle.event = Some(ThrottleEvent::new(now, sent)),
         }
         self.blame_spent(now, sent, latest, allowances);
     }
 
     /// Marks each reported limit that was too low for the refused call.
     fn blame_spent(&mut self, now: Instant, sent: Sent, latest: u64, allowances: &[Allowance]) {
-        for allowance in allowances.iter().filter(|allowance| gauge::explains(allowance, sent)) {
-            let gauge = gauge_for(&mut self.gauges, now, Some(allowance.index), allowance.unit);
-            gauge.blame(now, latest, allowance);
+        for allowance in allowances.iter().filter(|allowance| bucket::explains(allowance, sent)) {
+            let bucket = bucket_for(&mut self.buckets, now, Some(allowance.index), allowance.unit);
+            bucket.blame(now, latest, allowance);
         }
     }
 
     /// Must be called once for every receipt, however the call ended.
     pub fn finished(&mut self) {
-        self.traffic.finish();
+        self.sends.finish();
     }
 
     /// Joins a pause that another replica was asked for.
     pub fn pause(&mut self, now: Instant, until: Instant) {
         if until > now {
-            self.trouble(now).pause.extend(until);
+            self.throttle(now).pause.extend(until);
         }
     }
 
     pub fn paused_until(&self, now: Instant) -> Option<Instant> {
-        self.trouble.as_ref().map(|trouble| trouble.pause.until()).filter(|&until| until > now)
+        self.throttle.as_ref().map(|throttle| throttle.pause.until()).filter(|&until| until > now)
     }
 
     pub fn learned(&self, now: Instant) -> Learned {
         let pace =
-            |unit| self.gauges.iter().filter_map(|gauge| gauge.pace(now, unit)).reduce(f64::min);
-        let trouble = self.trouble.as_ref().filter(|trouble| !trouble.is_over(now));
+            |unit| self.buckets.iter().filter_map(|bucket| bucket.pace(now, unit)).reduce(f64::min);
+        let throttle = self.throttle.as_ref().filter(|throttle| !throttle.is_over(now));
         Learned {
             requests_per_second: pace(Unit::Requests),
             tokens_per_second: pace(Unit::Tokens),
-            concurrency: trouble.and_then(|trouble| trouble.crowd.limit()),
+            concurrency: throttle.and_then(|throttle| throttle.concurrency.limit()),
         }
     }
 
-    fn clues(&self, sent: Sent, asked: Option<Duration>, allowances: &[Allowance]) -> Clues {
+    fn wait_hints(
+        &self,
+        sent: Sent,
+        asked: Option<Duration>,
+        allowances: &[Allowance],
+    ) -> WaitHints {
         let spent = allowances.iter().filter(|allowance| allowance.remaining == 0);
         let slowest = spent.max_by_key(|allowance| allowance.reset);
         let refill = slowest.and_then(|allowance| allowance.reset);
-        let is_bucket = |spent: &Allowance| {
-            self.gauges.iter().any(|it| it.is_for(Some(spent.index), spent.unit) && it.is_bucket())
+        let is_continuous = |spent: &Allowance| {
+            self.buckets
+                .iter()
+                .any(|it| it.is_for(Some(spent.index), spent.unit) && it.is_continuous())
         };
-        Clues {
+        WaitHints {
             asked,
             refill,
             // Windows end on whole seconds.
-            trickles: slowest.is_some_and(is_bucket)
+            trickles: slowest.is_some_and(is_continuous)
                 || refill.is_some_and(|it| it.subsec_nanos() > 0),
-            gap: self.gauges.iter().map(|gauge| gauge.gap(sent.cost)).max().unwrap_or_default(),
+            gap: self.buckets.iter().map(|bucket| bucket.gap(sent.cost)).max().unwrap_or_default(),
         }
     }
 
-    fn trouble(&mut self, now: Instant) -> &mut Trouble {
-        self.trouble.get_or_insert_with(|| {
-            Box::new(Trouble {
-                pause: Pause::new(now),
-                crowd: Crowd::new(now),
-                trial: Trial::default(),
+    fn throttle(&mut self, now: Instant) -> &mut ThrottleState {
+        self.throttle.get_or_insert_with(|| {
+            Box::new(ThrottleState {
+                pause: SharedPause::new(now),
+                concurrency: ConcurrencyEstimator::new(now),
+                trial: PacingTrial::default(),
                 set_aside: None,
-                refusal: None,
+                event: None,
             })
         })
     }
 
     /// Decides which limit a refusal came from: one that the headers show to be spent, else the
     /// number in flight, else a rate that nobody reports.
-    fn judge(&mut self, now: Instant, refusal: &Refusal, resumed: Instant) {
-        if self.gauges.iter().any(Gauge::is_blamed) {
-            for gauge in self.gauges.iter_mut().filter(|gauge| gauge.is_blamed()) {
-                gauge.ran_dry(refusal, resumed);
+    fn judge(&mut self, now: Instant, event: &ThrottleEvent, resumed: Instant) {
+        if self.buckets.iter().any(BucketEstimate::is_blamed) {
+            for bucket in self.buckets.iter_mut().filter(|bucket| bucket.is_blamed()) {
+                bucket.on_exhausted(event, resumed);
             }
-        } else if self.trouble(now).crowd.explains(refusal, resumed) {
-            self.gauges.retain(Gauge::is_reported);
+        } else if self.throttle(now).concurrency.explains(event, resumed) {
+            self.buckets.retain(BucketEstimate::is_reported);
         } else {
-            self.blame_unreported_rate(now, refusal, resumed);
+            self.blame_unreported_rate(now, event, resumed);
         }
     }
 
-    fn blame_unreported_rate(&mut self, now: Instant, refusal: &Refusal, resumed: Instant) {
-        let Some(trouble) = &mut self.trouble else { return };
-        trouble.trial.refused(resumed, self.traffic.total().requests);
-        self.gauges.extend(trouble.set_aside.take());
-        gauge_for(&mut self.gauges, now, None, Unit::Requests).ran_dry(refusal, resumed);
-        if trouble.trial.has_lifted_pace() {
-            trouble.set_aside = self.gauges.extract_if(.., |gauge| !gauge.is_reported()).next();
+    fn blame_unreported_rate(&mut self, now: Instant, event: &ThrottleEvent, resumed: Instant) {
+        let Some(throttle) = &mut self.throttle else { return };
+        throttle.trial.refused(resumed, self.sends.total().requests);
+        self.buckets.extend(throttle.set_aside.take());
+        bucket_for(&mut self.buckets, now, None, Unit::Requests).on_exhausted(event, resumed);
+        if throttle.trial.has_lifted_pace() {
+            throttle.set_aside = self.buckets.extract_if(.., |bucket| !bucket.is_reported()).next();
         }
     }
 
-    fn pass_trouble(&mut self, now: Instant) -> Result<(), Blocked> {
-        let Some(trouble) = &mut self.trouble else { return Ok(()) };
-        if trouble.is_over(now) {
-            self.trouble = None;
+    fn check_throttle(&mut self, now: Instant) -> Result<(), Blocked> {
+        let Some(throttle) = &mut self.throttle else { return Ok(()) };
+        if throttle.is_over(now) {
+            self.throttle = None;
             return Ok(());
         }
-        trouble.pause.check(now)?;
-        let resumed = trouble.pause.until();
-        if let Some(mut refusal) = trouble.refusal.take() {
-            refusal.settle(self.traffic.total());
-            self.judge(now, &refusal, resumed);
+        throttle.pause.check(now)?;
+        let resumed = throttle.pause.until();
+        if let Some(mut event) = throttle.event.take() {
+            event.settle(self.sends.total());
+            self.judge(now, &event, resumed);
         }
-        let in_flight = self.traffic.in_flight();
-        self.trouble(now).crowd.check(now, in_flight)
+        let in_flight = self.sends.in_flight();
+        self.throttle(now).concurrency.check(now, in_flight)
     }
 }
 
-impl Trouble {
+impl ThrottleState {
     fn is_over(&self, now: Instant) -> bool {
-        now.duration_since(self.pause.until().max(self.crowd.last_needed())) > MEMORY
+        now.duration_since(self.pause.until().max(self.concurrency.last_needed())) > RETENTION
     }
 }
 
@@ -214,45 +221,46 @@ impl Meter for Pacer {
     type Receipt = Sent;
 
     fn take(&mut self, now: Instant, cost: Cost) -> Result<Sent, Blocked> {
-        self.pass_trouble(now)?;
-        self.gauges.retain_mut(|gauge| gauge.is_kept(now));
-        if let Some(at) = self.gauges.iter_mut().filter_map(|gauge| gauge.check(now, cost)).max() {
+        self.check_throttle(now)?;
+        self.buckets.retain_mut(|bucket| bucket.is_kept(now));
+        if let Some(at) = self.buckets.iter_mut().filter_map(|bucket| bucket.check(now, cost)).max()
+        {
             return Err(Blocked::Until(at));
         }
-        let sent = self.traffic.send(now, cost);
-        self.gauges.iter_mut().for_each(|gauge| gauge.charge(sent));
-        if let Some(trouble) = &mut self.trouble {
-            trouble.pause.release(sent);
-            trouble.crowd.admit(sent);
+        let sent = self.sends.send(now, cost);
+        self.buckets.iter_mut().for_each(|bucket| bucket.charge(sent));
+        if let Some(throttle) = &mut self.throttle {
+            throttle.pause.release(sent);
+            throttle.concurrency.admit(sent);
         }
         Ok(sent)
     }
 
     fn earliest(&self, now: Instant, queued: Cost) -> Instant {
         let start = self.paused_until(now).unwrap_or(now);
-        self.gauges.iter().map(|gauge| gauge.earliest(now, queued)).fold(start, Instant::max)
+        self.buckets.iter().map(|bucket| bucket.earliest(now, queued)).fold(start, Instant::max)
     }
 
     fn is_at_rest(&self, now: Instant) -> bool {
-        self.traffic.in_flight() == 0
-            && self.trouble.as_ref().is_none_or(|trouble| trouble.is_over(now))
-            && self.gauges.iter().all(|gauge| gauge.is_at_rest(now))
+        self.sends.in_flight() == 0
+            && self.throttle.as_ref().is_none_or(|throttle| throttle.is_over(now))
+            && self.buckets.iter().all(|bucket| bucket.is_at_rest(now))
     }
 }
 
-fn gauge_for(
-    gauges: &mut Vec<Gauge>,
+fn bucket_for(
+    buckets: &mut Vec<BucketEstimate>,
     now: Instant,
     header: Option<usize>,
     unit: Unit,
-) -> &mut Gauge {
+) -> &mut BucketEstimate {
     let position =
-        gauges.iter().position(|gauge| gauge.is_for(header, unit)).unwrap_or_else(|| {
-            gauges.reserve_exact(1);
-            gauges.push(Gauge::new(now, header, unit));
-            gauges.len() - 1
+        buckets.iter().position(|bucket| bucket.is_for(header, unit)).unwrap_or_else(|| {
+            buckets.reserve_exact(1);
+            buckets.push(BucketEstimate::new(now, header, unit));
+            buckets.len() - 1
         });
-    &mut gauges[position]
+    &mut buckets[position]
 }
 
 pub fn seconds_between(earlier: Instant, later: Instant) -> f64 {

@@ -22,7 +22,7 @@ const LAST_GAP: Duration = Duration::from_millis(1);
 
 /// What a refusal says about how long to wait, best first.
 #[derive(Clone, Copy)]
-pub struct Clues {
+pub struct WaitHints {
     pub asked: Option<Duration>,
     /// The time until a spent limit is full again.
     pub refill: Option<Duration>,
@@ -33,26 +33,26 @@ pub struct Clues {
 }
 
 #[derive(Debug)]
-pub struct Pause {
+pub struct SharedPause {
     until: Instant,
     guess: Duration,
     next_release: Instant,
     gap: Duration,
     /// The serial of the first call sent since the last refusal that was news.
-    scout: Option<u64>,
+    canary: Option<u64>,
     /// The last scout was refused.
-    is_dry: bool,
+    is_exhausted: bool,
 }
 
-impl Pause {
+impl SharedPause {
     pub fn new(now: Instant) -> Self {
         Self {
             until: now,
             guess: MIN_GUESS,
             next_release: now,
             gap: FIRST_GAP,
-            scout: None,
-            is_dry: false,
+            canary: None,
+            is_exhausted: false,
         }
     }
 
@@ -61,27 +61,38 @@ impl Pause {
     }
 
     /// Returns false for a straggler: a call that was sent before a pause which is already over.
-    pub fn refused(&mut self, now: Instant, sent: Sent, clues: Clues, max_wait: Duration) -> bool {
-        let is_straggler = self.scout.is_some_and(|scout| sent.serial < scout);
-        if is_straggler && clues.asked.is_none() {
+    pub fn refused(
+        &mut self,
+        now: Instant,
+        sent: Sent,
+        hints: WaitHints,
+        max_wait: Duration,
+    ) -> bool {
+        let is_straggler = self.canary.is_some_and(|canary| sent.serial < canary);
+        if is_straggler && hints.asked.is_none() {
             return false;
         }
-        if let Some(scout) = self.scout.take_if(|_| !is_straggler) {
-            self.is_dry = sent.serial == scout;
-            self.guess = if self.is_dry { self.guess * 2 } else { clues.gap.max(self.guess / 2) };
+        if let Some(canary) = self.canary.take_if(|_| !is_straggler) {
+            self.is_exhausted = sent.serial == canary;
+            self.guess =
+                if self.is_exhausted { self.guess * 2 } else { hints.gap.max(self.guess / 2) };
             self.guess = self.guess.clamp(MIN_GUESS, MAX_GUESS);
         }
         let look_early = |refill| {
-            if refill > LONG_REFILL && clues.trickles && !self.is_dry { FIRST_LOOK } else { refill }
+            if refill > LONG_REFILL && hints.trickles && !self.is_exhausted {
+                FIRST_LOOK
+            } else {
+                refill
+            }
         };
-        let wait = clues.asked.or(clues.refill.map(look_early)).unwrap_or(self.guess).min(max_wait);
+        let wait = hints.asked.or(hints.refill.map(look_early)).unwrap_or(self.guess).min(max_wait);
         self.extend(now + super::seconds(wait.as_secs_f64()));
         !is_straggler
     }
 
     /// Another replica was refused. If it had to guess the wait, the next guess goes on from its.
     pub fn overheard(&mut self, guess: Option<Duration>) {
-        self.scout = None;
+        self.canary = None;
         self.guess = guess.unwrap_or(self.guess).clamp(MIN_GUESS, MAX_GUESS);
     }
 
@@ -96,7 +107,7 @@ impl Pause {
     }
 
     pub fn release(&mut self, sent: Sent) {
-        self.scout.get_or_insert(sent.serial);
+        self.canary.get_or_insert(sent.serial);
         if self.gap >= LAST_GAP {
             self.next_release = sent.at + self.gap;
             self.gap = self.gap * 4 / 5;

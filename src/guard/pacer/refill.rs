@@ -21,7 +21,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 /// What one accepted call was told, in the unit of the limit.
 #[derive(Clone, Copy, Debug)]
-pub struct Reading {
+pub struct HeaderReading {
     pub sent: Instant,
     /// Seconds from the send to the answer.
     pub age: f64,
@@ -37,7 +37,7 @@ pub struct Reading {
 }
 
 /// What the readings say of the rate, per second.
-pub enum Finding {
+pub enum RateEstimate {
     AtLeast(f64),
     /// Room is short, and there is only `reset` to go by.
     Guess(f64),
@@ -45,17 +45,17 @@ pub enum Finding {
 }
 
 #[derive(Debug, Default)]
-pub struct Refill {
+pub struct RefillEstimator {
     /// The most that the limit was seen to hold.
     pub depth: f64,
-    last: Option<Reading>,
+    last: Option<HeaderReading>,
     /// Where the current measurement began.
-    start: Option<Reading>,
+    start: Option<HeaderReading>,
     is_measured: bool,
     /// Room was seen to come back bit by bit, which a fixed window never does.
     trickles: bool,
     /// The `reset` when `remaining` last stopped falling.
-    crest: Option<Duration>,
+    reset_at_peak: Option<Duration>,
     /// The longest `reset` with one call's worth used. In a bucket, it grows with the use.
     reset_of_one: Option<Duration>,
     longest_reset: Option<Duration>,
@@ -63,17 +63,17 @@ pub struct Refill {
     presumed_windows: u8,
 }
 
-impl Refill {
+impl RefillEstimator {
     pub fn is_measured(&self) -> bool {
         self.is_measured
     }
 
     /// Forgets the size of a limit that has changed, but not its kind.
     pub fn resize(&mut self) {
-        *self = Self { trickles: self.is_bucket(), ..Self::default() };
+        *self = Self { trickles: self.is_continuous(), ..Self::default() };
     }
 
-    pub fn is_bucket(&self) -> bool {
+    pub fn is_continuous(&self) -> bool {
         self.trickles || self.reset_grows()
     }
 
@@ -82,7 +82,9 @@ impl Refill {
     /// The sign of a window is a `reset` that does not grow as `remaining` falls. One of just a
     /// second is no sign, since it may be rounded up.
     pub fn window(&self) -> Option<Duration> {
-        let window = self.crest.filter(|crest| !crest.is_zero() && !self.is_bucket())?;
+        let window = self
+            .reset_at_peak
+            .filter(|reset_at_peak| !reset_at_peak.is_zero() && !self.is_continuous())?;
         let last = self.last?;
         let is_telling = window != SECOND || self.presumed_windows > 0;
         let has_fallen = self.depth - last.remaining > last.call;
@@ -99,7 +101,7 @@ impl Refill {
     }
 
     /// Takes in what any reading shows, in whatever order it comes. `held` is its guess at `depth`.
-    pub fn glimpse(&mut self, reading: Reading, held: f64) {
+    pub fn observe_depth(&mut self, reading: HeaderReading, held: f64) {
         self.depth = self.depth.max(held);
         if self.depth - reading.remaining <= reading.call {
             self.reset_of_one = self.reset_of_one.max(reading.reset);
@@ -108,8 +110,8 @@ impl Refill {
     }
 
     /// Takes in the next reading in the order sent, while calls are paced at `rate`, if at all.
-    pub fn read(&mut self, reading: Reading, rate: Option<f64>) -> Finding {
-        let Reading { call, remaining, .. } = reading;
+    pub fn read(&mut self, reading: HeaderReading, rate: Option<f64>) -> RateEstimate {
+        let HeaderReading { call, remaining, .. } = reading;
         let is_full = remaining + 1.5 * call >= 0.9 * self.depth;
         let is_short = !is_full && remaining < self.depth / 3.0;
 
@@ -130,33 +132,33 @@ impl Refill {
             self.was_window = true;
             let rate = self.depth / window.max(SECOND).as_secs_f64();
             // A shorter one may be a second's window caught late, or the time to the next call.
-            if window >= SECOND { Finding::Known(rate) } else { Finding::AtLeast(rate) }
+            if window >= SECOND { RateEstimate::Known(rate) } else { RateEstimate::AtLeast(rate) }
         } else if self.trickles && is_short && is_telling {
             self.is_measured = true;
             // A sliding window only gives back what was sent, so room to spare must be tried.
             let spare = (remaining - self.depth / 8.0 - call).max(0.0);
             let at_most =
                 (supplied + error) / (span - JITTER) + spare / (2.0 * reading.age).max(1.0);
-            Finding::Known(rate.unwrap_or(supplied / span).max(at_least).min(at_most))
+            RateEstimate::Known(rate.unwrap_or(supplied / span).max(at_least).min(at_most))
         } else if self.is_measured {
-            Finding::AtLeast(at_least)
-        } else if let Some(finding) = self.implied_by_reset(reading, at_least, rate) {
-            finding
+            RateEstimate::AtLeast(at_least)
+        } else if let Some(estimate) = self.implied_by_reset(reading, at_least, rate) {
+            estimate
         } else if is_short || self.depth < 2.0 * call {
             let reset = reading.reset_seconds();
             let reset = if self.reset_grows() { reset } else { reset.max(1.0) };
-            Finding::Guess((self.depth - remaining) / reset)
+            RateEstimate::Guess((self.depth - remaining) / reset)
         } else {
-            Finding::AtLeast(at_least.max(self.depth / reading.reset_seconds().max(1.0)))
+            RateEstimate::AtLeast(at_least.max(self.depth / reading.reset_seconds().max(1.0)))
         }
     }
 
     /// Follows the rise and fall of `remaining`. Returns whether it has held up.
-    fn note_shape(&mut self, reading: Reading) -> bool {
+    fn note_shape(&mut self, reading: HeaderReading) -> bool {
         let before = self.last.replace(reading).map_or(0.0, |last| last.remaining);
         let has_held_up = reading.remaining >= before;
         if has_held_up {
-            self.crest = reading.reset;
+            self.reset_at_peak = reading.reset;
             if before < self.depth / 3.0 {
                 self.presumed_windows = self.presumed_windows.saturating_sub(1);
             }
@@ -169,26 +171,31 @@ impl Refill {
     }
 
     /// The rate of a bucket whose `reset` is the time to refill, allowing for rounding in both.
-    fn implied_by_reset(&self, reading: Reading, least: f64, rate: Option<f64>) -> Option<Finding> {
+    fn implied_by_reset(
+        &self,
+        reading: HeaderReading,
+        least: f64,
+        rate: Option<f64>,
+    ) -> Option<RateEstimate> {
         let (used, reset) = (self.depth - reading.remaining, reading.reset_seconds());
         let is_exact = reset.fract() != 0.0;
-        let is_bucket = self.reset_grows() || is_exact && used == reading.call;
+        let is_continuous = self.reset_grows() || is_exact && used == reading.call;
         let shortest = if is_exact { reset } else { reset - 1.0 };
-        if !is_bucket || self.was_window || reading.is_estimate || shortest <= 0.0 {
+        if !is_continuous || self.was_window || reading.is_estimate || shortest <= 0.0 {
             return None;
         }
         let lowest = ((used - reading.call) / reset).max(least);
         let highest = (0.97 * used / shortest).max(lowest);
         Some(match rate {
-            _ if lowest > 0.8 * highest => Finding::Known(highest),
-            Some(rate) if rate >= highest => Finding::Known(highest),
-            Some(_) => Finding::AtLeast(lowest),
-            None => Finding::AtLeast(highest),
+            _ if lowest > 0.8 * highest => RateEstimate::Known(highest),
+            Some(rate) if rate >= highest => RateEstimate::Known(highest),
+            Some(_) => RateEstimate::AtLeast(lowest),
+            None => RateEstimate::AtLeast(highest),
         })
     }
 }
 
-impl Reading {
+impl HeaderReading {
     /// A second, where the headers do not say.
     fn reset_seconds(&self) -> f64 {
         self.reset.filter(|reset| !reset.is_zero()).unwrap_or(SECOND).as_secs_f64()

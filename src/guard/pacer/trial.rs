@@ -21,7 +21,7 @@ const GAIN: f64 = 1.3;
 const MIN_ACCEPTED: f64 = 1.2;
 
 #[derive(Debug, Default)]
-pub struct Trial {
+pub struct PacingTrial {
     /// When this round began, and the calls accepted until then.
     began: Option<(Instant, u64)>,
     refusals: u32,
@@ -32,7 +32,7 @@ pub struct Trial {
     has_won: bool,
 }
 
-impl Trial {
+impl PacingTrial {
     pub fn has_lifted_pace(&self) -> bool {
         self.to_beat.is_some()
     }

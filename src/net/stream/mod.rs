@@ -27,10 +27,10 @@ pub use turn::{runtime, send_held, unheld};
 /// Up to here, joining the pieces for `send` costs less than `writev`'s way through the file layer.
 const MAX_JOINED: usize = 8 << 10;
 
-pub struct Stream(Arc<Mutex<Shared>>);
+pub struct Stream(Arc<Mutex<StreamState>>);
 
 /// The turn has a share in it, so that what is held is offered even if the stream is dropped.
-struct Shared {
+struct StreamState {
     socket: TcpStream,
     /// Taken from the writer, and not yet by the kernel.
     unsent: Vec<u8>,
@@ -42,7 +42,7 @@ struct Shared {
 
 impl Stream {
     pub fn new(socket: TcpStream) -> Self {
-        let shared = Shared { socket, unsent: Vec::new(), held_for: None, broken: None };
+        let shared = StreamState { socket, unsent: Vec::new(), held_for: None, broken: None };
         Self(Arc::new(Mutex::new(shared)))
     }
 
@@ -51,7 +51,7 @@ impl Stream {
     }
 }
 
-impl Shared {
+impl StreamState {
     fn release(&mut self) {
         if let Some(writer) = self.held_for.take()
             && !matches!(self.poll_send(&mut Context::from_waker(&writer)), Poll::Ready(Ok(())))

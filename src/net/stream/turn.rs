@@ -15,7 +15,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 
-use super::Shared;
+use super::StreamState;
 
 /// With fewer writes in a turn, holding them would only leave their peers idle for longer.
 pub(super) const BUSY: usize = 8;
@@ -23,21 +23,21 @@ pub(super) const BUSY: usize = 8;
 pub(super) const MAX_HELD: usize = 64;
 
 thread_local! {
-    static TURN: RefCell<Turn> = RefCell::default();
+    static TURN: RefCell<WorkerTurn> = RefCell::default();
 }
 
 #[derive(Default)]
-struct Turn {
+struct WorkerTurn {
     sender: Option<Waker>,
     writes: usize,
     last_was_busy: bool,
     is_unheld: bool,
-    held: Vec<Arc<Mutex<Shared>>>,
+    held: Vec<Arc<Mutex<StreamState>>>,
 }
 
 /// Makes the runtime of a worker's thread. Threads with other runtimes hold no write.
 pub fn runtime() -> io::Result<Runtime> {
-    let end = |turn: &mut Turn| turn.last_was_busy = mem::take(&mut turn.writes) > BUSY;
+    let end = |turn: &mut WorkerTurn| turn.last_was_busy = mem::take(&mut turn.writes) > BUSY;
     let mut builder = Builder::new_current_thread();
     let runtime = builder.enable_all().on_thread_park(move || TURN.with_borrow_mut(end)).build()?;
     runtime.spawn(poll_fn(|cx| {
@@ -52,7 +52,7 @@ pub fn runtime() -> io::Result<Runtime> {
 
 /// Sends what this thread holds, without waiting for the end of the turn.
 pub fn send_held() {
-    TURN.with_borrow_mut(Turn::send);
+    TURN.with_borrow_mut(WorkerTurn::send);
 }
 
 /// Runs `work` with none of its writes held.
@@ -77,7 +77,7 @@ pub(super) fn make_room() {
 }
 
 /// Counts a write, and says whether it will be sent at the end of the turn.
-pub(super) fn hold_if_busy(stream: &Arc<Mutex<Shared>>) -> bool {
+pub(super) fn hold_if_busy(stream: &Arc<Mutex<StreamState>>) -> bool {
     TURN.with_borrow_mut(|turn| {
         turn.writes += 1;
         let holds = !turn.is_unheld && (turn.last_was_busy || turn.writes > BUSY);
@@ -91,7 +91,7 @@ pub(super) fn hold_if_busy(stream: &Arc<Mutex<Shared>>) -> bool {
     })
 }
 
-impl Turn {
+impl WorkerTurn {
     fn send(&mut self) {
         self.held.drain(..).for_each(|stream| stream.lock().release());
     }

@@ -1,12 +1,12 @@
 //! Tells Sentry what needs a person: whatever is logged as an error, and breakers that open.
 
-mod damper;
+mod debounce;
 mod transport;
 
 use std::sync::OnceLock;
 
 use anyhow::Context;
-use damper::Damper;
+use debounce::Debouncer;
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
 use tokio::{sync::mpsc, time::Instant};
@@ -26,10 +26,10 @@ const EXTRA: [&str; 7] = ["status", "attempt", "reason", "cause", "error", "loca
 
 static SENTRY: OnceLock<Sentry> = OnceLock::new();
 
-type Fields = Map<String, Value>;
+type LogFields = Map<String, Value>;
 
 struct Sentry {
-    damper: Mutex<Damper>,
+    debouncer: Mutex<Debouncer>,
     queue: mpsc::Sender<Value>,
     /// The part that all events share.
     template: Value,
@@ -54,13 +54,13 @@ pub(super) fn install(
         "server_name": variable("HOSTNAME"),
         "sdk": { "name": "seawall", "version": version },
     });
-    let _ = SENTRY.set(Sentry { damper: Mutex::default(), queue, template });
+    let _ = SENTRY.set(Sentry { debouncer: Mutex::default(), queue, template });
     tracing::info!(message = "reporting to Sentry", host = transport.host());
     Ok(Some(transport.run(queued, stopping)))
 }
 
 /// `fields` are a log line's.
-pub(super) fn error(fields: impl FnOnce() -> Fields) {
+pub(super) fn error(fields: impl FnOnce() -> LogFields) {
     if let Some(sentry) = SENTRY.get() {
         sentry.capture("error", &fields());
     }
@@ -79,10 +79,11 @@ pub fn breaker_opened(upstream: &str, route: &str, reason: impl ToString) {
 }
 
 impl Sentry {
-    fn capture(&self, level: &str, fields: &Fields) {
+    fn capture(&self, level: &str, fields: &LogFields) {
         let group =
             Vec::from_iter(GROUPED_BY.iter().filter_map(|&name| fields.get(name)?.as_str()));
-        let Some(occurrences) = self.damper.lock().admit(group.join("\n"), Instant::now()) else {
+        let Some(occurrences) = self.debouncer.lock().admit(group.join("\n"), Instant::now())
+        else {
             return;
         };
         let present = |names: [&'static str; 7]| {
@@ -104,7 +105,7 @@ impl Sentry {
     }
 }
 
-fn title(fields: &Fields) -> String {
+fn title(fields: &LogFields) -> String {
     let text = |name: &str| fields.get(name).and_then(Value::as_str);
     let message = text("message").unwrap_or_default();
     match (text("upstream"), text("rule"), text("location")) {

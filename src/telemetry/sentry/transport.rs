@@ -12,9 +12,9 @@ use tokio::{sync::mpsc::Receiver, time::Instant};
 use tokio_util::sync::CancellationToken;
 use url::{Position, Url};
 
-use crate::{telemetry::delivery, upstream::Client};
+use crate::{telemetry::exporters, upstream::Client};
 
-const MAY_PASS: [StatusCode; 3] =
+const RETRYABLE: [StatusCode; 3] =
     [StatusCode::BAD_GATEWAY, StatusCode::SERVICE_UNAVAILABLE, StatusCode::GATEWAY_TIMEOUT];
 const UNSTATED_LIMIT: Duration = Duration::from_secs(60);
 const MAX_LIMIT: Duration = Duration::from_secs(24 * 3600);
@@ -55,14 +55,14 @@ impl Transport {
             if Instant::now() < limited_until {
                 continue;
             }
-            let answer = delivery::post(&self.0, envelope(&event), &MAY_PASS, &stopping).await;
+            let answer = exporters::post(&self.0, envelope(&event), &RETRYABLE, &stopping).await;
             if let Some(limit) = answer.as_ref().ok().and_then(limit) {
                 limited_until = Instant::now() + limit;
                 tracing::warn!(
                     message = "Sentry asks for a pause",
                     for_ms = limit.as_millis() as u64
                 );
-            } else if let Err(cause) = answer.and_then(|answer| delivery::accepted(&answer)) {
+            } else if let Err(cause) = answer.and_then(|answer| exporters::accepted(&answer)) {
                 tracing::warn!(message = "cannot report to Sentry", cause = format!("{cause:#}"));
             }
         }
@@ -79,13 +79,13 @@ fn envelope(event: &Value) -> Bytes {
 fn limit(answer: &Response<Bytes>) -> Option<Duration> {
     let on_errors = |quota: &str| {
         let mut parts = quota.split(':');
-        let (wait, categories) = (delivery::seconds(parts.next()?)?, parts.next()?);
+        let (wait, categories) = (exporters::seconds(parts.next()?)?, parts.next()?);
         categories.split(';').any(|it| matches!(it, "" | "default" | "error")).then_some(wait)
     };
     let quotas = answer.headers().get("x-sentry-rate-limits").and_then(|it| it.to_str().ok());
     let stated = quotas.and_then(|quotas| quotas.split(',').filter_map(on_errors).max());
     let refused = (answer.status() == StatusCode::TOO_MANY_REQUESTS)
-        .then(|| delivery::retry_after(answer.headers()).unwrap_or(UNSTATED_LIMIT));
+        .then(|| exporters::retry_after(answer.headers()).unwrap_or(UNSTATED_LIMIT));
     stated.or(refused).map(|limit| limit.min(MAX_LIMIT))
 }
 

@@ -10,7 +10,7 @@ const RANDOM_ID: u8 = 2;
 const MAX_STATE: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Context {
+pub struct SpanContext {
     pub trace: u128,
     pub span: u64,
     flags: u8,
@@ -22,7 +22,7 @@ pub struct Sampler {
     pub ratio: f64,
 }
 
-impl Context {
+impl SpanContext {
     /// `None` if `traceparent` is absent, repeated or not valid. The trace then starts here.
     pub fn read(headers: &HeaderMap) -> Option<Self> {
         let mut all = headers.get_all(&TRACEPARENT).iter();
@@ -61,7 +61,7 @@ pub fn state(headers: &HeaderMap) -> Option<String> {
 }
 
 impl Sampler {
-    pub fn samples(self, parent: Option<Context>, trace: u128) -> bool {
+    pub fn samples(self, parent: Option<SpanContext>, trace: u128) -> bool {
         // The last seven bytes are the ones that the standard asks to be random.
         const RANGE: u64 = 1 << 56;
         match parent {
@@ -77,8 +77,10 @@ mod tests {
 
     const IDS: &str = "4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7";
 
-    fn read(values: &[&str]) -> Option<Context> {
-        Context::read(&values.iter().map(|it| (TRACEPARENT.clone(), it.parse().unwrap())).collect())
+    fn read(values: &[&str]) -> Option<SpanContext> {
+        SpanContext::read(
+            &values.iter().map(|it| (TRACEPARENT.clone(), it.parse().unwrap())).collect(),
+        )
     }
 
     #[test]

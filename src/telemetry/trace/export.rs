@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Settings, Span};
-use crate::telemetry::delivery;
+use super::{Span, TraceSettings};
+use crate::telemetry::exporters;
 
 const MAX_QUEUED: usize = 8192;
 const BATCH: usize = 1024;
 /// The statuses that OTLP calls retryable.
-const MAY_PASS: [StatusCode; 4] = [
+const RETRYABLE: [StatusCode; 4] = [
     StatusCode::TOO_MANY_REQUESTS,
     StatusCode::BAD_GATEWAY,
     StatusCode::SERVICE_UNAVAILABLE,
@@ -23,7 +23,7 @@ const MAY_PASS: [StatusCode; 4] = [
 
 /// Not a channel, which would wake the exporter's thread for every span.
 #[derive(Default)]
-pub struct Outbox {
+pub struct SpanQueue {
     queued: Mutex<Queued>,
     grown: Notify,
 }
@@ -34,7 +34,7 @@ struct Queued {
     dropped: u64,
 }
 
-impl Outbox {
+impl SpanQueue {
     pub fn add(&self, span: Span) {
         let mut queued = self.queued.lock();
         if queued.spans.len() >= MAX_QUEUED {
@@ -48,21 +48,21 @@ impl Outbox {
         }
     }
 
-    async fn holds(&self, count: usize) {
+    async fn wait_for(&self, count: usize) {
         while self.queued.lock().spans.len() < count {
             self.grown.notified().await;
         }
     }
 }
 
-pub async fn run(settings: Settings, outbox: Arc<Outbox>, stopping: CancellationToken) {
+pub async fn run(settings: TraceSettings, queue: Arc<SpanQueue>, stopping: CancellationToken) {
     loop {
         let gather = async {
-            outbox.holds(1).await;
-            let _ = timeout(settings.delay, outbox.holds(BATCH)).await;
+            queue.wait_for(1).await;
+            let _ = timeout(settings.delay, queue.wait_for(BATCH)).await;
         };
         let is_last_round = stopping.run_until_cancelled(gather).await.is_none();
-        let Queued { spans, dropped } = mem::take(&mut *outbox.queued.lock());
+        let Queued { spans, dropped } = mem::take(&mut *queue.queued.lock());
         if dropped > 0 {
             tracing::warn!(message = "the collector fell behind", dropped);
         }
@@ -79,7 +79,7 @@ pub async fn run(settings: Settings, outbox: Arc<Outbox>, stopping: Cancellation
 }
 
 async fn post(
-    settings: &Settings,
+    settings: &TraceSettings,
     spans: &[Span],
     stopping: &CancellationToken,
 ) -> anyhow::Result<()> {
@@ -89,5 +89,7 @@ async fn post(
         encoder.write_all(&body)?;
         body = encoder.finish()?;
     }
-    delivery::accepted(&delivery::post(&settings.client, body.into(), &MAY_PASS, stopping).await?)
+    exporters::accepted(
+        &exporters::post(&settings.client, body.into(), &RETRYABLE, stopping).await?,
+    )
 }

@@ -13,23 +13,23 @@ use std::{
     time::SystemTime,
 };
 
-use context::{Context, Sampler, TRACEPARENT, TRACESTATE};
-use export::Outbox;
+use context::{Sampler, SpanContext, TRACEPARENT, TRACESTATE};
+use export::SpanQueue;
 use http::HeaderMap;
 use parking_lot::Mutex;
-use settings::Settings;
+use settings::TraceSettings;
 use tokio_util::sync::CancellationToken;
 
 static TRACER: OnceLock<Tracer> = OnceLock::new();
 
 struct Tracer {
     sampler: Sampler,
-    outbox: Arc<Outbox>,
+    queue: Arc<SpanQueue>,
 }
 
 /// One call's spans. They end when the last holder, the call or its answer's body, lets go.
 pub struct Trace {
-    outbox: &'static Outbox,
+    queue: &'static SpanQueue,
     spans: Mutex<Spans>,
 }
 
@@ -40,10 +40,10 @@ struct Spans {
 
 #[derive(Clone)]
 pub struct Span {
-    context: Context,
+    context: SpanContext,
     parent: Option<u64>,
     state: Option<String>,
-    kind: Kind,
+    kind: SpanKind,
     name: String,
     start: SystemTime,
     end: Option<SystemTime>,
@@ -55,7 +55,7 @@ pub struct Span {
 
 /// With OTLP's numbers.
 #[derive(Clone, Copy)]
-enum Kind {
+enum SpanKind {
     Server = 2,
     Client = 3,
 }
@@ -71,11 +71,11 @@ pub enum Attribute {
 pub(super) fn install(
     stopping: CancellationToken,
 ) -> anyhow::Result<Option<impl Future<Output = ()>>> {
-    let Some(settings) = Settings::read(super::exporters::variable)? else { return Ok(None) };
-    let outbox = Arc::<Outbox>::default();
-    let _ = TRACER.set(Tracer { sampler: settings.sampler, outbox: Arc::clone(&outbox) });
+    let Some(settings) = TraceSettings::read(super::exporters::variable)? else { return Ok(None) };
+    let queue = Arc::<SpanQueue>::default();
+    let _ = TRACER.set(Tracer { sampler: settings.sampler, queue: Arc::clone(&queue) });
     tracing::info!(message = "sending traces", host = settings.client.host());
-    Ok(Some(export::run(settings, outbox, stopping)))
+    Ok(Some(export::run(settings, queue, stopping)))
 }
 
 impl Trace {
@@ -109,21 +109,21 @@ impl Trace {
 
     pub fn end_attempt(&self) {
         let attempt = self.spans.lock().attempt.take();
-        attempt.into_iter().for_each(|attempt| self.outbox.add(attempt.ended()));
+        attempt.into_iter().for_each(|attempt| self.queue.add(attempt.ended()));
     }
 }
 
 impl Drop for Trace {
     fn drop(&mut self) {
         self.end_attempt();
-        self.outbox.add(self.spans.get_mut().call.clone().ended());
+        self.queue.add(self.spans.get_mut().call.clone().ended());
     }
 }
 
 impl Tracer {
     fn begin(&'static self, headers: &mut HeaderMap) -> Option<Arc<Trace>> {
-        let parent = Context::read(headers);
-        let context = parent.map_or_else(Context::root, Context::child);
+        let parent = SpanContext::read(headers);
+        let context = parent.map_or_else(SpanContext::root, SpanContext::child);
         if !self.sampler.samples(parent, context.trace) {
             return None;
         }
@@ -135,7 +135,7 @@ impl Tracer {
             context,
             parent: parent.map(|parent| parent.span),
             state: context::state(headers),
-            kind: Kind::Server,
+            kind: SpanKind::Server,
             name: String::new(),
             start: SystemTime::now(),
             end: None,
@@ -143,7 +143,7 @@ impl Tracer {
             failed: false,
             has_result: false,
         };
-        Some(Arc::new(Trace { outbox: &self.outbox, spans: Spans { call, attempt: None }.into() }))
+        Some(Arc::new(Trace { queue: &self.queue, spans: Spans { call, attempt: None }.into() }))
     }
 }
 
@@ -170,7 +170,7 @@ impl Span {
         Self {
             context: self.context.child(),
             parent: Some(self.context.span),
-            kind: Kind::Client,
+            kind: SpanKind::Client,
             start: SystemTime::now(),
             ..self.clone()
         }

@@ -18,17 +18,17 @@ pub enum Encoding {
 }
 
 /// Each field has its number for protobuf and its name for JSON.
-struct Message<'a>(Vec<(u64, &'static str, Field<'a>)>);
+struct ProtoMessage<'a>(Vec<(u64, &'static str, ProtoField<'a>)>);
 
-enum Field<'a> {
+enum ProtoField<'a> {
     Text(&'a str),
     Id(Vec<u8>),
     Enum(u32),
     Int64(u32),
     Flag(bool),
     Nanos(u64),
-    One(Message<'a>),
-    Many(Vec<Message<'a>>),
+    One(ProtoMessage<'a>),
+    Many(Vec<ProtoMessage<'a>>),
 }
 
 impl Encoding {
@@ -48,55 +48,59 @@ impl Encoding {
     }
 }
 
-fn request<'a>(resource: &'a IndexMap<String, String>, spans: &'a [Span]) -> Message<'a> {
+fn request<'a>(resource: &'a IndexMap<String, String>, spans: &'a [Span]) -> ProtoMessage<'a> {
     let attributes =
-        resource.iter().map(|(key, text)| pair(key, (1, "stringValue", Field::Text(text))));
-    let scope = Message(vec![
-        (1, "name", Field::Text("seawall")),
-        (2, "version", Field::Text(env!("CARGO_PKG_VERSION"))),
+        resource.iter().map(|(key, text)| pair(key, (1, "stringValue", ProtoField::Text(text))));
+    let scope = ProtoMessage(vec![
+        (1, "name", ProtoField::Text("seawall")),
+        (2, "version", ProtoField::Text(env!("CARGO_PKG_VERSION"))),
     ]);
-    let scope_spans = Message(vec![
-        (1, "scope", Field::One(scope)),
-        (2, "spans", Field::Many(spans.iter().map(span).collect())),
+    let scope_spans = ProtoMessage(vec![
+        (1, "scope", ProtoField::One(scope)),
+        (2, "spans", ProtoField::Many(spans.iter().map(span).collect())),
     ]);
-    let resource = Message(vec![(1, "attributes", Field::Many(attributes.collect()))]);
-    let resource_spans = Message(vec![
-        (1, "resource", Field::One(resource)),
-        (2, "scopeSpans", Field::Many(vec![scope_spans])),
+    let resource = ProtoMessage(vec![(1, "attributes", ProtoField::Many(attributes.collect()))]);
+    let resource_spans = ProtoMessage(vec![
+        (1, "resource", ProtoField::One(resource)),
+        (2, "scopeSpans", ProtoField::Many(vec![scope_spans])),
     ]);
-    Message(vec![(1, "resourceSpans", Field::Many(vec![resource_spans]))])
+    ProtoMessage(vec![(1, "resourceSpans", ProtoField::Many(vec![resource_spans]))])
 }
 
-fn span(span: &Span) -> Message<'_> {
+fn span(span: &Span) -> ProtoMessage<'_> {
     let nanos = |time: SystemTime| {
-        Field::Nanos(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64)
+        ProtoField::Nanos(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64)
     };
     let attributes = span.attributes.iter().map(|(key, value)| match value {
-        Attribute::Text(text) => pair(key, (1, "stringValue", Field::Text(text))),
-        Attribute::Flag(flag) => pair(key, (2, "boolValue", Field::Flag(*flag))),
-        Attribute::Number(number) => pair(key, (3, "intValue", Field::Int64(*number))),
+        Attribute::Text(text) => pair(key, (1, "stringValue", ProtoField::Text(text))),
+        Attribute::Flag(flag) => pair(key, (2, "boolValue", ProtoField::Flag(*flag))),
+        Attribute::Number(number) => pair(key, (3, "intValue", ProtoField::Int64(*number))),
     });
-    let failure = || Field::One(Message(vec![(3, "code", Field::Enum(STATUS_ERROR))]));
+    let failure =
+        || ProtoField::One(ProtoMessage(vec![(3, "code", ProtoField::Enum(STATUS_ERROR))]));
     let fields = [
-        Some((1, "traceId", Field::Id(span.context.trace.to_be_bytes().into()))),
-        Some((2, "spanId", Field::Id(span.context.span.to_be_bytes().into()))),
-        span.state.as_deref().map(|state| (3, "traceState", Field::Text(state))),
-        span.parent.map(|id| (4, "parentSpanId", Field::Id(id.to_be_bytes().into()))),
-        Some((5, "name", Field::Text(&span.name))),
-        Some((6, "kind", Field::Enum(span.kind as u32))),
+        Some((1, "traceId", ProtoField::Id(span.context.trace.to_be_bytes().into()))),
+        Some((2, "spanId", ProtoField::Id(span.context.span.to_be_bytes().into()))),
+        span.state.as_deref().map(|state| (3, "traceState", ProtoField::Text(state))),
+        span.parent.map(|id| (4, "parentSpanId", ProtoField::Id(id.to_be_bytes().into()))),
+        Some((5, "name", ProtoField::Text(&span.name))),
+        Some((6, "kind", ProtoField::Enum(span.kind as u32))),
         Some((7, "startTimeUnixNano", nanos(span.start))),
         span.end.map(|end| (8, "endTimeUnixNano", nanos(end))),
-        Some((9, "attributes", Field::Many(attributes.collect()))),
+        Some((9, "attributes", ProtoField::Many(attributes.collect()))),
         span.failed.then(|| (15, "status", failure())),
     ];
-    Message(fields.into_iter().flatten().collect())
+    ProtoMessage(fields.into_iter().flatten().collect())
 }
 
-fn pair<'a>(key: &'a str, value: (u64, &'static str, Field<'a>)) -> Message<'a> {
-    Message(vec![(1, "key", Field::Text(key)), (2, "value", Field::One(Message(vec![value])))])
+fn pair<'a>(key: &'a str, value: (u64, &'static str, ProtoField<'a>)) -> ProtoMessage<'a> {
+    ProtoMessage(vec![
+        (1, "key", ProtoField::Text(key)),
+        (2, "value", ProtoField::One(ProtoMessage(vec![value]))),
+    ])
 }
 
-impl Message<'_> {
+impl ProtoMessage<'_> {
     fn protobuf(&self) -> Vec<u8> {
         const VARINT: u64 = 0;
         const FIXED_64: u64 = 1;
@@ -112,13 +116,15 @@ impl Message<'_> {
             };
             let mut sized = |bytes: &[u8]| put(SIZED, Some(bytes.len() as u64), bytes);
             match field {
-                Field::Text(text) => sized(text.as_bytes()),
-                Field::Id(id) => sized(id),
-                Field::One(message) => sized(&message.protobuf()),
-                Field::Many(messages) => messages.iter().for_each(|it| sized(&it.protobuf())),
-                Field::Enum(value) | Field::Int64(value) => put(VARINT, Some((*value).into()), &[]),
-                Field::Flag(flag) => put(VARINT, Some((*flag).into()), &[]),
-                Field::Nanos(nanos) => put(FIXED_64, None, &nanos.to_le_bytes()),
+                ProtoField::Text(text) => sized(text.as_bytes()),
+                ProtoField::Id(id) => sized(id),
+                ProtoField::One(message) => sized(&message.protobuf()),
+                ProtoField::Many(messages) => messages.iter().for_each(|it| sized(&it.protobuf())),
+                ProtoField::Enum(value) | ProtoField::Int64(value) => {
+                    put(VARINT, Some((*value).into()), &[])
+                }
+                ProtoField::Flag(flag) => put(VARINT, Some((*flag).into()), &[]),
+                ProtoField::Nanos(nanos) => put(FIXED_64, None, &nanos.to_le_bytes()),
             }
         }
         out
@@ -133,14 +139,14 @@ fn push(out: &mut Vec<u8>, mut varint: u64) {
     out.push(varint as u8);
 }
 
-impl Serialize for Message<'_> {
+impl Serialize for ProtoMessage<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         out.collect_map(self.0.iter().map(|(_, name, field)| (name, field)))
     }
 }
 
 /// Unlike protobuf's usual JSON, OTLP has ids in hexadecimal and enums as numbers.
-impl Serialize for Field<'_> {
+impl Serialize for ProtoField<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::Text(text) => out.serialize_str(text),

@@ -18,7 +18,7 @@ use crate::{
 
 const GRPC_PORT: &str = ":4317";
 
-pub struct Settings {
+pub struct TraceSettings {
     pub client: Client,
     pub encoding: Encoding,
     pub gzip: bool,
@@ -28,12 +28,12 @@ pub struct Settings {
     pub delay: Duration,
 }
 
-struct Variables<F>(F);
+struct OtelVariables<F>(F);
 
-impl Settings {
+impl TraceSettings {
     /// `None` unless traces are asked for.
     pub fn read(variable: impl Fn(&str) -> Option<String>) -> anyhow::Result<Option<Self>> {
-        let variables = Variables(variable);
+        let variables = OtelVariables(variable);
         let Some(endpoint) = variables.endpoint()? else { return Ok(None) };
         let encoding = match variables.exporter("PROTOCOL").as_deref() {
             None | Some("http/protobuf") => Encoding::Protobuf,
@@ -74,7 +74,7 @@ impl Settings {
     }
 }
 
-impl<F: Fn(&str) -> Option<String>> Variables<F> {
+impl<F: Fn(&str) -> Option<String>> OtelVariables<F> {
     fn word(&self, name: &str) -> Option<String> {
         self.0(name).map(|word| word.to_ascii_lowercase())
     }
@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn finds_the_endpoint_as_the_standard_says() {
-        let endpoint = |set: &[&str]| Variables(variables(set)).endpoint().unwrap();
+        let endpoint = |set: &[&str]| OtelVariables(variables(set)).endpoint().unwrap();
         assert_eq!(endpoint(&["OTEL_SERVICE_NAME=shop"]), None);
         assert_eq!(endpoint(&[ENDPOINT, "OTEL_SDK_DISABLED=TRUE"]), None);
         assert_eq!(endpoint(&[ENDPOINT, "OTEL_TRACES_EXPORTER=none"]), None);
@@ -190,7 +190,7 @@ mod tests {
             "OTEL_TRACES_SAMPLER_ARG=NaN",
         ] {
             let set = [wrong, ENDPOINT, "OTEL_TRACES_SAMPLER=traceidratio"];
-            let error = format!("{:#}", Settings::read(variables(&set)).err().unwrap());
+            let error = format!("{:#}", TraceSettings::read(variables(&set)).err().unwrap());
             let name = wrong.split_once('=').unwrap().0;
             assert!(error.contains(name) && !error.contains("hunter2"), "{wrong}: {error}");
         }

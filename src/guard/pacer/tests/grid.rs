@@ -3,7 +3,7 @@
 //! `cargo test pacer::tests::grid -- --nocapture` prints the figures.
 
 use super::{
-    provider::{Headers, Provider, Reset},
+    provider::{Headers, Reset, SimProvider},
     simulator::{Load, play},
 };
 use crate::demo::limit::{Change, Shape};
@@ -11,7 +11,7 @@ use crate::demo::limit::{Change, Shape};
 const RESETS: [Reset; 5] =
     [Reset::Exact, Reset::RoundedUp, Reset::OneSecond, Reset::NextCall, Reset::Absent];
 
-const STORM: Provider = Provider {
+const STORM: SimProvider = SimProvider {
     shape: Shape::Burst(20.0),
     rate: 50.0,
     latency: 0.0,
@@ -36,7 +36,7 @@ fn header_styles() -> impl Iterator<Item = Headers> {
 fn a_storm_becomes_a_queue_under_every_style_of_header() {
     for (seed, headers) in (0..).zip(header_styles()) {
         for latency in [0.0, 0.02] {
-            let provider = Provider { headers: Some(headers), latency, ..STORM };
+            let provider = SimProvider { headers: Some(headers), latency, ..STORM };
             let outcome = play(provider, Load { calls: 400, over: 1.0, backoff: 1.0 }, seed);
             let is_good = outcome.failed == 0 && outcome.refusals <= 10 && outcome.seconds <= 9.5;
             assert!(is_good, "{provider:?}: {outcome:?}");
@@ -48,7 +48,7 @@ fn a_storm_becomes_a_queue_under_every_style_of_header() {
 fn traffic_within_the_limit_never_waits() {
     for (seed, headers) in (0..).zip(header_styles()) {
         for latency in [0.0, 0.3, 5.0] {
-            let provider = Provider { headers: Some(headers), latency, spread: 0.5, ..STORM };
+            let provider = SimProvider { headers: Some(headers), latency, spread: 0.5, ..STORM };
             let outcome = play(provider, Load { calls: 300, over: 15.0, backoff: 1.0 }, seed);
             assert_eq!((outcome.refusals, outcome.longest_wait), (0, 0.0), "{provider:?}");
         }
@@ -57,7 +57,7 @@ fn traffic_within_the_limit_never_waits() {
 
 /// Plays a backlog of twenty seconds against providers drawn at random and then changed by
 /// `kind`. Returns the average share of the provider's rate and the share of calls served.
-fn measure(name: &str, kind: impl Fn(&mut Provider, &mut fastrand::Rng)) -> (f64, f64) {
+fn measure(name: &str, kind: impl Fn(&mut SimProvider, &mut fastrand::Rng)) -> (f64, f64) {
     const BACKLOG: f64 = 20.0;
     const PROVIDERS: u64 = 24;
     let styles: Vec<_> = header_styles().collect();
@@ -65,7 +65,7 @@ fn measure(name: &str, kind: impl Fn(&mut Provider, &mut fastrand::Rng)) -> (f64
     for seed in 0..PROVIDERS {
         let mut rng = fastrand::Rng::with_seed(seed);
         let rate: f64 = rng.choice([3.0, 8.0, 15.0, 35.0, 70.0, 160.0]).unwrap();
-        let mut provider = Provider {
+        let mut provider = SimProvider {
             shape: Shape::Burst((rate * rng.choice([0.7, 3.0, 30.0]).unwrap()).ceil()),
             rate,
             latency: rng.choice([0.0, 0.02, 0.15, 0.7, 3.0]).unwrap(),
@@ -93,12 +93,12 @@ fn measure(name: &str, kind: impl Fn(&mut Provider, &mut fastrand::Rng)) -> (f64
     (mean, served)
 }
 
-fn check(name: &str, kind: impl Fn(&mut Provider, &mut fastrand::Rng)) {
+fn check(name: &str, kind: impl Fn(&mut SimProvider, &mut fastrand::Rng)) {
     let (rate, served) = measure(name, kind);
     assert!(rate >= 0.8 && served >= 0.99);
 }
 
-fn window(provider: &mut Provider, rng: &mut fastrand::Rng) {
+fn window(provider: &mut SimProvider, rng: &mut fastrand::Rng) {
     let window = rng.choice([1.0, 2.0, 4.0]).unwrap();
     provider.shape =
         if rng.bool() { Shape::FixedWindow(window) } else { Shape::SlidingWindow(window) };
@@ -114,7 +114,7 @@ fn buckets() {
 fn a_rate_of_thousands() {
     for headers in [None, header_styles().next()] {
         let shape = Shape::Burst(2000.0);
-        let provider = Provider { shape, rate: 2000.0, latency: 0.1, headers, ..STORM };
+        let provider = SimProvider { shape, rate: 2000.0, latency: 0.1, headers, ..STORM };
         let outcome = play(provider, Load { calls: 22_000, over: 2.0, backoff: 1.0 }, 0);
         assert!(outcome.failed == 0 && outcome.seconds <= 10.0 / 0.8, "{outcome:?}");
     }
@@ -149,7 +149,7 @@ fn another_consumer() {
 #[test]
 fn refusals_that_no_pace_prevents() {
     for (stray, rate) in [(0.03, 100), (0.1, 40), (0.2, 10), (0.2, 30)] {
-        let provider = Provider {
+        let provider = SimProvider {
             rate: 1e6,
             shape: Shape::Burst(1e6),
             latency: 0.05,
@@ -179,7 +179,7 @@ fn a_limit_on_calls_in_flight() {
 #[test]
 fn no_burst_and_no_headers() {
     let no_burst = |retry_after| {
-        move |provider: &mut Provider, _: &mut fastrand::Rng| {
+        move |provider: &mut SimProvider, _: &mut fastrand::Rng| {
             provider.shape = Shape::Burst(1.0);
             (provider.headers, provider.retry_after) = (None, retry_after);
         }

@@ -36,12 +36,12 @@ fn left(remaining: u64, reset: Duration) -> Allowance {
 }
 
 /// A pacer, and a clock that moves on whenever the pacer says to wait.
-struct Scope {
+struct PacedScope {
     pacer: Pacer,
     now: Instant,
 }
 
-impl Scope {
+impl PacedScope {
     fn new() -> Self {
         Self { pacer: Pacer::default(), now: Instant::now() }
     }
@@ -79,19 +79,19 @@ fn an_idle_pacer_is_small() {
 
 #[test]
 fn holds_nobody_back_without_cause() {
-    assert_eq!(Scope::new().goes_at_once(10_000), 10_000);
+    assert_eq!(PacedScope::new().goes_at_once(10_000), 10_000);
 }
 
 #[test]
 fn a_burst_goes_at_once_as_far_as_it_fits() {
-    let mut scope = Scope::new();
+    let mut scope = PacedScope::new();
     scope.succeed(&[left(499, 120 * MILLISECOND)]);
     assert_eq!(scope.goes_at_once(1000), 499);
 }
 
 #[test]
 fn the_tightest_of_several_limits_decides() {
-    let mut scope = Scope::new();
+    let mut scope = PacedScope::new();
     let tokens = Allowance { index: 1, unit: Unit::Tokens, ..left(7500, SECOND) };
     scope.succeed(&[left(499, SECOND), tokens]);
     assert_eq!(scope.goes_at_once(1000), 7);
@@ -99,7 +99,7 @@ fn the_tightest_of_several_limits_decides() {
 
 #[test]
 fn pauses_for_the_longest_wait_asked_up_to_the_cap() {
-    let mut scope = Scope::new();
+    let mut scope = PacedScope::new();
     let (start, sends) = (scope.now, [scope.send(), scope.send(), scope.send()]);
     scope.refuse(sends[0], Some(3 * SECOND));
     scope.refuse(sends[1], Some(SECOND));
@@ -111,7 +111,7 @@ fn pauses_for_the_longest_wait_asked_up_to_the_cap() {
 
 #[test]
 fn without_learning_a_pause_ends_gradually_and_leaves_nothing() {
-    let mut scope = Scope::new();
+    let mut scope = PacedScope::new();
     let sent = scope.send();
     scope.pacer.throttled(
         scope.now,
@@ -130,7 +130,7 @@ fn without_learning_a_pause_ends_gradually_and_leaves_nothing() {
 #[test]
 fn looks_early_at_a_bucket_that_is_long_to_refill_but_waits_out_a_window() {
     for (reset, pauses) in [(20_500, [2000, 20_500]), (20_000, [20_000, 20_000])] {
-        let mut scope = Scope::new();
+        let mut scope = PacedScope::new();
         for pause in pauses {
             let (sent, spent) = (scope.send(), [left(0, reset * MILLISECOND)]);
             scope.pacer.throttled(scope.now, sent, None, &spent, &policy());
@@ -142,7 +142,7 @@ fn looks_early_at_a_bucket_that_is_long_to_refill_but_waits_out_a_window() {
 
 #[test]
 fn joins_the_pause_of_another_replica() {
-    let mut scope = Scope::new();
+    let mut scope = PacedScope::new();
     let until = scope.now + 2 * SECOND;
     scope.pacer.pause(scope.now, until);
     scope.send();
@@ -151,7 +151,7 @@ fn joins_the_pause_of_another_replica() {
 
 #[test]
 fn a_pause_with_no_hint_doubles_while_nothing_gets_through() {
-    let mut scope = Scope::new();
+    let mut scope = PacedScope::new();
     let pauses = [(); 9].map(|()| {
         let sent = scope.send();
         scope.refuse(sent, None);
@@ -162,7 +162,7 @@ fn a_pause_with_no_hint_doubles_while_nothing_gets_through() {
 
 #[test]
 fn a_stray_refusal_leaves_no_lasting_limit() {
-    let mut scope = Scope::new();
+    let mut scope = PacedScope::new();
     let start = scope.now;
     for call in 0..1000 {
         let due = start + call * 10 * MILLISECOND;
@@ -181,7 +181,7 @@ fn a_stray_refusal_leaves_no_lasting_limit() {
 #[test]
 fn waits_out_a_window_but_believes_no_reset_beyond_half_a_minute() {
     for (reset, wait) in [(5, 5), (86_400, 30)] {
-        let mut scope = Scope::new();
+        let mut scope = PacedScope::new();
         let start = scope.now;
         (0..10).rev().for_each(|remaining| scope.succeed(&[left(remaining, reset * SECOND)]));
         assert_eq!(scope.pacer.earliest(start, CALL), start + wait * SECOND);
@@ -192,7 +192,7 @@ fn waits_out_a_window_but_believes_no_reset_beyond_half_a_minute() {
 
 #[test]
 fn rests_once_the_trouble_is_long_over() {
-    let mut scope = Scope::new();
+    let mut scope = PacedScope::new();
     let sent = scope.send();
     assert!(!scope.pacer.is_at_rest(scope.now));
     scope.refuse(sent, Some(SECOND));
@@ -230,7 +230,7 @@ proptest! {
             1..60,
         ),
     ) {
-        let mut scope = Scope::new();
+        let mut scope = PacedScope::new();
         for (is_refused, hint, allowances, latency) in steps {
             let (asked, earliest) = (scope.now, scope.pacer.earliest(scope.now, CALL));
             let sent = scope.send();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    demo::limit::{Change, Limit, Limiter, Shape},
+    demo::limit::{Change, FakeLimiter, ProviderLimit, Shape},
     guard::Allowance,
     policy::Unit,
 };
@@ -29,7 +29,7 @@ pub struct Headers {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Provider {
+pub struct SimProvider {
     pub shape: Shape,
     /// Calls of average size a second.
     pub rate: f64,
@@ -47,10 +47,14 @@ pub struct Provider {
     pub stray: f64,
 }
 
-impl Provider {
+impl SimProvider {
     /// What the other consumer leaves of the limit.
-    pub fn our_share(&self) -> Limit {
-        Limit { rate: self.rate * (1.0 - self.rival), shape: self.shape, change: self.change }
+    pub fn our_share(&self) -> ProviderLimit {
+        ProviderLimit {
+            rate: self.rate * (1.0 - self.rival),
+            shape: self.shape,
+            change: self.change,
+        }
     }
 
     /// How many calls our share of the limit serves in this time.
@@ -61,7 +65,7 @@ impl Provider {
             .count()
     }
 
-    pub fn allowance(&self, limiter: &Limiter) -> Option<Allowance> {
+    pub fn allowance(&self, limiter: &FakeLimiter) -> Option<Allowance> {
         let headers = self.headers?;
         let in_millis = |seconds: f64| Duration::from_millis((seconds * 1000.0).ceil() as u64);
         let scale = self.tokens.map_or(1.0, |ratio| ratio * CALL_TOKENS);

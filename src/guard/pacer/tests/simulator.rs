@@ -9,10 +9,10 @@ use tokio::time::Instant;
 
 use super::{
     policy,
-    provider::{CALL_TOKENS, Provider},
+    provider::{CALL_TOKENS, SimProvider},
 };
 use crate::{
-    demo::limit::{Limit, Limiter},
+    demo::limit::{FakeLimiter, ProviderLimit},
     guard::{Allowance, Blocked, Cost, Meter, Pacer, Sent},
 };
 
@@ -31,7 +31,7 @@ pub struct Load {
 }
 
 #[derive(Debug, Default)]
-pub struct Outcome {
+pub struct SimOutcome {
     pub failed: usize,
     pub refusals: usize,
     /// When the provider accepted its last call.
@@ -40,7 +40,7 @@ pub struct Outcome {
     pub longest_wait: f64,
 }
 
-enum Event {
+enum SimEvent {
     Join(usize),
     Wake,
     Reach(usize, Sent),
@@ -49,7 +49,7 @@ enum Event {
     Rival,
 }
 
-struct Call {
+struct SimCall {
     arrived: f64,
     joined: f64,
     size: f64,
@@ -57,40 +57,43 @@ struct Call {
 }
 
 struct Simulator {
-    provider: Provider,
+    provider: SimProvider,
     load: Load,
-    limiter: Limiter,
+    limiter: FakeLimiter,
     pacer: Pacer,
     rng: fastrand::Rng,
     start: Instant,
-    calls: Vec<Call>,
+    calls: Vec<SimCall>,
     line: BTreeSet<usize>,
-    events: BTreeMap<(u64, usize), Event>,
+    events: BTreeMap<(u64, usize), SimEvent>,
     scheduled: usize,
     wake_at: f64,
     open: usize,
-    outcome: Outcome,
+    outcome: SimOutcome,
 }
 
-pub fn play(provider: Provider, load: Load, seed: u64) -> Outcome {
+pub fn play(provider: SimProvider, load: Load, seed: u64) -> SimOutcome {
     Simulator::new(provider, load, seed).run()
 }
 
 impl Simulator {
-    fn new(provider: Provider, load: Load, seed: u64) -> Self {
+    fn new(provider: SimProvider, load: Load, seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut calls: Vec<_> = (0..load.calls)
             .map(|_| {
                 let arrived = rng.f64() * load.over;
                 let size = if provider.tokens.is_some() { 0.25 + 1.5 * rng.f64() } else { 1.0 };
-                Call { arrived, joined: arrived, size, sends: 0 }
+                SimCall { arrived, joined: arrived, size, sends: 0 }
             })
             .collect();
         calls.sort_by(|a, b| a.arrived.total_cmp(&b.arrived));
         Self {
             provider,
             load,
-            limiter: Limiter::new(Limit { rate: provider.rate, ..provider.our_share() }),
+            limiter: FakeLimiter::new(ProviderLimit {
+                rate: provider.rate,
+                ..provider.our_share()
+            }),
             pacer: Pacer::default(),
             rng,
             start: Instant::now(),
@@ -100,16 +103,16 @@ impl Simulator {
             scheduled: 0,
             wake_at: 0.0,
             open: load.calls,
-            outcome: Outcome::default(),
+            outcome: SimOutcome::default(),
         }
     }
 
-    fn run(mut self) -> Outcome {
+    fn run(mut self) -> SimOutcome {
         for call in 0..self.calls.len() {
-            self.schedule(self.calls[call].arrived, Event::Join(call));
+            self.schedule(self.calls[call].arrived, SimEvent::Join(call));
         }
         if self.provider.rival > 0.0 {
-            self.schedule(0.0, Event::Rival);
+            self.schedule(0.0, SimEvent::Rival);
         }
         while self.open > 0 {
             let ((nanos, _), event) = self.events.pop_first().expect("the line is stuck");
@@ -121,7 +124,7 @@ impl Simulator {
         self.outcome
     }
 
-    fn schedule(&mut self, at: f64, event: Event) {
+    fn schedule(&mut self, at: f64, event: SimEvent) {
         self.scheduled += 1;
         self.events.insert(((at * 1e9).ceil() as u64, self.scheduled), event);
     }
@@ -130,31 +133,31 @@ impl Simulator {
         self.start + Duration::from_secs_f64(seconds)
     }
 
-    fn handle(&mut self, now: f64, event: Event) {
+    fn handle(&mut self, now: f64, event: SimEvent) {
         let instant = self.instant(now);
         match event {
-            Event::Wake => {}
-            Event::Join(call) => {
+            SimEvent::Wake => {}
+            SimEvent::Join(call) => {
                 self.calls[call].joined = now;
                 self.line.insert(call);
             }
-            Event::Rival => {
+            SimEvent::Rival => {
                 self.limiter.admit(1.0);
                 let gap = (0.5 + self.rng.f64()) / (self.provider.rival * self.provider.rate);
-                self.schedule(now + gap, Event::Rival);
+                self.schedule(now + gap, SimEvent::Rival);
             }
-            Event::Reach(call, sent)
+            SimEvent::Reach(call, sent)
                 if !self.is_stray() && self.limiter.admit(self.calls[call].size) =>
             {
                 self.accept(now, call, sent);
             }
-            Event::Reach(call, sent) => {
+            SimEvent::Reach(call, sent) => {
                 let allowance = self.provider.allowance(&self.limiter);
                 let wait = Duration::from_secs(self.limiter.retry_after(self.calls[call].size));
                 let hint = self.provider.retry_after.then_some(wait);
-                self.schedule(now + WIRE, Event::Refuse(call, sent, hint, allowance));
+                self.schedule(now + WIRE, SimEvent::Refuse(call, sent, hint, allowance));
             }
-            Event::Reply(call, sent, on_arrival) => {
+            SimEvent::Reply(call, sent, on_arrival) => {
                 self.open -= 1;
                 self.limiter.complete(self.calls[call].size);
                 let on_reply = self.provider.headers.is_some_and(|it| it.stamped_on_reply);
@@ -163,7 +166,7 @@ impl Simulator {
                 self.pacer.answered(instant, sent, allowance.as_slice());
                 self.pacer.finished();
             }
-            Event::Refuse(call, sent, hint, allowance) => {
+            SimEvent::Refuse(call, sent, hint, allowance) => {
                 self.pacer.throttled(instant, sent, hint, allowance.as_slice(), &policy());
                 self.pacer.finished();
                 self.outcome.refusals += 1;
@@ -181,7 +184,10 @@ impl Simulator {
         self.outcome.seconds = now;
         let spread = self.provider.spread * (2.0 * self.rng.f64() - 1.0);
         let reply_at = now + self.provider.latency * (1.0 + spread) + WIRE;
-        self.schedule(reply_at, Event::Reply(call, sent, self.provider.allowance(&self.limiter)));
+        self.schedule(
+            reply_at,
+            SimEvent::Reply(call, sent, self.provider.allowance(&self.limiter)),
+        );
     }
 
     fn retry(&mut self, now: f64, call: usize, hint: Option<Duration>) {
@@ -191,7 +197,7 @@ impl Simulator {
         if sends == ATTEMPTS || wait > MAX_WAIT {
             self.fail();
         } else {
-            self.schedule(now + wait, Event::Join(call));
+            self.schedule(now + wait, SimEvent::Join(call));
         }
     }
 
@@ -203,7 +209,7 @@ impl Simulator {
     fn serve_line(&mut self, now: f64) {
         let instant = self.instant(now);
         while let Some(&call) = self.line.first() {
-            let Call { joined, size, .. } = self.calls[call];
+            let SimCall { joined, size, .. } = self.calls[call];
             if now > joined + MAX_WAIT {
                 self.line.pop_first();
                 self.fail();
@@ -219,7 +225,7 @@ impl Simulator {
                     let at = ((at - self.start).as_secs_f64() * 1000.0).ceil() / 1000.0 + 1e-5;
                     if at < self.wake_at || self.wake_at <= now {
                         self.wake_at = at;
-                        self.schedule(at + 1e-6, Event::Wake);
+                        self.schedule(at + 1e-6, SimEvent::Wake);
                     }
                     return;
                 }
@@ -232,6 +238,6 @@ impl Simulator {
         self.calls[call].sends += 1;
         self.outcome.longest_wait = self.outcome.longest_wait.max(now - self.calls[call].joined);
         let reached = now + WIRE * self.rng.f64();
-        self.schedule(reached, Event::Reach(call, sent));
+        self.schedule(reached, SimEvent::Reach(call, sent));
     }
 }

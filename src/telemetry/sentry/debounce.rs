@@ -12,7 +12,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 
 /// Groups are named by the policy and the code, so there are only so many.
 #[derive(Default)]
-pub struct Damper {
+pub struct Debouncer {
     groups: HashMap<String, Group>,
     minute_ends: Option<Instant>,
     sent_this_minute: u32,
@@ -24,7 +24,7 @@ struct Group {
     unreported: u64,
 }
 
-impl Damper {
+impl Debouncer {
     /// If this event is to be sent, the number of occurrences that it stands for.
     pub fn admit(&mut self, group: String, now: Instant) -> Option<u64> {
         if self.minute_ends <= Some(now) {
@@ -47,18 +47,21 @@ mod tests {
 
     #[test]
     fn a_flood_is_one_event_and_the_next_carries_its_count() {
-        let (mut damper, now) = (Damper::default(), Instant::now());
-        let sent = (0..12_000).filter_map(|_| damper.admit("no credit".into(), now));
+        let (mut debouncer, now) = (Debouncer::default(), Instant::now());
+        let sent = (0..12_000).filter_map(|_| debouncer.admit("no credit".into(), now));
         assert_eq!(Vec::from_iter(sent), [1]);
-        assert_eq!(damper.admit("bad key".into(), now), Some(1));
-        assert_eq!(damper.admit("no credit".into(), now + QUIET_FOR), Some(12_000));
+        assert_eq!(debouncer.admit("bad key".into(), now), Some(1));
+        assert_eq!(debouncer.admit("no credit".into(), now + QUIET_FOR), Some(12_000));
     }
 
     #[test]
     fn a_group_that_found_no_room_gets_it_the_next_minute() {
-        let (mut damper, now) = (Damper::default(), Instant::now());
-        assert_eq!((0..200).filter_map(|group| damper.admit(group.to_string(), now)).count(), 20);
-        assert_eq!(damper.admit("0".into(), now + MINUTE), None);
-        assert_eq!(damper.admit("199".into(), now + MINUTE), Some(2));
+        let (mut debouncer, now) = (Debouncer::default(), Instant::now());
+        assert_eq!(
+            (0..200).filter_map(|group| debouncer.admit(group.to_string(), now)).count(),
+            20
+        );
+        assert_eq!(debouncer.admit("0".into(), now + MINUTE), None);
+        assert_eq!(debouncer.admit("199".into(), now + MINUTE), Some(2));
     }
 }

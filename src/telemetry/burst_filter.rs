@@ -9,25 +9,25 @@ const PERIOD: Duration = Duration::from_secs(5);
 const MAX_IN_PERIOD: u64 = 50;
 
 /// `T` describes a kind in its summary.
-pub struct Flood<T> {
-    kinds: HashMap<u64, Kind<T>>,
+pub struct BurstFilter<T> {
+    kinds: HashMap<u64, KindWindow<T>>,
 }
 
-struct Kind<T> {
+struct KindWindow<T> {
     ends: Instant,
     seen: u64,
     description: Option<T>,
 }
 
-impl<T> Default for Flood<T> {
+impl<T> Default for BurstFilter<T> {
     fn default() -> Self {
         Self { kinds: HashMap::default() }
     }
 }
 
-impl<T> Flood<T> {
+impl<T> BurstFilter<T> {
     pub fn admits(&mut self, kind: u64, now: Instant, describe: impl FnOnce() -> T) -> bool {
-        let fresh = || Kind { ends: now + PERIOD, seen: 0, description: None };
+        let fresh = || KindWindow { ends: now + PERIOD, seen: 0, description: None };
         let kind = self.kinds.entry(kind).or_insert_with(fresh);
         kind.seen += 1;
         if kind.seen > MAX_IN_PERIOD {
@@ -53,11 +53,11 @@ mod tests {
 
     #[test]
     fn a_flood_of_one_kind_hides_no_other_and_is_counted_in_full() {
-        let (mut flood, now) = (Flood::default(), Instant::now());
-        assert_eq!((0..12_000).filter(|_| flood.admits(1, now, || "noisy")).count(), 50);
-        assert!(flood.admits(2, now, || "rare"));
-        assert_eq!(flood.summarise(Some(now)), []);
-        assert_eq!(flood.summarise(Some(now + PERIOD)), [("noisy", 11_950)]);
-        assert!(flood.admits(1, now + PERIOD, || "noisy"));
+        let (mut filter, now) = (BurstFilter::default(), Instant::now());
+        assert_eq!((0..12_000).filter(|_| filter.admits(1, now, || "noisy")).count(), 50);
+        assert!(filter.admits(2, now, || "rare"));
+        assert_eq!(filter.summarise(Some(now)), []);
+        assert_eq!(filter.summarise(Some(now + PERIOD)), [("noisy", 11_950)]);
+        assert!(filter.admits(1, now + PERIOD, || "noisy"));
     }
 }

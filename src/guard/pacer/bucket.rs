@@ -8,11 +8,11 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    MEMORY, Sent,
-    refill::{Finding, Reading, Refill},
-    search::{Dry, Mark, Search},
+    RETENTION, Sent,
+    probe::{Checkpoint, Exhaustion, RateProbe},
+    refill::{HeaderReading, RateEstimate, RefillEstimator},
     seconds, seconds_between,
-    traffic::{REORDERING, Refusal, Traffic},
+    sends::{REORDERING, SendCounter, ThrottleEvent},
 };
 use crate::{
     guard::{Allowance, Cost},
@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The longest that a call is held on a guess. It then goes as a scout, to fetch fresh headers.
-const SCOUT_AFTER: Duration = Duration::from_secs(2);
+const CANARY_AFTER: Duration = Duration::from_secs(2);
 /// Headers this old say nothing any more.
 const STALE_AFTER: Duration = Duration::from_mins(10);
 /// Timers fire late by about this many seconds, which must not lower the rate.
@@ -28,14 +28,14 @@ const TIMER_SLACK: f64 = 0.002;
 /// While room is short, this many seconds of it stay unused, to absorb errors and rivals.
 const RESERVE: f64 = 0.05;
 /// How many times our estimate a provider may count a call's tokens.
-const TOKEN_DOUBT: f64 = 2.0;
+const MAX_TOKEN_RATIO: f64 = 2.0;
 /// Calls a second after a first refusal that came out of the blue.
-const SLOWEST_START: f64 = 5.0;
-const LOWEST_RATE: f64 = 0.01;
-const HIGHEST_RATE: f64 = 1e12;
+const MIN_INITIAL_RATE: f64 = 5.0;
+const MIN_RATE: f64 = 0.01;
+const MAX_RATE: f64 = 1e12;
 
 #[derive(Debug)]
-pub struct Gauge {
+pub struct BucketEstimate {
     /// The position in `limit_headers`; none for a limit known only by its refusals.
     header: Option<usize>,
     unit: Unit,
@@ -55,18 +55,18 @@ pub struct Gauge {
     last_send: Instant,
     /// The `reset` that came with a refusal which is yet to be judged.
     blamed: Option<Duration>,
-    refill: Refill,
+    refill: RefillEstimator,
     /// Present while room is short.
-    search: Option<Box<Search>>,
+    probe: Option<Box<RateProbe>>,
 }
 
 /// Whether a limit was too low for a call, allowing for a poor estimate of its tokens.
 pub fn explains(allowance: &Allowance, refused: Sent) -> bool {
-    let doubt = if allowance.unit == Unit::Tokens { 1.5 * TOKEN_DOUBT } else { 1.0 };
+    let doubt = if allowance.unit == Unit::Tokens { 1.5 * MAX_TOKEN_RATIO } else { 1.0 };
     (allowance.remaining as f64) < refused.cost.measured_in(allowance.unit).max(1) as f64 * doubt
 }
 
-impl Gauge {
+impl BucketEstimate {
     pub fn new(now: Instant, header: Option<usize>, unit: Unit) -> Self {
         Self {
             header,
@@ -75,14 +75,14 @@ impl Gauge {
             level: f64::MAX,
             level_at: now,
             credit: 0.0,
-            rate: LOWEST_RATE,
+            rate: MIN_RATE,
             is_known: false,
             opens: None,
             newest: (0, now),
             last_send: now,
             blamed: None,
-            refill: Refill::default(),
-            search: None,
+            refill: RefillEstimator::default(),
+            probe: None,
         }
     }
 
@@ -94,8 +94,8 @@ impl Gauge {
         self.header.is_some()
     }
 
-    pub fn is_bucket(&self) -> bool {
-        self.refill.is_bucket()
+    pub fn is_continuous(&self) -> bool {
+        self.refill.is_continuous()
     }
 
     pub fn is_blamed(&self) -> bool {
@@ -104,26 +104,26 @@ impl Gauge {
 
     /// The rate in `unit`, while calls are being held to it.
     pub fn pace(&self, now: Instant, unit: Unit) -> Option<f64> {
-        let is_searching = self.search.as_ref().is_some_and(|search| !search.is_over(now));
-        (is_searching && (unit == Unit::Tokens) == (self.unit == Unit::Tokens)).then_some(self.rate)
+        let is_probing = self.probe.as_ref().is_some_and(|probe| !probe.is_over(now));
+        (is_probing && (unit == Unit::Tokens) == (self.unit == Unit::Tokens)).then_some(self.rate)
     }
 
     /// The time between two such calls, while they are being paced.
     pub fn gap(&self, cost: Cost) -> Duration {
-        self.search.as_ref().map_or(Duration::ZERO, |_| seconds(self.amount(cost) / self.rate))
+        self.probe.as_ref().map_or(Duration::ZERO, |_| seconds(self.amount(cost) / self.rate))
     }
 
     /// Forgets what is out of date, and says whether anything is left.
     pub fn is_kept(&mut self, now: Instant) -> bool {
         self.blamed = None;
-        self.search.take_if(|search| search.is_over(now));
-        self.search.is_some() || self.refill.depth > 0.0 && now < self.newest.1 + STALE_AFTER
+        self.probe.take_if(|probe| probe.is_over(now));
+        self.probe.is_some() || self.refill.depth > 0.0 && now < self.newest.1 + STALE_AFTER
     }
 
     pub fn is_at_rest(&self, now: Instant) -> bool {
         let is_full = self.opens.is_none_or(|opens| opens <= now)
             && self.level + self.rate * seconds_between(self.level_at, now) >= self.refill.depth;
-        self.pace(now, self.unit).is_none() && (is_full || now > self.last_send + MEMORY)
+        self.pace(now, self.unit).is_none() && (is_full || now > self.last_send + RETENTION)
     }
 
     /// Returns when to ask again, if the call must wait.
@@ -133,27 +133,27 @@ impl Gauge {
         if self.level.max(self.credit) >= self.need(call) {
             return None;
         }
-        self.search.get_or_insert_with(|| Box::new(Search::new(now))).needed(now);
-        let patience = if self.is_known || !self.is_reported() { MEMORY } else { SCOUT_AFTER };
+        self.probe.get_or_insert_with(|| Box::new(RateProbe::new(now))).needed(now);
+        let max_hold = if self.is_known || !self.is_reported() { RETENTION } else { CANARY_AFTER };
         let refilled = now + seconds((self.need(call) - self.level) / self.rate + 1e-6);
-        Some(self.opens.unwrap_or(refilled.min(self.last_send + patience))).filter(|&at| at > now)
+        Some(self.opens.unwrap_or(refilled.min(self.last_send + max_hold))).filter(|&at| at > now)
     }
 
     pub fn charge(&mut self, sent: Sent) {
         let call = self.amount(sent.cost);
-        let mark = self.mark(sent);
+        let checkpoint = self.checkpoint(sent);
         self.level = (self.level - call).max(-self.refill.depth);
-        self.credit -= call * self.caution();
+        self.credit -= call * self.safety_factor();
         self.last_send = sent.at;
-        if let Some(search) = &mut self.search {
-            let rate = search.advance(mark, call, self.rate);
+        if let Some(probe) = &mut self.probe {
+            let rate = probe.advance(checkpoint, call, self.rate);
             self.set_rate(rate);
         }
     }
 
     /// Hopeful, since the limit may rise and a wrong answer here loses a call.
     pub fn earliest(&self, now: Instant, queued: Cost) -> Instant {
-        let lacking = self.amount(queued) / self.caution() - self.level.max(self.credit);
+        let lacking = self.amount(queued) / self.safety_factor() - self.level.max(self.credit);
         match self.opens {
             Some(opens) if lacking > 0.0 => opens.max(now),
             None if self.is_known && queued.requests > 1 => {
@@ -164,45 +164,45 @@ impl Gauge {
     }
 
     /// Takes in the headers of an accepted call.
-    pub fn read(&mut self, now: Instant, sent: Sent, traffic: &Traffic, allowance: &Allowance) {
+    pub fn read(&mut self, now: Instant, sent: Sent, sends: &SendCounter, allowance: &Allowance) {
         let reading = self.reading(now, sent, allowance);
-        let Reading { call, remaining, age, .. } = reading;
-        let is_news = sent.serial > self.newest.0;
-        if is_news && self.limit != allowance.limit {
+        let HeaderReading { call, remaining, age, .. } = reading;
+        let is_new = sent.serial > self.newest.0;
+        if is_new && self.limit != allowance.limit {
             self.limit = allowance.limit;
             self.refill.resize();
         }
-        let brim = allowance.limit.filter(|&limit| limit >= allowance.remaining);
-        let held = (remaining + call).min(brim.map_or(f64::MAX, |brim| brim as f64));
-        self.refill.glimpse(reading, held);
+        let capacity = allowance.limit.filter(|&limit| limit >= allowance.remaining);
+        let held = (remaining + call).min(capacity.map_or(f64::MAX, |capacity| capacity as f64));
+        self.refill.observe_depth(reading, held);
         self.catch_up(now, call);
-        if is_news {
-            self.follow(now, sent, reading, traffic);
+        if is_new {
+            self.follow(now, sent, reading, sends);
         } else if sent.at + REORDERING > self.newest.1 {
             // It may have reached the provider last all the same.
             self.level = self.level.min(remaining + self.rate * age);
         } else {
             return;
         }
-        if reading.is_estimate && traffic.in_flight() <= 1 {
+        if reading.is_estimate && sends.in_flight() <= 1 {
             // No other answer is on its way to clear up the doubt, so another call must.
             self.credit = self.credit.max(remaining.min(self.need(4.0 * call)));
         }
     }
 
-    fn follow(&mut self, now: Instant, sent: Sent, reading: Reading, traffic: &Traffic) {
-        let Reading { remaining, age, .. } = reading;
+    fn follow(&mut self, now: Instant, sent: Sent, reading: HeaderReading, sends: &SendCounter) {
+        let HeaderReading { remaining, age, .. } = reading;
         self.newest = (sent.serial, sent.at);
         self.learn(reading);
 
-        let reset = self.refill.window().and(reading.reset).map(|reset| reset.min(MEMORY));
+        let reset = self.refill.window().and(reading.reset).map(|reset| reset.min(RETENTION));
         let stamped = now.min(sent.at + REORDERING);
         self.opens = reset.map(|reset| stamped + reset).filter(|&opens| opens > now);
-        let since = (self.amount(traffic.total()) - reading.total).max(0.0);
+        let since = (self.amount(sends.total()) - reading.total).max(0.0);
         let refilled = if self.opens.is_some() { 0.0 } else { self.rate * age };
-        self.credit = remaining - (since + reading.doubt) * self.caution();
-        let at_most = (remaining / self.caution() - since + refilled).max(-self.refill.depth);
-        self.level = self.level.max(self.credit / self.caution()).min(at_most);
+        self.credit = remaining - (since + reading.doubt) * self.safety_factor();
+        let at_most = (remaining / self.safety_factor() - since + refilled).max(-self.refill.depth);
+        self.level = self.level.max(self.credit / self.safety_factor()).min(at_most);
     }
 
     /// Notes that this limit was spent when a call was refused. That outdates whatever the calls
@@ -216,61 +216,61 @@ impl Gauge {
     }
 
     /// Starts again from empty after a refusal, at a rate that it has taught.
-    pub fn ran_dry(&mut self, refusal: &Refusal, resumed: Instant) {
-        let (sent, mark) = (refusal.first, self.mark(refusal.first));
+    pub fn on_exhausted(&mut self, event: &ThrottleEvent, resumed: Instant) {
+        let (sent, checkpoint) = (event.first, self.checkpoint(event.first));
         let call = self.amount(sent.cost).max(1.0);
-        let run_up = f64::from(sent.run_up.max(1)) * call;
+        let recent_sends = f64::from(sent.recent_sends.max(1)) * call;
         let reset = self.blamed.take().unwrap_or_default().as_secs_f64();
-        if self.search.is_none() && !self.is_known {
+        if self.probe.is_none() && !self.is_known {
             self.set_rate(if reset > 1.0 {
-                run_up / reset
+                recent_sends / reset
             } else {
-                run_up.max(SLOWEST_START * call)
+                recent_sends.max(MIN_INITIAL_RATE * call)
             });
         }
-        self.refill.refused(mark.at, mark.total);
-        let dry = Dry {
-            mark,
+        self.refill.refused(checkpoint.at, checkpoint.total);
+        let exhaustion = Exhaustion {
+            checkpoint,
             call,
-            depth: if self.refill.depth > 0.0 { self.refill.depth } else { run_up },
-            delay: refusal.delay.as_secs_f64(),
+            depth: if self.refill.depth > 0.0 { self.refill.depth } else { recent_sends },
+            delay: event.delay.as_secs_f64(),
             pause: seconds_between(sent.at, resumed),
         };
-        let search = self.search.get_or_insert_with(|| Box::new(Search::new(resumed)));
-        search.needed(resumed);
-        let rate = search.ran_dry(&dry, self.rate);
+        let probe = self.probe.get_or_insert_with(|| Box::new(RateProbe::new(resumed)));
+        probe.needed(resumed);
+        let rate = probe.on_exhausted(&exhaustion, self.rate);
         self.set_rate(rate);
         (self.level, self.credit, self.opens) = (0.0, 0.0, Some(resumed));
     }
 
-    fn reading(&self, now: Instant, sent: Sent, allowance: &Allowance) -> Reading {
+    fn reading(&self, now: Instant, sent: Sent, allowance: &Allowance) -> HeaderReading {
         let through = sent.before + sent.cost;
         let average_call = self.amount(through) / through.requests.max(1) as f64;
-        Reading {
+        HeaderReading {
             sent: sent.at,
             age: seconds_between(sent.at, now),
             call: self.amount(sent.cost),
             is_estimate: self.unit != Unit::Requests,
             total: self.amount(through),
             remaining: allowance.remaining as f64,
-            doubt: f64::from(sent.abreast) * average_call,
+            doubt: f64::from(sent.may_overtake) * average_call,
             reset: allowance.reset,
         }
     }
 
-    fn learn(&mut self, reading: Reading) {
-        let finding = self.refill.read(reading, self.search.is_some().then_some(self.rate));
-        self.is_known = matches!(finding, Finding::Known(_)) || self.refill.is_measured();
-        let rate = match (finding, &mut self.search) {
-            (Finding::Known(rate), Some(search)) => {
-                search.confirm();
+    fn learn(&mut self, reading: HeaderReading) {
+        let estimate = self.refill.read(reading, self.probe.is_some().then_some(self.rate));
+        self.is_known = matches!(estimate, RateEstimate::Known(_)) || self.refill.is_measured();
+        let rate = match (estimate, &mut self.probe) {
+            (RateEstimate::Known(rate), Some(probe)) => {
+                probe.confirm();
                 rate
             }
-            (Finding::Known(rate) | Finding::Guess(rate), None) => rate,
-            (Finding::Guess(_), Some(_)) => self.rate,
+            (RateEstimate::Known(rate) | RateEstimate::Guess(rate), None) => rate,
+            (RateEstimate::Guess(_), Some(_)) => self.rate,
             // Nobody has been short of room, so the doubt goes in the callers' favour.
-            (Finding::AtLeast(rate), None) if !self.is_known => self.rate.max(2.0 * rate),
-            (Finding::AtLeast(rate), _) => self.rate.max(rate),
+            (RateEstimate::AtLeast(rate), None) if !self.is_known => self.rate.max(2.0 * rate),
+            (RateEstimate::AtLeast(rate), _) => self.rate.max(rate),
         };
         self.set_rate(rate);
     }
@@ -281,8 +281,8 @@ impl Gauge {
             self.level_at = opened;
         }
         if self.opens.is_none() {
-            let brim = self.refill.depth.max(call + self.rate * TIMER_SLACK);
-            self.level = brim.min(self.level + self.rate * seconds_between(self.level_at, now));
+            let capacity = self.refill.depth.max(call + self.rate * TIMER_SLACK);
+            self.level = capacity.min(self.level + self.rate * seconds_between(self.level_at, now));
         }
         self.level_at = now;
     }
@@ -290,19 +290,19 @@ impl Gauge {
     /// The level at which a call may go.
     fn need(&self, call: f64) -> f64 {
         let spare = (self.refill.depth - call).max(0.0);
-        let is_trickling = self.search.is_some() && self.opens.is_none();
+        let is_trickling = self.probe.is_some() && self.opens.is_none();
         let reserve = if is_trickling { (2.0 * call).max(self.rate * RESERVE) } else { 0.0 };
-        let margin = reserve.min(spare / 8.0) + call * (self.caution() - 1.0);
+        let margin = reserve.min(spare / 8.0) + call * (self.safety_factor() - 1.0);
         call + margin.min(spare / 2.0)
     }
 
     /// What a send is taken to cost, as a multiple of our estimate, when it must not fail.
-    fn caution(&self) -> f64 {
-        if self.unit == Unit::Tokens && self.search.is_some() { TOKEN_DOUBT } else { 1.0 }
+    fn safety_factor(&self) -> f64 {
+        if self.unit == Unit::Tokens && self.probe.is_some() { MAX_TOKEN_RATIO } else { 1.0 }
     }
 
-    fn mark(&self, sent: Sent) -> Mark {
-        Mark { at: sent.at, total: self.amount(sent.before) }
+    fn checkpoint(&self, sent: Sent) -> Checkpoint {
+        Checkpoint { at: sent.at, total: self.amount(sent.before) }
     }
 
     fn amount(&self, cost: Cost) -> f64 {
@@ -311,7 +311,7 @@ impl Gauge {
 
     fn set_rate(&mut self, rate: f64) {
         if !rate.is_nan() {
-            self.rate = rate.clamp(LOWEST_RATE, HIGHEST_RATE);
+            self.rate = rate.clamp(MIN_RATE, MAX_RATE);
         }
     }
 }

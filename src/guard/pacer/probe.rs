@@ -9,10 +9,10 @@ use std::{f64::consts::LN_2, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{MEMORY, seconds_between};
+use super::{RETENTION, seconds_between};
 
 /// With no floor yet, the rate doubles this often, in seconds.
-const FASTEST_DOUBLING: f64 = 0.2;
+const MIN_DOUBLING_TIME: f64 = 0.2;
 /// The share of the floor at which sending resumes.
 const MARGIN: f64 = 0.97;
 /// A settled search spends about this many pauses' worth of time below the floor.
@@ -24,19 +24,19 @@ const RELEASE: f64 = 0.1;
 /// In seconds. It bounds how long a raised limit goes unnoticed.
 const MAX_PLATEAU: f64 = 20.0;
 /// A lone refusal may be a stray. It is kept just long enough for the refused calls to return.
-const SHORT_MEMORY: Duration = Duration::from_secs(3);
-const TRAIL: usize = 32;
+const SHORT_RETENTION: Duration = Duration::from_secs(3);
+const MAX_HISTORY: usize = 32;
 
 /// The scope's total at a moment, in the unit of the limit.
 #[derive(Clone, Copy, Debug)]
-pub struct Mark {
+pub struct Checkpoint {
     pub at: Instant,
     pub total: f64,
 }
 
 /// A refusal, in the unit of the limit.
-pub struct Dry {
-    pub mark: Mark,
+pub struct Exhaustion {
+    pub checkpoint: Checkpoint,
     pub call: f64,
     /// The most that the bucket is thought to hold.
     pub depth: f64,
@@ -46,7 +46,7 @@ pub struct Dry {
 }
 
 #[derive(Debug)]
-pub struct Search {
+pub struct RateProbe {
     /// Seconds of sending at full pace since the rate was last set.
     progress: f64,
     /// The seconds for which the rate barely rises, and the doubling time that it then tends to.
@@ -59,31 +59,31 @@ pub struct Search {
     /// Seconds, as is the length of the window if the limit seems to be one.
     last_pause: f64,
     window: Option<f64>,
-    last_dry: Option<Mark>,
+    last_exhausted: Option<Checkpoint>,
     /// Where the run of accepted calls that ended there began.
-    run_began: Option<Mark>,
+    run_began: Option<Checkpoint>,
     /// The rate that the last refusal led to.
     resumed_at: f64,
     /// Sends since then: all of the latest, and ever fewer of the older ones.
-    trail: Vec<Mark>,
+    history: Vec<Checkpoint>,
     last_needed: Instant,
 }
 
-impl Search {
+impl RateProbe {
     pub fn new(now: Instant) -> Self {
         Self {
             progress: 0.0,
             plateau: 0.0,
-            doubling: FASTEST_DOUBLING,
+            doubling: MIN_DOUBLING_TIME,
             floor: 0.0,
             agreed: 0,
             depth: f64::INFINITY,
             last_pause: 0.0,
             window: None,
-            last_dry: None,
+            last_exhausted: None,
             run_began: None,
             resumed_at: 0.0,
-            trail: Vec::new(),
+            history: Vec::new(),
             last_needed: now,
         }
     }
@@ -93,7 +93,8 @@ impl Search {
     }
 
     pub fn is_over(&self, now: Instant) -> bool {
-        now.duration_since(self.last_needed) > if self.floor > 0.0 { MEMORY } else { SHORT_MEMORY }
+        now.duration_since(self.last_needed)
+            > if self.floor > 0.0 { RETENTION } else { SHORT_RETENTION }
     }
 
     /// The headers have just shown the rate, so there is nothing to look for.
@@ -104,8 +105,8 @@ impl Search {
     }
 
     /// Notes a send, and returns the rate for the next.
-    pub fn advance(&mut self, mark: Mark, call: f64, rate: f64) -> f64 {
-        self.record(mark);
+    pub fn advance(&mut self, checkpoint: Checkpoint, call: f64, rate: f64) -> f64 {
+        self.record(checkpoint);
         let step = call / rate;
         self.progress += step;
         let doublings_per_second = if self.progress < self.plateau {
@@ -117,65 +118,71 @@ impl Search {
             1.0 / self.doubling
         };
         // A long stride would leave the next floor far below the limit.
-        let longest_stride = if self.last_dry.is_some() { 1.35 } else { 2.0 };
-        rate * (1.0 + step * doublings_per_second * LN_2).min(longest_stride)
+        let max_growth = if self.last_exhausted.is_some() { 1.35 } else { 2.0 };
+        rate * (1.0 + step * doublings_per_second * LN_2).min(max_growth)
     }
 
     /// Takes in a refusal that came at `rate`, and returns the rate to resume at.
-    pub fn ran_dry(&mut self, dry: &Dry, rate: f64) -> f64 {
-        self.depth = self.depth.min(dry.depth.max(dry.call));
-        match self.last_dry {
-            None => self.begin(dry, rate),
-            Some(last) if dry.mark.total <= last.total => self.stay_dry(last, dry, rate),
-            Some(last) => self.settle(last, dry, rate),
+    pub fn on_exhausted(&mut self, exhaustion: &Exhaustion, rate: f64) -> f64 {
+        self.depth = self.depth.min(exhaustion.depth.max(exhaustion.call));
+        match self.last_exhausted {
+            None => self.begin(exhaustion, rate),
+            Some(last) if exhaustion.checkpoint.total <= last.total => {
+                self.still_exhausted(last, exhaustion, rate)
+            }
+            Some(last) => self.settle(last, exhaustion, rate),
         }
-        self.last_pause = dry.pause;
-        self.trail.clear();
+        self.last_pause = exhaustion.pause;
+        self.history.clear();
         self.progress = 0.0;
-        self.doubling = FASTEST_DOUBLING.max(2.0 * dry.delay).max(self.plateau / 4.0);
+        self.doubling = MIN_DOUBLING_TIME.max(2.0 * exhaustion.delay).max(self.plateau / 4.0);
         self.resumed_at
     }
 
-    fn begin(&mut self, dry: &Dry, rate: f64) {
-        let floor = self.floor_from_full(dry.mark);
+    fn begin(&mut self, exhaustion: &Exhaustion, rate: f64) {
+        let floor = self.floor_from_full(exhaustion.checkpoint);
         self.resumed_at = if floor > 0.0 { floor.min(rate) } else { rate };
-        self.last_dry = Some(dry.mark);
-        self.run_began = Some(Mark { total: dry.mark.total - self.depth, ..dry.mark });
+        self.last_exhausted = Some(exhaustion.checkpoint);
+        self.run_began = Some(Checkpoint {
+            total: exhaustion.checkpoint.total - self.depth,
+            ..exhaustion.checkpoint
+        });
     }
 
     /// Nothing has been accepted since `last`, which spreads the run before it over more time.
-    fn stay_dry(&mut self, last: Mark, dry: &Dry, rate: f64) {
-        let spread = self.run_began.map_or(rate, |began| began.rate_until(dry.mark, 0.0));
+    fn still_exhausted(&mut self, last: Checkpoint, exhaustion: &Exhaustion, rate: f64) {
+        let spread =
+            self.run_began.map_or(rate, |began| began.rate_until(exhaustion.checkpoint, 0.0));
         self.resumed_at = rate.min(spread);
-        let spell = seconds_between(last.at, dry.mark.at) + dry.pause;
+        let spell = seconds_between(last.at, exhaustion.checkpoint.at) + exhaustion.pause;
         self.plateau = self.plateau.max(PAUSES_PER_PLATEAU / 2.0 * spell.min(1.0));
     }
 
-    fn settle(&mut self, last: Mark, dry: &Dry, rate: f64) {
-        let accepted = dry.mark.total - last.total;
-        let span = seconds_between(last.at, dry.mark.at) + 0.001;
+    fn settle(&mut self, last: Checkpoint, exhaustion: &Exhaustion, rate: f64) {
+        let accepted = exhaustion.checkpoint.total - last.total;
+        let span = seconds_between(last.at, exhaustion.checkpoint.at) + 0.001;
         // Some of the pause's refill may have spilled, so only half of the pause counts.
-        let from_empty = accepted / (span - dry.pause.min(span) / 2.0);
-        let from_full = self.floor_from_full(dry.mark);
+        let from_empty = accepted / (span - exhaustion.pause.min(span) / 2.0);
+        let from_full = self.floor_from_full(exhaustion.checkpoint);
         let is_tight = from_full >= accepted / span;
         let mut floor = from_empty.max(from_full);
         if !is_tight && self.plateau > 0.0 && self.progress > self.plateau {
             // The plateau held, so the limit lies between it and here.
             floor = floor.max(self.resumed_at * (rate / self.resumed_at).powf(0.2));
         }
-        if let Some(window_rate) = self.window_rate(accepted, span, dry, rate) {
+        if let Some(window_rate) = self.window_rate(accepted, span, exhaustion, rate) {
             (floor, self.floor, self.agreed) = (window_rate, window_rate, 2);
         }
         self.agreed =
             if (floor / self.floor - 1.0).abs() < 0.2 { self.agreed.min(2) + 1 } else { 0 };
         self.floor = floor;
         self.resumed_at = floor.min(rate) * MARGIN;
-        self.last_dry = Some(dry.mark);
-        if accepted >= 4.0 * dry.call {
+        self.last_exhausted = Some(exhaustion.checkpoint);
+        if accepted >= 4.0 * exhaustion.call {
             self.run_began = Some(last);
         }
 
-        let says_little = accepted <= self.depth && accepted < 4.0 * dry.call;
+        let says_little = accepted <= self.depth && accepted < 4.0 * exhaustion.call;
         let trust = match self.agreed {
             0 | 1 if says_little => 0.0,
             0 if is_tight => 0.75,
@@ -183,18 +190,25 @@ impl Search {
             1 if !is_tight => 0.5,
             _ => 1.0,
         };
-        let calls = CALLS_PER_PLATEAU * dry.call / self.resumed_at;
-        let pauses = PAUSES_PER_PLATEAU * (dry.pause + RELEASE);
+        let calls = CALLS_PER_PLATEAU * exhaustion.call / self.resumed_at;
+        let pauses = PAUSES_PER_PLATEAU * (exhaustion.pause + RELEASE);
         self.plateau = trust * pauses.max(calls.min(PAUSES_PER_PLATEAU)).min(MAX_PLATEAU);
     }
 
     /// A run that is exactly one or two depths long, however long it took, had no refill during
     /// it and all of it during the pause. That is a window, and the pause asked is its length.
-    fn window_rate(&mut self, accepted: f64, span: f64, dry: &Dry, rate: f64) -> Option<f64> {
+    fn window_rate(
+        &mut self,
+        accepted: f64,
+        span: f64,
+        exhaustion: &Exhaustion,
+        rate: f64,
+    ) -> Option<f64> {
         let running = (span - self.last_pause).max(0.001);
         let is_whole = |depths: f64| (accepted / depths - self.depth).abs() <= 0.02 * self.depth;
-        let window = self.last_pause.max(dry.pause);
-        if (is_whole(1.0) || is_whole(2.0)) && self.depth >= 3.0 * dry.call && window >= 1.0 {
+        let window = self.last_pause.max(exhaustion.pause);
+        if (is_whole(1.0) || is_whole(2.0)) && self.depth >= 3.0 * exhaustion.call && window >= 1.0
+        {
             let longer = self.window.map_or(window, |known| known.max(window));
             self.window = Some(longer);
         }
@@ -204,30 +218,32 @@ impl Search {
         still_fits.then_some(average)
     }
 
-    fn record(&mut self, mark: Mark) {
-        if self.trail.len() == TRAIL {
+    fn record(&mut self, checkpoint: Checkpoint) {
+        if self.history.len() == MAX_HISTORY {
             // The send that matters least is the one whose neighbours are closest, for its age.
             let worth = |index: usize| {
-                let (before, after) = (self.trail[index - 1].total, self.trail[index + 1].total);
-                (after - before) / (mark.total - before)
+                let (before, after) =
+                    (self.history[index - 1].total, self.history[index + 1].total);
+                (after - before) / (checkpoint.total - before)
             };
-            let least = (1..TRAIL - 1).min_by(|&a, &b| worth(a).total_cmp(&worth(b)));
-            self.trail.remove(least.unwrap_or(0));
+            let least = (1..MAX_HISTORY - 1).min_by(|&a, &b| worth(a).total_cmp(&worth(b)));
+            self.history.remove(least.unwrap_or(0));
         }
-        self.trail.push(mark);
+        self.history.push(checkpoint);
     }
 
     /// The lowest rate at which a bucket could have supplied the sends since the last refusal,
     /// even if it was full when any one of them went.
-    fn floor_from_full(&self, dry: Mark) -> f64 {
-        let accepted = &self.trail[..self.trail.partition_point(|send| send.total < dry.total)];
+    fn floor_from_full(&self, exhaustion: Checkpoint) -> f64 {
+        let accepted =
+            &self.history[..self.history.partition_point(|send| send.total < exhaustion.total)];
         let Some(last) = accepted.last() else { return 0.0 };
-        let end = Mark { at: last.at, total: dry.total };
+        let end = Checkpoint { at: last.at, total: exhaustion.total };
         accepted.iter().map(|send| send.rate_until(end, self.depth)).fold(0.0, f64::max)
     }
 }
 
-impl Mark {
+impl Checkpoint {
     fn rate_until(self, end: Self, stored: f64) -> f64 {
         (end.total - self.total - stored) / (seconds_between(self.at, end.at) + 0.001)
     }

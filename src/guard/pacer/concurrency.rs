@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Sent, traffic::Refusal};
+use super::{Sent, sends::ThrottleEvent};
 use crate::guard::Blocked;
 
 /// Probes get further apart by this much each time that one is refused.
@@ -19,7 +19,7 @@ const STANDSTILL: Duration = Duration::from_secs(1);
 const MISCOUNT: u32 = 4;
 
 #[derive(Debug)]
-pub struct Crowd {
+pub struct ConcurrencyEstimator {
     /// The number in flight at a refusal, and how many since have come at the same number.
     refused_at: u32,
     repeats: u32,
@@ -27,12 +27,12 @@ pub struct Crowd {
     misses: u32,
     /// The most in flight at any send since the last refusal, and how many sends saw so many.
     highest: (u32, u32),
-    limit: Option<Limit>,
+    limit: Option<ConcurrencyCap>,
     last_needed: Instant,
 }
 
 #[derive(Debug)]
-struct Limit {
+struct ConcurrencyCap {
     calls: u32,
     /// When to raise `calls` by `step`, which doubles for as long as nothing is refused.
     probe_at: Instant,
@@ -43,7 +43,7 @@ struct Limit {
     standstill: Duration,
 }
 
-impl Crowd {
+impl ConcurrencyEstimator {
     pub fn new(now: Instant) -> Self {
         Self {
             refused_at: 0,
@@ -64,12 +64,12 @@ impl Crowd {
     }
 
     /// Takes in a refusal, and says whether the number in flight accounts for it.
-    pub fn explains(&mut self, refusal: &Refusal, resumed: Instant) -> bool {
-        let seen = refusal.in_flight;
+    pub fn explains(&mut self, event: &ThrottleEvent, resumed: Instant) -> bool {
+        let seen = event.in_flight;
         let was_believed = self.limit.take().is_some();
         let (highest, times) = std::mem::take(&mut self.highest);
-        let accepted_at = highest.saturating_sub(u32::from(times <= refusal.calls));
-        let was_highest = accepted_at < seen + seen / 10 + refusal.calls - 1;
+        let accepted_at = highest.saturating_sub(u32::from(times <= event.calls));
+        let was_highest = accepted_at < seen + seen / 10 + event.calls - 1;
         let tolerance = (self.refused_at / if was_believed { 8 } else { 32 }).min(MISCOUNT);
         let is_alike = seen > 0 && seen.abs_diff(self.refused_at) <= tolerance;
         if is_alike && (was_believed || was_highest) {
@@ -81,12 +81,12 @@ impl Crowd {
         if self.repeats <= self.misses / 3 {
             return false;
         }
-        let pauses = resumed.duration_since(refusal.first.at) * PAUSES_PER_PROBE;
-        self.limit = Some(Limit {
+        let pauses = resumed.duration_since(event.first.at) * PAUSES_PER_PROBE;
+        self.limit = Some(ConcurrencyCap {
             calls: seen,
             probe_at: resumed + (PROBE_GAP * self.repeats).max(pauses * self.repeats.min(2)),
             step: 1,
-            verdict_after: refusal.delay * 2 + Duration::from_millis(50),
+            verdict_after: event.delay * 2 + Duration::from_millis(50),
             standstill: STANDSTILL * self.repeats.min(4).pow(2),
         });
         true
@@ -108,9 +108,11 @@ impl Crowd {
 
     pub fn admit(&mut self, sent: Sent) {
         let (highest, times) = self.highest;
-        if sent.beside >= highest {
-            self.highest =
-                (sent.beside, if sent.beside == highest { times.saturating_add(1) } else { 1 });
+        if sent.in_flight >= highest {
+            self.highest = (
+                sent.in_flight,
+                if sent.in_flight == highest { times.saturating_add(1) } else { 1 },
+            );
         }
         if let Some(limit) = &mut self.limit {
             limit.standstill = Duration::ZERO;

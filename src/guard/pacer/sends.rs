@@ -11,18 +11,18 @@ const SECOND: Duration = Duration::from_secs(1);
 pub const REORDERING: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Default)]
-pub struct Traffic {
-    sends: u64,
+pub struct SendCounter {
+    last_serial: u64,
     /// All that was sent and not refused.
     total: Cost,
     in_flight: u32,
-    seconds: Recent,
-    moments: Recent,
+    seconds: WindowCounter,
+    moments: WindowCounter,
 }
 
 /// Counts the sends of this period and the one before.
 #[derive(Debug, Default)]
-struct Recent {
+struct WindowCounter {
     began: Option<Instant>,
     this: u32,
     last: u32,
@@ -38,16 +38,16 @@ pub struct Sent {
     /// The scope's total before this call.
     pub(super) before: Cost,
     /// The other calls that were in flight.
-    pub(super) beside: u32,
+    pub(super) in_flight: u32,
     /// The calls sent in the second or two before.
-    pub(super) run_up: u32,
+    pub(super) recent_sends: u32,
     /// The earlier calls that this one may overtake.
-    pub(super) abreast: u32,
+    pub(super) may_overtake: u32,
 }
 
 /// The refusals that led to one pause. They are one piece of news, told by the first one sent.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct ThrottleEvent {
     pub first: Sent,
     /// How long the provider takes to refuse, and so how late the news of an excess comes.
     pub delay: Duration,
@@ -56,17 +56,17 @@ pub struct Refusal {
     pub in_flight: u32,
 }
 
-impl Traffic {
+impl SendCounter {
     pub fn send(&mut self, now: Instant, cost: Cost) -> Sent {
-        self.sends += 1;
+        self.last_serial += 1;
         let sent = Sent {
             at: now,
-            serial: self.sends,
+            serial: self.last_serial,
             cost,
             before: self.total,
-            beside: self.in_flight,
-            run_up: self.seconds.count(now, SECOND),
-            abreast: self.moments.count(now, REORDERING).min(self.in_flight),
+            in_flight: self.in_flight,
+            recent_sends: self.seconds.count(now, SECOND),
+            may_overtake: self.moments.count(now, REORDERING).min(self.in_flight),
         };
         self.total = self.total + cost;
         self.in_flight += 1;
@@ -82,8 +82,8 @@ impl Traffic {
         self.in_flight = self.in_flight.saturating_sub(1);
     }
 
-    pub fn sends(&self) -> u64 {
-        self.sends
+    pub fn last_serial(&self) -> u64 {
+        self.last_serial
     }
 
     pub fn total(&self) -> Cost {
@@ -95,7 +95,7 @@ impl Traffic {
     }
 }
 
-impl Recent {
+impl WindowCounter {
     /// Adds a send, and returns how many came before it.
     fn count(&mut self, now: Instant, period: Duration) -> u32 {
         let age = self.began.map_or(Duration::MAX, |began| now.duration_since(began));
@@ -111,9 +111,14 @@ impl Recent {
     }
 }
 
-impl Refusal {
+impl ThrottleEvent {
     pub fn new(now: Instant, sent: Sent) -> Self {
-        Self { first: sent, delay: now.duration_since(sent.at), calls: 1, in_flight: sent.beside }
+        Self {
+            first: sent,
+            delay: now.duration_since(sent.at),
+            calls: 1,
+            in_flight: sent.in_flight,
+        }
     }
 
     pub fn include(&mut self, sent: Sent, still_in_flight: u32) {
@@ -129,6 +134,6 @@ impl Refusal {
         let overtook = total.requests.saturating_sub(self.first.before.requests);
         let overtook = u32::try_from(overtook).unwrap_or(u32::MAX);
         self.first.before = total;
-        self.first.run_up = self.first.run_up.saturating_add(overtook);
+        self.first.recent_sends = self.first.recent_sends.saturating_add(overtook);
     }
 }

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Pacer, traffic::Refusal};
+use super::{Pacer, sends::ThrottleEvent};
 use crate::guard::{Allowance, Cost};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,17 +19,17 @@ pub struct ThrottleReport {
 
 impl Pacer {
     /// To be called before [`Self::pause`]: refusals during one pause are one piece of news.
-    pub fn overhear(&mut self, now: Instant, until: Instant, lesson: &ThrottleReport) {
+    pub fn overhear(&mut self, now: Instant, until: Instant, report: &ThrottleReport) {
         if self.paused_until(now).is_some() {
             return;
         }
         // As if the next call had been sent, and refused at once.
-        let sent = self.traffic.send(now, Cost::of_call(lesson.tokens));
-        self.traffic.refund(sent);
-        self.traffic.finish();
-        let trouble = self.trouble(now);
-        trouble.pause.overheard(lesson.is_guess.then(|| until.duration_since(now)));
-        trouble.refusal.get_or_insert_with(|| Refusal::new(now, sent));
-        self.blame_spent(now, sent, sent.serial, &lesson.allowances);
+        let sent = self.sends.send(now, Cost::of_call(report.tokens));
+        self.sends.refund(sent);
+        self.sends.finish();
+        let throttle = self.throttle(now);
+        throttle.pause.overheard(report.is_guess.then(|| until.duration_since(now)));
+        throttle.event.get_or_insert_with(|| ThrottleEvent::new(now, sent));
+        self.blame_spent(now, sent, sent.serial, &report.allowances);
     }
 }

@@ -1,5 +1,0 @@
-//! `seawall schema`
-
-pub fn run() -> anyhow::Result<()> {
-    super::print(crate::policy::schema())
-}
