@@ -1,10 +1,9 @@
-//! Who gets in.
+//! Access control for the admin port.
 //!
 //! With `admin.token` set, all but metrics and health need it. Without one, a port that is bound to
 //! loopback is open to this machine. On a port bound beyond loopback, a connection that arrives on
 //! loopback is most likely `kubectl exec` or a port-forward, but may be a stranger's, relayed by a
-//! mesh sidecar or a rootless container engine. So it may look, and may not act or read a stored
-//! request.
+//! mesh sidecar or a rootless container engine. So it gets [`Permission::Read`] only.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -32,14 +31,16 @@ const SET_BY_RELAYS: [&str; 6] = [
     "x-real-ip",
 ];
 
-/// What a group of routes lets its callers do.
+/// What a group of routes requires of its callers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Permission {
     /// Metrics and health.
     Scrape,
     /// The page's own files, which hold no data.
     Files,
+    /// Status, history and recent failures.
     Read,
+    /// Any change, and reading a stored request.
     Write,
 }
 
@@ -90,7 +91,8 @@ fn check_token(request: &Parts, token: &Secret) -> Result<(), ApiError> {
     else {
         return refuse("This needs the admin token.");
     };
-    // Digests hide the length too. A secret made from a file often ends in a line break.
+    // Comparing digests hides the token's length too. It is trimmed because a secret read from a
+    // file often ends in a line break.
     let digest = |text: &[u8]| ring::digest::digest(&ring::digest::SHA256, text.trim_ascii());
     if digest(given).as_ref().ct_eq(digest(token.expose().as_bytes()).as_ref()).into() {
         return Ok(());

@@ -63,7 +63,8 @@ pub async fn serve(server: Arc<Server>, listener: TcpListener) {
     port::serve(server, listener, router).await;
 }
 
-/// For work that grows with the policy or the traffic: this thread also accepts callers.
+/// Runs work that grows with the policy or the traffic on another thread, since this one also
+/// accepts callers.
 async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, ApiError> {

@@ -51,7 +51,7 @@ pub fn routes() -> Router<Arc<Server>> {
     })
 }
 
-/// Whoever may not look gets the status that says so, with the page that asks for the token.
+/// An unauthorised caller gets the error's status, but still the page, which asks for the token.
 async fn index(State(server): State<Arc<Server>>, request: Parts) -> Response {
     let page = Html(include_str!("page/index.html"));
     match access::authorise(&server, &request, Permission::Read) {
@@ -60,7 +60,7 @@ async fn index(State(server): State<Arc<Server>>, request: Parts) -> Response {
     }
 }
 
-/// For every answer of the port, since a browser can be pointed at any.
+/// Adds security headers. Every response gets them, since a browser can be pointed at any path.
 pub async fn harden(mut response: Response) -> Response {
     for (name, value) in [
         (CONTENT_SECURITY_POLICY, POLICY),

@@ -21,7 +21,8 @@ use tower::ServiceExt;
 use super::ApiError;
 use crate::{proxy::Code, server::Server};
 
-/// One more closes the oldest, so that idle sockets cannot keep a health probe out.
+/// At this many, a new connection closes the oldest, so that idle sockets cannot keep a health
+/// probe out.
 const MAX_CONNECTIONS: usize = 256;
 const MAX_HEAD: usize = 64 << 10;
 const MAX_BODY: usize = 256 << 10;

@@ -44,7 +44,7 @@ pub(super) enum Decoder {
 
 /// Why a decoder can go no further.
 pub(super) enum DecodeError {
-    /// There was more than this, and no room for it.
+    /// The output passed its limit. This is the part that fitted.
     Full(Vec<u8>),
     Unreadable,
 }

@@ -112,7 +112,8 @@ impl<'a> Evidence<'a> {
 }
 
 impl Found<'_> {
-    /// A test for what is not there passes only on a body that was read to the end of the search.
+    /// A negative test passes only if the body was not cut short, since the value may be in the
+    /// missing part.
     fn passes(&self, test: &Test) -> bool {
         let any_is = |texts: &[String]| {
             self.values.iter().any(|value| texts.iter().any(|text| **value == *text.as_bytes()))

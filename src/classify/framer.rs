@@ -1,4 +1,4 @@
-//! Cuts a stream of bytes at the ends of its events, however they fall across chunks.
+//! Splits a byte stream at the ends of server-sent events, however they fall across chunks.
 
 use std::mem;
 
@@ -30,8 +30,8 @@ enum FramerState {
 }
 
 impl Framer {
-    /// Shows `read` each event that `chunk` finishes, or the start of one that is too long to
-    /// hold, and returns the bytes that need be held no longer.
+    /// Calls `read` with each event that `chunk` finishes, or with the start of one that is too
+    /// long to hold. Returns the bytes that can now be forwarded.
     pub fn push(&mut self, chunk: Bytes, mut read: impl FnMut(&[u8])) -> Bytes {
         let mut held = mem::take(&mut self.held);
         let scanned = held.len();

@@ -1,7 +1,7 @@
-//! Watches a stream of server-sent events go by: has it begun, has it failed, has it ended.
+//! Scans a stream of server-sent events for its first event, an error event and its closing event.
 //!
-//! Only whole events are let through, so that a stream that breaks can still be ended with an
-//! error event that the caller's SDK will parse. No byte is changed.
+//! Only whole events are let through, so that a stream that breaks can still be ended with an error
+//! event that the caller's SDK will parse. No byte is changed.
 
 use std::sync::Arc;
 
@@ -30,12 +30,13 @@ pub struct EventScanner {
 
 enum StreamEncoding {
     Plain,
-    /// Passes at once, while a decoded copy is read. `room` is what may yet be decoded.
+    /// Forwarded at once, while a decoded copy is scanned. `room` is how many more bytes may be
+    /// decoded.
     Compressed {
         decoder: Decoder,
         room: usize,
     },
-    /// Passes at once, and is taken to be whole.
+    /// Forwarded at once, and assumed to be complete.
     Unreadable,
 }
 
@@ -85,8 +86,7 @@ impl EventScanner {
         chunk
     }
 
-    /// Whether there is no reason left to hold the head back: an event has come, or none can be
-    /// told apart.
+    /// Whether the response head can be released: an event has come, or events cannot be delimited.
     pub fn has_event(&self) -> bool {
         self.summary.has_event
             || self.framer.is_mid_event()

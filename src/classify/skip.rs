@@ -50,7 +50,7 @@ pub(super) fn container(text: &[u8], mut at: usize) -> Option<usize> {
     }
 }
 
-/// Within a string, steps over the blocks that have no bare quote and no escaped backslash.
+/// Within a string, skips the blocks that have no unescaped quote and no escaped backslash.
 fn past_prose(text: &[u8], mut at: usize) -> usize {
     if text.get(at - 1) == Some(&b'\\') {
         return at;
@@ -70,7 +70,7 @@ fn past_prose(text: &[u8], mut at: usize) -> usize {
     at
 }
 
-/// The last is filled up with zeros.
+/// The 64 bytes from `at`, padded with zeros at the end of the text.
 #[inline(always)]
 fn block_at(text: &[u8], at: usize) -> Option<u8x64> {
     let rest = text.get(at..)?;
@@ -84,7 +84,8 @@ fn block_at(text: &[u8], at: usize) -> Option<u8x64> {
 #[inline(always)]
 fn unescaped_quotes(text: &[u8], at: usize, block: u8x64) -> u64 {
     let (quotes, after_backslash) = (mask(block, b'"'), mask(block, b'\\') << 1);
-    // After two backslashes, or too near the block's start to see two, only a count of them tells.
+    // A quote after two backslashes, or in the block's first two bytes, needs its backslashes
+    // counted.
     let (after_two, first_two) = (after_backslash & (after_backslash << 1), 0b11);
     let doubtful = quotes & (after_two | first_two);
     let unescaped = bits(doubtful).filter(|bit| !escapes_next(&text[..at + bit]));

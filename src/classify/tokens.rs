@@ -9,13 +9,13 @@ use memchr::{
 };
 
 const BYTES_PER_TOKEN: usize = 4;
-/// About what a picture costs, whatever its size.
+/// About what an inline image costs, whatever its size.
 const TOKENS_PER_ATTACHMENT: usize = 1000;
 const MIN_ATTACHMENT: usize = TOKENS_PER_ATTACHMENT * BYTES_PER_TOKEN;
 
 const MARKER: &[u8] = b"\"data";
-/// A long text is only sampled: a pass over megabytes costs as much as sending them. Every medium
-/// holds a whole sample.
+/// A long text is only sampled, since a pass over megabytes costs as much as sending them. `STRIDE`
+/// is short enough that every attachment contains a whole sample.
 const SAMPLE: usize = 64;
 const STRIDE: usize = MIN_ATTACHMENT - 2 * SAMPLE;
 const MAX_READ_WHOLE: usize = 64 << 10;
@@ -57,7 +57,8 @@ fn may_hold_attachment(text: &[u8]) -> bool {
     })
 }
 
-/// Inline media are long strings of base64, in a `data:` URL or under the key `data`.
+/// The text before and after the first attachment: a long base64 string, in a `data:` URL or under
+/// the key `data`.
 fn split_at_attachment(text: &[u8]) -> Option<(&[u8], &[u8])> {
     if text.len() < MIN_ATTACHMENT || (text.len() > MAX_READ_WHOLE && !may_hold_attachment(text)) {
         return None;

@@ -1,4 +1,4 @@
-//! Times and limits, as providers write them.
+//! Parses `Retry-After`, rate limit headers and the other forms in which providers state a wait.
 
 use std::{
     cell::OnceCell,
@@ -17,7 +17,7 @@ use super::evidence::Evidence;
 use crate::policy::{Route, Timeout, Unit};
 
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
-/// No limit resets in thirty years, so a number this large counts from 1970.
+/// No limit takes thirty years to reset, so a number this large is a Unix time.
 const EPOCH_SECONDS: f64 = 1e9;
 const EPOCH_MILLISECONDS: f64 = 1e12;
 const DAY: f64 = 86_400.0;
@@ -117,7 +117,7 @@ impl<'a> ProviderClock<'a> {
 
     /// Reads `2`, `0.5`, `1m0.5s`, `20ms`, a Unix time, an RFC 3339 time or an HTTP date.
     fn reset(&self, value: &[u8]) -> Option<Duration> {
-        // Every healthy answer has some of these two forms.
+        // A fast path for the two forms that most successful responses carry.
         match leading_digits(value) {
             Some((count @ ..1_000_000, b"ms")) => return Some(Duration::from_millis(count)),
             Some((count @ ..1_000_000, b"" | b"s")) => return Some(Duration::from_secs(count)),

@@ -120,7 +120,8 @@ pub fn runtime() -> std::io::Result<Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
-/// Callers' text, with nothing left in it that a terminal would obey.
+/// Escapes control and bidirectional characters, so that callers' text is safe to print on a
+/// terminal.
 pub fn plain(text: &str) -> Cow<'_, str> {
     let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let is_obeyed = |c: char| c.is_control() || reorders(c);

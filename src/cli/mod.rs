@@ -1,4 +1,4 @@
-//! The commands, one to a file.
+//! The command line.
 
 mod breaker;
 mod check;
@@ -75,13 +75,13 @@ pub fn main() -> ExitCode {
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     for line in format!("{error:#}").lines() {
-        // With stderr gone, the exit code is all that is left to say it with.
+        // If stderr is closed, the exit code still reports the failure.
         let _ = writeln!(io::stderr(), "error: {line}");
     }
     ExitCode::FAILURE
 }
 
-/// Writes to stdout. A reader that has seen enough, such as `head`, is no failure.
+/// Writes to stdout. A closed pipe, as with `head`, is not an error.
 fn print(text: impl AsRef<[u8]>) -> anyhow::Result<()> {
     match io::stdout().write_all(text.as_ref()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

@@ -1,10 +1,14 @@
-//! The ways in which providers enforce a limit. Times are seconds since the start.
+//! The limits that a fake provider enforces: token bucket, fixed window, sliding window log and
+//! concurrency. Times are seconds since the start.
+//!
+//! It is the reference that seawall's own limiter and pacer are measured against, so it shares no
+//! code with them.
 
 use std::collections::VecDeque;
 
 use serde::Deserialize;
 
-/// Windows do not start when the load does.
+/// Offsets fixed windows, so that they do not start when the load does.
 const PHASE: f64 = 0.37;
 const ROUNDING: f64 = 1e-9;
 

@@ -25,7 +25,7 @@ pub struct CallResult {
     pub ended: Duration,
     pub is_marked: bool,
     pub succeeded: bool,
-    /// How often it was sent on to the provider's side.
+    /// How many times it was sent to the provider, or to the gateway in front of it.
     pub sends: usize,
 }
 

@@ -190,7 +190,8 @@ impl Responder {
         if is_hit { FakeReply::Lost } else { FakeReply::Success(headers) }
     }
 
-    /// By the call and its send, so that a run does not depend on the order of arrival.
+    /// Whether the fault hits this send. The roll is a hash of the seed, call and send, so that it
+    /// does not depend on the order of arrival.
     fn hits(&self, fault: &SceneFault, now: Duration, call: usize, send: u64) -> bool {
         let parts = [self.seed, call as u64, send].map(u64::to_le_bytes);
         let roll = Digest::of(parts.iter().map(|part| &part[..]));

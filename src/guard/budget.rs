@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// What was earned lasts for one to two of these, so a calm hour cannot fund a storm.
+/// Earned retries expire after one to two periods, so a calm hour cannot fund a retry storm.
 const PERIOD: Duration = Duration::from_secs(10);
 /// Retries that need no earning, for bursts and quiet callers.
 const RESERVE: f64 = 100.0;

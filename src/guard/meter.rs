@@ -1,4 +1,4 @@
-//! What the limits, pauses and slots have in common: each says when the next call may go.
+//! The interface that rate limits, pauses and bulkheads share: each says when the next call may go.
 
 use std::ops;
 
@@ -52,7 +52,7 @@ pub enum Blocked {
 }
 
 pub trait Meter {
-    /// Proof of passage, to hand back when the call ends.
+    /// Given to an admitted call, which hands it back when it ends.
     type Receipt;
 
     /// Lets the call at the head of the line go, and charges for it.
@@ -62,6 +62,6 @@ pub trait Meter {
     /// at once, so this must never be later than the truth.
     fn earliest(&self, now: Instant, queued: Cost) -> Instant;
 
-    /// True when forgetting this meter would let through nothing that it holds back.
+    /// True when a new meter would admit no more than this one, so this one can be dropped.
     fn is_at_rest(&self, now: Instant) -> bool;
 }

@@ -1,4 +1,4 @@
-//! Refusals that the provider would only repeat, kept in bounded memory.
+//! A negative cache: refusals that the provider would only repeat, kept in bounded memory.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -66,7 +66,7 @@ impl NegativeCache {
         count == rule.after
     }
 
-    /// Takes in what another replica has counted, unless more has been counted here.
+    /// Adopts another replica's count, unless this replica's is higher.
     pub fn adopt(
         &self,
         upstream: &Arc<str>,

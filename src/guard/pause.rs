@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{Blocked, Cost, Meter};
 
-/// Between the calls that waited, so that a repeated refusal stops the rest.
+/// Waiting calls are released this far apart, so that a second refusal can stop the rest.
 const RELEASE_GAP: Duration = Duration::from_millis(50);
 const RELEASE_LASTS: Duration = Duration::from_secs(2);
 
@@ -30,7 +30,7 @@ impl PauseMeter {
         now < self.until
     }
 
-    /// When the last trace of a pause that ends at `until` is gone.
+    /// When a pause that ends at `until` stops spacing calls out.
     pub fn rests_at(until: Instant) -> Instant {
         until + RELEASE_LASTS
     }

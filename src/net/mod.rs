@@ -1,4 +1,4 @@
-//! Sockets and wake-ups, made cheap for both sides of the proxy.
+//! Socket and wake-up optimisations that the server and the upstream client share.
 
 mod self_wake;
 mod stream;

@@ -1,4 +1,5 @@
-//! Lets the first few of a kind of event through, and counts the rest.
+//! Limits log bursts: in each fixed window, the first events of a kind pass and the rest are
+//! counted.
 
 use std::time::Duration;
 

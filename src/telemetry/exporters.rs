@@ -1,5 +1,5 @@
-//! The thread that talks to Sentry and to a trace collector, so that no call waits for either.
-//! With neither in use, there is no thread.
+//! The thread that posts to Sentry and to a trace collector, so that no call waits for either, and
+//! the retries that the two share. With neither in use, there is no thread.
 
 use std::{
     io,
@@ -29,8 +29,8 @@ pub struct Exporters {
 }
 
 impl Exporters {
-    /// Bad settings are logged and no more: they often come from a variable that is set for a whole
-    /// cluster, and calls matter more than their telemetry.
+    /// Bad settings are only logged: they often come from a variable that is set for a whole
+    /// cluster, and must not stop calls.
     pub fn start(sentry_dsn: Option<&Secret>) -> io::Result<Self> {
         let (stopping, (running, thread_ended)) = (CancellationToken::new(), mpsc::channel());
         let events = sentry::install(sentry_dsn, stopping.clone()).unwrap_or_else(|cause| {
@@ -66,7 +66,8 @@ pub(super) fn variable(name: &str) -> Option<String> {
     Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// Tries again after no answer, or one with a status in `retryable`. Once `stopping`, only once.
+/// Retries after no response, or a status in `retryable`. Once `stopping` is cancelled, it makes
+/// one last attempt without waiting.
 pub(super) async fn post(
     client: &Client,
     body: Bytes,

@@ -144,7 +144,7 @@ impl Subscriber for Log {
             record.fields.retain(|name, _| KIND_FIELDS.contains(&name.as_str()));
             record
         };
-        // Whoever asks for debug wants every line.
+        // Debug lines are never suppressed.
         let admitted = *event.metadata().level() >= Level::DEBUG
             || self.burst_filter.lock().admits(kind.0.finish(), Instant::now(), describe);
         if admitted && self.queue.try_send(LogCommand::Write(LogRecord::of(event))).is_err() {

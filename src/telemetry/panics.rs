@@ -10,7 +10,7 @@ pub fn report_to(log: Arc<Log>) {
             message = "panic",
             location = panic.location().map(ToString::to_string),
             thread = thread::current().name(),
-            // A message that was put together may quote a request, as a bad slice's does.
+            // Only a literal message is logged: a formatted one may quote a request.
             cause = panic.payload().downcast_ref::<&'static str>().copied(),
         );
         log.flush();

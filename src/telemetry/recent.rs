@@ -1,7 +1,7 @@
 //! The last calls that met a failure, for looking up by correlation id.
 //!
-//! They hold what the log holds and no more. Memory is bounded for the whole process, and room is
-//! made in the longest lane, so a flood of one kind of failure pushes out no other.
+//! They hold nothing that the log does not. Memory is bounded for the whole process. Eviction is
+//! from the largest group, so a flood of one kind of failure pushes out no other kind.
 
 use std::{
     borrow::Cow,
@@ -17,7 +17,7 @@ use serde::Serialize;
 use crate::policy::Class;
 
 pub const MAX_KEPT: usize = 10_000;
-/// Spreads the search for the longest lane over this many calls.
+/// Evicting several at once amortises the search for the largest group.
 const DROPPED_AT_ONCE: usize = 16;
 
 pub static RECENT: LazyLock<RecentFailures> = LazyLock::new(RecentFailures::default);
@@ -28,7 +28,7 @@ pub struct Failure {
     pub correlation_id: String,
     pub upstream: Arc<str>,
     pub route: Arc<str>,
-    /// `success` if a retry or a failover mended it, and none if the caller left first.
+    /// `success` if a retry or a failover succeeded, and none if the caller left first.
     pub class: Option<Class>,
     pub status: Option<u16>,
     pub rule: Option<Arc<str>>,

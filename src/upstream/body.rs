@@ -94,7 +94,7 @@ impl Body for ResponseBody {
         let Self { incoming, source, is_fresh } = &mut *self;
         let mut poll = |cx: &mut Context<'_>| Pin::new(&mut *incoming).poll_frame(cx);
         let frame = ready!(match source {
-            // The first piece has mostly come with the head.
+            // The first frame usually arrives with the head, so try it before polling the socket.
             BodySource::Http1(connection) if std::mem::take(is_fresh) => match poll(cx) {
                 Poll::Pending => connection.drive(cx, poll),
                 ready => ready,

@@ -24,7 +24,8 @@ pub enum Fault {
 pub struct SendError {
     pub fault: Fault,
     pub delivery: Delivery,
-    /// It says nothing of the provider's health: seawall or the caller gave it no chance.
+    /// True if the cause lies with seawall or the caller, so it must not count against the
+    /// provider.
     pub excused: bool,
     /// For the log. It names no path, header or body.
     pub cause: String,

@@ -37,7 +37,7 @@ pub struct Http1 {
     pool: Weak<Pool>,
     pub opened: Instant,
     pub idle_since: Instant,
-    /// How long the server says that it keeps an idle connection, halved to be clear of it.
+    /// Half of the server's stated keep-alive timeout, for a safe margin.
     pub idle_limit: Duration,
 }
 
@@ -72,7 +72,8 @@ impl<F: Future<Output = Answered>> Future for Sending<F> {
 impl Http1 {
     pub async fn handshake(io: Box<dyn Io>, pool: Weak<Pool>) -> hyper::Result<Box<Self>> {
         let mut builder = http1::Builder::new();
-        // A proxy mends these two and passes the answer on (RFC 9112, sections 5.1 and 5.2).
+        // A proxy must repair these two faults and forward the response (RFC 9112, sections 5.1 and
+        // 5.2).
         builder
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
@@ -111,7 +112,7 @@ impl Http1 {
         })
     }
 
-    /// Takes in what happened while it was idle, such as the server closing it.
+    /// Polls the idle connection once, to notice if the server has closed it.
     pub fn is_usable(&mut self) -> bool {
         poll_io(&mut self.io, &mut Context::from_waker(Waker::noop()));
         self.io.is_some() && self.sender.is_ready()

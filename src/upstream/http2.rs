@@ -39,7 +39,7 @@ pub struct Http2 {
     pub last_used: Instant,
 }
 
-/// A place among a connection's streams.
+/// One of a connection's concurrent streams, reserved until this is dropped.
 pub struct StreamSlot {
     sender: http2::SendRequest<RequestBody>,
     streams: Arc<AtomicUsize>,

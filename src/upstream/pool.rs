@@ -36,7 +36,7 @@ pub enum Freshness {
     Any,
     /// For a write that cannot be sent twice: a close that crosses it makes its outcome unknown.
     Recent,
-    /// After a connection failed, as its siblings may have too.
+    /// After a connection failed, since the other pooled ones may be dead too.
     New,
 }
 
@@ -113,7 +113,8 @@ impl Pool {
         if self.target.http2 && !upgrade { Protocols::PreferHttp2 } else { Protocols::Http1 }
     }
 
-    /// A connection that turns out to have closed hands its request back.
+    /// Takes a pooled connection. If it turns out to be closed, `send` gives
+    /// [`SendFailure::Closed`].
     pub fn reuse(
         &self,
         protocols: Protocols,
@@ -123,8 +124,9 @@ impl Pool {
         let mut open = self.workers.get()?.open.lock();
         if self.speaks_http2(protocols) {
             open.shared.retain(|shared| !shared.is_closed() && now < shared.opened + MAX_LIFE);
-            // HTTP/2 says which requests a closing connection did not process, so any will do,
-            // but for a retry: the one that failed it may be dead, and pings take time to tell.
+            // HTTP/2 says which requests a closing connection did not process, so any is safe. But
+            // a retry needs a recent one: the connection that failed may be dead before a ping
+            // shows it.
             let will_do =
                 |shared: &&mut Http2| wanted != Freshness::New || now < shared.opened + RECENT;
             let mut newest_first = open.shared.iter_mut().rev().take_while(will_do);
@@ -254,7 +256,7 @@ fn is_worth_keeping(idle: &Http1, now: Instant) -> bool {
     now < idle.idle_since + idle.idle_limit && now < idle.opened + MAX_LIFE
 }
 
-/// Its sweeper holds on to a pool that has connections, so one that nobody holds is empty.
+/// The sweeper holds a reference to any pool with connections, so an unreferenced pool is empty.
 impl Forgettable for Pool {
     fn is_at_rest(&self, _: Instant) -> bool {
         true

@@ -33,7 +33,8 @@ pub struct Resolver {
     skipped: Arc<AtomicUsize>,
 }
 
-/// A connection that is being opened. Dropped before it is open, it passes over the first address.
+/// A connection that is being opened. If it is dropped before it succeeds, later look-ups start one
+/// address further on.
 pub struct ConnectAttempt<'r> {
     skipped: &'r AtomicUsize,
     at_start: Option<usize>,
@@ -53,7 +54,7 @@ impl ConnectAttempt<'_> {
 
 impl Drop for ConnectAttempt<'_> {
     fn drop(&mut self) {
-        // All who failed at the same address move on by one together.
+        // Attempts that failed at the same address advance the count only once.
         if let Some(count) = self.at_start {
             self.skipped.fetch_max(count + 1, Relaxed);
         }

@@ -1,8 +1,8 @@
-//! A socket that hears the provider out.
+//! A socket that still delivers the provider's response after a write has failed.
 //!
 //! A provider that refuses an upload may answer at once and close. Our next write then fails, and
-//! hyper would report that and drop the answer, which makes an unknown outcome of a plain 413.
-//! So a failed write is told only to the reader, after all that had arrived.
+//! hyper would report that and drop the answer, which makes an unknown outcome of a plain 413. So a
+//! failed write is reported only to the reader, after all that had arrived.
 
 use std::{
     io::{self, ErrorKind, IoSlice},
@@ -27,7 +27,7 @@ impl UpstreamSocket {
     }
 }
 
-/// Takes a write that the provider's close cut off for one that went through.
+/// Reports a write as done if it failed because the provider closed the connection.
 fn unless_closed<T>(result: io::Result<T>, done: impl FnOnce() -> T) -> io::Result<T> {
     result.or_else(|error| match error.kind() {
         ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => Ok(done()),

@@ -40,7 +40,8 @@ impl Digester {
         self.0.write(part);
     }
 
-    /// A part that says which selector found it, so that selectors that find nothing cost nothing.
+    /// A part tagged with its selector's index, so that a selector that finds nothing need add no
+    /// part.
     pub fn numbered_part(&mut self, number: usize, part: &[u8]) {
         self.0.write(&(number as u64).to_le_bytes());
         self.part(part);

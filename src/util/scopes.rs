@@ -7,14 +7,14 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Shards keep workers apart, and each sweep short.
+/// Sharding lessens lock contention between workers, and keeps each sweep short.
 const SHARDS: usize = 16;
 const FIRST_SWEEP: usize = 16;
 /// Past 65,536 scopes in all, some that no call is using are forgotten before they are at rest.
 const MAX_PER_SHARD: usize = 4096;
 
 pub trait Forgettable {
-    /// True when a new one would behave no worse.
+    /// True when replacing it with a new one would lose nothing that matters.
     fn is_at_rest(&self, now: Instant) -> bool;
 }
 

@@ -12,7 +12,7 @@ pub fn grouped(number: u64) -> String {
     }
 }
 
-/// Something is never shown as nothing.
+/// A share above zero is never shown as 0%.
 pub fn percent(share: f64) -> String {
     match share * 100.0 {
         0.0 => "0%".into(),

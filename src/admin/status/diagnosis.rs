@@ -99,7 +99,8 @@ pub fn doing(facts: &Facts) -> Vec<String> {
         |error: &&TopError| matches!(error.class, Class::Transient | Class::Throttled);
     let retryable: u64 =
         facts.errors.first.iter().filter(is_retryable).map(|error| error.fresh).sum();
-    // Such a failure stops its call for a counted reason, cuts its stream, or is tried again.
+    // Retries are not counted directly. A retryable failure either stops its call for a counted
+    // reason, cuts its stream, or is retried, so this takes the lesser of two upper bounds.
     let sent_calls = traffic.calls.saturating_sub(traffic.shielded.values().sum());
     let retried = retryable.saturating_sub(traffic.retries_stopped.values().sum());
     let retried = retried.min(traffic.attempts.saturating_sub(sent_calls));

@@ -76,7 +76,7 @@ pub struct Facts {
     pub injects_faults: bool,
 }
 
-/// The ones that matter most, of what may be thousands.
+/// The first few of a sorted list that may hold thousands, and its length.
 #[derive(Serialize, Deserialize)]
 pub struct Shortlist<T> {
     pub total: u64,

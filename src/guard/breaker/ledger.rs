@@ -1,7 +1,7 @@
 //! Calls' outcomes in the order sent.
 //!
-//! Errors come back in milliseconds and completions in seconds, so in the order of arrival a
-//! flaky upstream looks dead. Here a call still in flight stands between its neighbours.
+//! Errors come back in milliseconds and completions in seconds, so in the order of arrival a flaky
+//! upstream looks dead. Here a call still in flight breaks a run of failures.
 
 use std::collections::VecDeque;
 
@@ -34,7 +34,7 @@ pub struct Ledger {
     front: u64,
     /// Failed calls in a row just before `front`.
     failed_before: u32,
-    /// The last-sent call that succeeded. Failures sent before it are old news.
+    /// The last-sent call that succeeded. Failures sent before it start no run.
     last_success: Option<u64>,
     pub open_calls: u32,
 }

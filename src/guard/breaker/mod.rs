@@ -1,11 +1,11 @@
 //! The circuit breaker.
 //!
-//! A call counts once, however many attempts it makes, so one poison request cannot open it.
-//! But waiting for calls to run out of attempts would let seconds of traffic hit a dead upstream,
-//! and opening on first attempts would fail every caller in a blip. So between closed and open
-//! it is *in doubt*: enough calls in a row are failing, and some are still retrying. In doubt,
-//! a few probes go and other calls keep to their backoff schedule. One success closes it;
-//! it opens when those calls have failed for good.
+//! A call counts once, however many attempts it makes, so one poison request cannot open it. But
+//! waiting for calls to run out of attempts would let seconds of traffic hit a dead upstream, and
+//! opening on first attempts would fail every caller in a blip. So between closed and open it is
+//! *suspect*: enough calls in a row are failing, and some are still retrying. While it is suspect,
+//! a few probes go and other calls keep to their backoff schedule. One success closes it; it opens
+//! when those calls have failed for good.
 
 mod ledger;
 #[cfg(test)]
@@ -23,13 +23,14 @@ use window::Window;
 use crate::policy::{self, Failures};
 
 const AUTO_FAILURES: std::ops::RangeInclusive<u32> = 5..=20;
-/// In place of those, for a while after another replica's breaker has opened.
+/// Replaces `AUTO_FAILURES` for a while after another replica's breaker has opened.
 const WARNED_FAILURES: u32 = 2;
 const WARNING_LASTS: Duration = Duration::from_secs(30);
 const FIRST_AUTO_OPEN: Duration = Duration::from_secs(5);
 const MAX_AUTO_OPEN: Duration = Duration::from_secs(60);
+/// While open, one call in this many goes as an early probe.
 const EARLY_PROBE_EVERY: u32 = 40;
-/// Between probes in doubt, and between early probes.
+/// The least time between probes while suspect, and between early probes.
 const PROBE_GAP: Duration = Duration::from_millis(250);
 /// A probe with no result for this long, or for `open_for` if less, is joined by another.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -58,7 +59,7 @@ pub enum BreakerState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admit {
     Go,
-    /// In doubt: ask again after a backoff.
+    /// The upstream is suspect: ask again after a backoff.
     Hold,
     Refuse {
         until: Instant,
@@ -78,7 +79,7 @@ pub enum TripReason {
     ProbeFailed,
 }
 
-/// One call's standing with a breaker, kept across its attempts.
+/// One call's state in a breaker, kept across its attempts.
 #[derive(Debug, Default)]
 pub struct BreakerTicket {
     generation: u64,
@@ -178,8 +179,8 @@ impl Breaker {
         Admit::Go
     }
 
-    /// Another replica's breaker has opened. The fault may be in its own network, so this one only
-    /// grows quicker to believe its own failures, and one success dismisses the warning.
+    /// Another replica's breaker has opened. The fault may be in that replica's network, so this
+    /// only lowers the failure threshold here, and one success restores it.
     pub fn warn(&mut self, now: Instant) {
         self.warned_until = Some(now + WARNING_LASTS);
     }
@@ -293,7 +294,8 @@ impl Breaker {
         None
     }
 
-    /// On a busy upstream five in a row is mere bad luck: each doubling of traffic asks for more.
+    /// The failures in a row that open it. On a busy upstream five can be chance, so the automatic
+    /// threshold rises with each doubling of traffic.
     fn threshold(&self, policy: &policy::Breaker) -> Option<u32> {
         match policy.failures {
             Failures::Off => None,

@@ -144,7 +144,7 @@ fn opens_above_the_failure_rate_once_there_are_enough_calls() {
 }
 
 #[test]
-fn in_doubt_it_holds_calls_and_one_success_lets_them_go() {
+fn while_suspect_it_holds_calls_and_one_success_lets_them_go() {
     let mut rig = Rig::new();
     let mut retrying = rig.calls(&[Failing; 5]);
     assert_eq!((rig.knock(), rig.position()), (Admit::Hold, BreakerState::Closed));

@@ -1,4 +1,4 @@
-//! Successes and failures over the recent past, in time buckets.
+//! A sliding window of successes and failures, in time buckets.
 
 use std::time::Duration;
 

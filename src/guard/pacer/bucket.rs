@@ -1,7 +1,7 @@
-//! Our copy of one of the provider's limits: a bucket that each send drains and time refills.
+//! A token bucket that estimates one of the provider's limits: sends drain it and time refills it.
 //!
-//! An answer's `remaining` is old news by the time it comes, so it only bounds the level. At
-//! worst nothing has come back since the call was sent; at best it has refilled all the while.
+//! A response's `remaining` is stale when it arrives, so it only bounds the level. At worst nothing
+//! has refilled since the call was sent; at best it has refilled all the while.
 
 use std::time::Duration;
 
@@ -19,44 +19,45 @@ use crate::{
     policy::Unit,
 };
 
-/// The longest that a call is held on a guess. It then goes as a scout, to fetch fresh headers.
+/// The longest that a call is held while the rate is a guess. It then goes, to fetch fresh headers.
 const CANARY_AFTER: Duration = Duration::from_secs(2);
-/// Headers this old say nothing any more.
+/// An estimate whose newest headers are this old is dropped.
 const STALE_AFTER: Duration = Duration::from_mins(10);
 /// Timers fire late by about this many seconds, which must not lower the rate.
 const TIMER_SLACK: f64 = 0.002;
-/// While room is short, this many seconds of it stay unused, to absorb errors and rivals.
+/// While calls are paced, this many seconds of refill stay unused, to allow for estimation errors
+/// and other clients.
 const RESERVE: f64 = 0.05;
-/// How many times our estimate a provider may count a call's tokens.
+/// A provider may count up to this many times our estimate of a call's tokens.
 const MAX_TOKEN_RATIO: f64 = 2.0;
-/// Calls a second after a first refusal that came out of the blue.
+/// The least calls a second after a first throttle, when no header has shown the rate.
 const MIN_INITIAL_RATE: f64 = 5.0;
 const MIN_RATE: f64 = 0.01;
 const MAX_RATE: f64 = 1e12;
 
 #[derive(Debug)]
 pub struct BucketEstimate {
-    /// The position in `limit_headers`; none for a limit known only by its refusals.
+    /// The position in `limit_headers`; none for a limit known only by its throttles.
     header: Option<usize>,
     unit: Unit,
     limit: Option<u64>,
-    /// The room that there probably is, as of `level_at`.
+    /// The estimated level, as of `level_at`.
     level: f64,
     level_at: Instant,
-    /// The room that there is for certain.
+    /// A lower bound on the level.
     credit: f64,
     /// Per second.
     rate: f64,
     is_known: bool,
     /// Nothing refills until then, and then one call may go.
     opens: Option<Instant>,
-    /// The serial of the latest call to bring news, and when it was sent.
+    /// The serial and send time of the latest call whose headers were applied.
     newest: (u64, Instant),
     last_send: Instant,
-    /// The `reset` that came with a refusal which is yet to be judged.
+    /// The `reset` of a throttle that found this limit spent, until the pause ends.
     blamed: Option<Duration>,
     refill: RefillEstimator,
-    /// Present while room is short.
+    /// Present while calls are being paced.
     probe: Option<Box<RateProbe>>,
 }
 
@@ -151,7 +152,8 @@ impl BucketEstimate {
         }
     }
 
-    /// Hopeful, since the limit may rise and a wrong answer here loses a call.
+    /// Errs early: the limit may rise, and a late estimate would refuse a call that could have
+    /// gone.
     pub fn earliest(&self, now: Instant, queued: Cost) -> Instant {
         let lacking = self.amount(queued) / self.safety_factor() - self.level.max(self.credit);
         match self.opens {
@@ -163,7 +165,7 @@ impl BucketEstimate {
         }
     }
 
-    /// Takes in the headers of an accepted call.
+    /// Applies the limit headers of an accepted call.
     pub fn read(&mut self, now: Instant, sent: Sent, sends: &SendCounter, allowance: &Allowance) {
         let reading = self.reading(now, sent, allowance);
         let HeaderReading { call, remaining, age, .. } = reading;
@@ -185,7 +187,7 @@ impl BucketEstimate {
             return;
         }
         if reading.is_estimate && sends.in_flight() <= 1 {
-            // No other answer is on its way to clear up the doubt, so another call must.
+            // No other response is on its way to correct the estimate, so let another call go.
             self.credit = self.credit.max(remaining.min(self.need(4.0 * call)));
         }
     }
@@ -205,8 +207,8 @@ impl BucketEstimate {
         self.level = self.level.max(self.credit / self.safety_factor()).min(at_most);
     }
 
-    /// Notes that this limit was spent when a call was refused. That outdates whatever the calls
-    /// up to `latest` may yet report.
+    /// Notes that this limit was spent when a call was throttled. Headers of the calls up to serial
+    /// `latest` are then out of date.
     pub fn blame(&mut self, now: Instant, latest: u64, allowance: &Allowance) {
         self.blamed = Some(allowance.reset.unwrap_or_default());
         self.newest = (latest, now);
@@ -215,7 +217,7 @@ impl BucketEstimate {
         }
     }
 
-    /// Starts again from empty after a refusal, at a rate that it has taught.
+    /// Empties the bucket after a throttle, and sets the rate to resume at.
     pub fn on_exhausted(&mut self, event: &ThrottleEvent, resumed: Instant) {
         let (sent, checkpoint) = (event.first, self.checkpoint(event.first));
         let call = self.amount(sent.cost).max(1.0);
@@ -268,7 +270,7 @@ impl BucketEstimate {
             }
             (RateEstimate::Known(rate) | RateEstimate::Guess(rate), None) => rate,
             (RateEstimate::Guess(_), Some(_)) => self.rate,
-            // Nobody has been short of room, so the doubt goes in the callers' favour.
+            // No call has had to wait yet, so err on the high side.
             (RateEstimate::AtLeast(rate), None) if !self.is_known => self.rate.max(2.0 * rate),
             (RateEstimate::AtLeast(rate), _) => self.rate.max(rate),
         };
@@ -296,7 +298,7 @@ impl BucketEstimate {
         call + margin.min(spare / 2.0)
     }
 
-    /// What a send is taken to cost, as a multiple of our estimate, when it must not fail.
+    /// The worst case for a send's cost, as a multiple of our estimate.
     fn safety_factor(&self) -> f64 {
         if self.unit == Unit::Tokens && self.probe.is_some() { MAX_TOKEN_RATIO } else { 1.0 }
     }

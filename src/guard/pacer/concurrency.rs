@@ -1,5 +1,7 @@
-//! Finds a limit on the calls in flight. Its mark is that refusals keep coming at one number,
-//! and that nothing gets in above it.
+//! Estimates a provider's limit on concurrent calls.
+//!
+//! The evidence is that throttles recur at one number of calls in flight, and that no call is
+//! accepted above it. The cap is then probed upwards in steps that double, as in TCP's slow start.
 
 use std::time::Duration;
 
@@ -8,24 +10,25 @@ use tokio::time::Instant;
 use super::{Sent, sends::ThrottleEvent};
 use crate::guard::Blocked;
 
-/// Probes get further apart by this much each time that one is refused.
+/// Probes get further apart by this much each time that one is throttled.
 const PROBE_GAP: Duration = Duration::from_millis(250);
-/// A refused probe pauses everyone, so probes are also many pauses apart.
+/// A throttled probe pauses everyone, so probes are also many pauses apart.
 const PAUSES_PER_PROBE: u32 = 6;
-/// A refused call returns to the head of the line. Until a place comes free it would be the next
-/// probe too, and use up its attempts, so that probe waits longer.
+/// Extra delay for a probe while no call has been admitted. A throttled call returns to the head of
+/// the line, so it would otherwise be every probe and use up its attempts.
 const STANDSTILL: Duration = Duration::from_secs(1);
 /// Our count includes calls on the wire, so it may be off the provider's by a few.
 const MISCOUNT: u32 = 4;
 
 #[derive(Debug)]
 pub struct ConcurrencyEstimator {
-    /// The number in flight at a refusal, and how many since have come at the same number.
+    /// The number in flight at a throttle, and how many throttles since have come at the same
+    /// number.
     refused_at: u32,
     repeats: u32,
-    /// Refusals at other numbers. The more there were, the more repeats it takes to convince.
+    /// Throttles at other numbers. More of them raise the `repeats` needed to set a cap.
     misses: u32,
-    /// The most in flight at any send since the last refusal, and how many sends saw so many.
+    /// The most in flight at any send since the last throttle, and how many sends saw so many.
     highest: (u32, u32),
     limit: Option<ConcurrencyCap>,
     last_needed: Instant,
@@ -34,10 +37,10 @@ pub struct ConcurrencyEstimator {
 #[derive(Debug)]
 struct ConcurrencyCap {
     calls: u32,
-    /// When to raise `calls` by `step`, which doubles for as long as nothing is refused.
+    /// When to raise `calls` by `step`, which doubles for as long as nothing is throttled.
     probe_at: Instant,
     step: u32,
-    /// The time after which a probe that has not been refused counts as accepted.
+    /// The time after which a probe that has not been throttled counts as accepted.
     verdict_after: Duration,
     /// Added to `probe_at` until a call has been let through.
     standstill: Duration,
@@ -63,7 +66,7 @@ impl ConcurrencyEstimator {
         self.last_needed
     }
 
-    /// Takes in a refusal, and says whether the number in flight accounts for it.
+    /// Records a throttle, and says whether a concurrency limit accounts for it.
     pub fn explains(&mut self, event: &ThrottleEvent, resumed: Instant) -> bool {
         let seen = event.in_flight;
         let was_believed = self.limit.take().is_some();

@@ -1,13 +1,14 @@
-//! Keeps one throttle scope within what its provider will take, with nothing configured.
+//! Adaptive rate limiting: keeps one throttle scope within the provider's limits, with nothing
+//! configured.
 //!
-//! A call goes when three things agree:
-//! - the [`SharedPause`] that the last refusal began is over;
-//! - every [`BucketEstimate`] has room. There is one for each limit that the provider reports in headers,
-//!   and one more while it refuses calls for a rate that it does not report;
-//! - the [`ConcurrencyEstimator`] in flight is below the number at which refusals keep coming.
+//! A call goes when all three of these admit it:
+//! - the [`SharedPause`] that the last throttle began is over;
+//! - every [`BucketEstimate`] has room. There is one for each limit that the provider reports in
+//!   headers, and one more while it throttles at a rate that it does not report;
+//! - the calls in flight are below the cap of the [`ConcurrencyEstimator`].
 //!
-//! All of it is guesswork, so every belief is tested again in bounded time and is dropped once
-//! it holds nobody back.
+//! These are all estimates, so each is probed again in bounded time, and is dropped once it delays
+//! no call.
 
 mod bucket;
 mod concurrency;
@@ -36,7 +37,7 @@ pub use self::{peer::ThrottleReport, sends::Sent};
 use super::{Allowance, Blocked, Cost, Meter};
 use crate::policy::{Throttle, Unit};
 
-/// How long a lesson is kept after it last held a call back.
+/// How long a learned limit is kept after it last delayed a call.
 const RETENTION: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
@@ -52,9 +53,9 @@ struct ThrottleState {
     pause: SharedPause,
     concurrency: ConcurrencyEstimator,
     trial: PacingTrial,
-    /// The unreported rate, while the trial has lifted it.
+    /// The bucket of the unreported limit, while the trial has suspended it.
     set_aside: Option<BucketEstimate>,
-    /// Judged only when the pause ends, since refusals come back in any order.
+    /// Attributed to a limit only when the pause ends, since throttles come back in any order.
     event: Option<ThrottleEvent>,
 }
 
@@ -67,7 +68,7 @@ pub struct Learned {
 }
 
 impl Pacer {
-    /// Takes in the head of any answer but a throttle.
+    /// Records the limit headers of any response but a throttle.
     pub fn answered(&mut self, now: Instant, sent: Sent, allowances: &[Allowance]) {
         for allowance in allowances {
             let bucket = bucket_for(&mut self.buckets, now, Some(allowance.index), allowance.unit);
@@ -75,7 +76,7 @@ impl Pacer {
         }
     }
 
-    /// Takes in a throttle, and pauses for as long as `hint` asks or `allowances` suggest.
+    /// Records a throttle, and pauses for as long as `hint` asks or `allowances` suggest.
     pub fn throttled(
         &mut self,
         now: Instant,
@@ -99,7 +100,7 @@ impl Pacer {
         self.blame_spent(now, sent, latest, allowances);
     }
 
-    /// Marks each reported limit that was too low for the refused call.
+    /// Marks each reported limit that was too low for the throttled call.
     fn blame_spent(&mut self, now: Instant, sent: Sent, latest: u64, allowances: &[Allowance]) {
         for allowance in allowances.iter().filter(|allowance| bucket::explains(allowance, sent)) {
             let bucket = bucket_for(&mut self.buckets, now, Some(allowance.index), allowance.unit);
@@ -170,8 +171,8 @@ impl Pacer {
         })
     }
 
-    /// Decides which limit a refusal came from: one that the headers show to be spent, else the
-    /// number in flight, else a rate that nobody reports.
+    /// Attributes a throttle to a limit: one that the headers show to be spent, else concurrency,
+    /// else an unreported rate.
     fn judge(&mut self, now: Instant, event: &ThrottleEvent, resumed: Instant) {
         if self.buckets.iter().any(BucketEstimate::is_blamed) {
             for bucket in self.buckets.iter_mut().filter(|bucket| bucket.is_blamed()) {
@@ -267,7 +268,7 @@ pub fn seconds_between(earlier: Instant, later: Instant) -> f64 {
     later.duration_since(earlier).as_secs_f64()
 }
 
-/// A computed wait as a duration. An absurd one comes out as a day, which any instant can add.
+/// A computed wait as a duration, capped at a day so that adding it to an instant cannot overflow.
 pub fn seconds(seconds: f64) -> Duration {
     const DAY: Duration = Duration::from_hours(24);
     Duration::try_from_secs_f64(seconds.max(0.0)).map_or(DAY, |wait| wait.min(DAY))

@@ -1,4 +1,7 @@
-//! The wait that a whole scope shares after a throttle, and the gradual release that ends it.
+//! The pause that a whole scope shares after a throttle, and the gradual release that ends it.
+//!
+//! It lasts as long as the provider asks. With no hint, it is an exponential backoff. The first
+//! call after it is the *canary*, whose result shows whether the pause was long enough.
 
 use std::time::Duration;
 
@@ -8,11 +11,12 @@ use super::Sent;
 use crate::guard::Blocked;
 
 /// With no hint a pause starts short, as most limits free up within moments, and doubles for as
-/// long as the first call after it is refused.
+/// long as the first call after it is throttled.
 const MIN_GUESS: Duration = Duration::from_millis(50);
 const MAX_GUESS: Duration = Duration::from_secs(4);
 
-/// A bucket has room long before it is full, so a long refill gets an early look first.
+/// A token bucket has room long before it is full, so a refill longer than this is first tried
+/// after `FIRST_LOOK`.
 const LONG_REFILL: Duration = Duration::from_secs(5);
 const FIRST_LOOK: Duration = Duration::from_secs(2);
 
@@ -20,7 +24,7 @@ const FIRST_LOOK: Duration = Duration::from_secs(2);
 const FIRST_GAP: Duration = Duration::from_millis(20);
 const LAST_GAP: Duration = Duration::from_millis(1);
 
-/// What a refusal says about how long to wait, best first.
+/// What a throttle says about how long to wait, best first.
 #[derive(Clone, Copy)]
 pub struct WaitHints {
     pub asked: Option<Duration>,
@@ -38,9 +42,9 @@ pub struct SharedPause {
     guess: Duration,
     next_release: Instant,
     gap: Duration,
-    /// The serial of the first call sent since the last refusal that was news.
+    /// The serial of the first call sent since the last throttle that was not a straggler's.
     canary: Option<u64>,
-    /// The last scout was refused.
+    /// The last canary was throttled.
     is_exhausted: bool,
 }
 
@@ -90,7 +94,8 @@ impl SharedPause {
         !is_straggler
     }
 
-    /// Another replica was refused. If it had to guess the wait, the next guess goes on from its.
+    /// Another replica was throttled. If it had to guess the wait, the backoff continues from its
+    /// guess.
     pub fn overheard(&mut self, guess: Option<Duration>) {
         self.canary = None;
         self.guess = guess.unwrap_or(self.guess).clamp(MIN_GUESS, MAX_GUESS);

@@ -1,7 +1,7 @@
-//! A refusal that another replica got.
+//! Learning from a throttle that another replica got.
 //!
-//! It shows that the provider's bucket was empty, as one of our own would. So each replica learns
-//! the rate that it was getting from the same refusals, and their rates add up to the limit.
+//! It shows that the provider's bucket was empty, as a local one would. Each replica thus learns
+//! its own rate from the same throttles, and the rates add up to the limit.
 
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -13,17 +13,18 @@ use crate::guard::{Allowance, Cost};
 pub struct ThrottleReport {
     pub tokens: u32,
     pub allowances: Vec<Allowance>,
-    /// The provider named no wait, so the next refusal should double this one.
+    /// The provider named no wait, so the next throttle should double this one.
     pub is_guess: bool,
 }
 
 impl Pacer {
-    /// To be called before [`Self::pause`]: refusals during one pause are one piece of news.
+    /// Call this before [`Self::pause`]: a report that comes during a pause is ignored as a
+    /// duplicate.
     pub fn overhear(&mut self, now: Instant, until: Instant, report: &ThrottleReport) {
         if self.paused_until(now).is_some() {
             return;
         }
-        // As if the next call had been sent, and refused at once.
+        // As if the next call had been sent, and throttled at once.
         let sent = self.sends.send(now, Cost::of_call(report.tokens));
         self.sends.refund(sent);
         self.sends.finish();

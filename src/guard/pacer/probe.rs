@@ -1,9 +1,10 @@
-//! Finds a rate from the refusals alone.
+//! Probes for a rate limit from throttles alone: multiplicative increase, with a plateau near the
+//! last estimate, much as in TCP CUBIC.
 //!
-//! A refusal shows that the provider's bucket was empty, so what it accepted before then puts a
-//! floor under its rate. Sending resumes just below that floor and speeds up: quickly while the
-//! floor keeps moving, and slowly once it holds still, the more so when a refusal costs a long
-//! pause. Only sending advances the search, so an idle spell loosens nothing.
+//! A throttle shows that the provider's bucket was empty, so what it accepted until then gives a
+//! lower bound on its rate, the *floor*. Sending resumes just below the floor and speeds up:
+//! quickly while successive floors differ, and slowly once they agree, the more so when a throttle
+//! costs a long pause. Only sends advance the probe, so idle time never raises the rate.
 
 use std::{f64::consts::LN_2, time::Duration};
 
@@ -15,15 +16,16 @@ use super::{RETENTION, seconds_between};
 const MIN_DOUBLING_TIME: f64 = 0.2;
 /// The share of the floor at which sending resumes.
 const MARGIN: f64 = 0.97;
-/// A settled search spends about this many pauses' worth of time below the floor.
+/// Once floors agree, the plateau lasts about this many pauses.
 const PAUSES_PER_PLATEAU: f64 = 8.0;
-/// And at least this many calls, or at a slow rate as many seconds as pauses.
+/// It also lasts for at least this many calls, or `PAUSES_PER_PLATEAU` seconds if that is less.
 const CALLS_PER_PLATEAU: f64 = 20.0;
 /// The seconds that the gradual release adds to the cost of a pause.
 const RELEASE: f64 = 0.1;
 /// In seconds. It bounds how long a raised limit goes unnoticed.
 const MAX_PLATEAU: f64 = 20.0;
-/// A lone refusal may be a stray. It is kept just long enough for the refused calls to return.
+/// Replaces `RETENTION` after a single throttle, which may be chance. It is just long enough for
+/// the throttled calls to be retried.
 const SHORT_RETENTION: Duration = Duration::from_secs(3);
 const MAX_HISTORY: usize = 32;
 
@@ -34,13 +36,13 @@ pub struct Checkpoint {
     pub total: f64,
 }
 
-/// A refusal, in the unit of the limit.
+/// A throttle, in the unit of the limit.
 pub struct Exhaustion {
     pub checkpoint: Checkpoint,
     pub call: f64,
     /// The most that the bucket is thought to hold.
     pub depth: f64,
-    /// Seconds until the refusal came back, and until the pause ended.
+    /// Seconds until the throttle came back, and until the pause ended.
     pub delay: f64,
     pub pause: f64,
 }
@@ -56,15 +58,16 @@ pub struct RateProbe {
     /// The floors in a row that agreed with the one before.
     agreed: u32,
     depth: f64,
-    /// Seconds, as is the length of the window if the limit seems to be one.
+    /// In seconds: the last pause, and the window's length if the limit seems to be a fixed window.
     last_pause: f64,
     window: Option<f64>,
     last_exhausted: Option<Checkpoint>,
     /// Where the run of accepted calls that ended there began.
     run_began: Option<Checkpoint>,
-    /// The rate that the last refusal led to.
+    /// The rate that the last throttle led to.
     resumed_at: f64,
-    /// Sends since then: all of the latest, and ever fewer of the older ones.
+    /// A sample of the sends since the last throttle: all of the latest, and fewer of the older
+    /// ones.
     history: Vec<Checkpoint>,
     last_needed: Instant,
 }
@@ -97,7 +100,7 @@ impl RateProbe {
             > if self.floor > 0.0 { RETENTION } else { SHORT_RETENTION }
     }
 
-    /// The headers have just shown the rate, so there is nothing to look for.
+    /// The headers have just shown the rate, so restart the plateau at it.
     pub fn confirm(&mut self) {
         self.progress = 0.0;
         self.plateau = self.plateau.max(2.0);
@@ -117,12 +120,12 @@ impl RateProbe {
         } else {
             1.0 / self.doubling
         };
-        // A long stride would leave the next floor far below the limit.
+        // A large step would leave the next floor far below the limit.
         let max_growth = if self.last_exhausted.is_some() { 1.35 } else { 2.0 };
         rate * (1.0 + step * doublings_per_second * LN_2).min(max_growth)
     }
 
-    /// Takes in a refusal that came at `rate`, and returns the rate to resume at.
+    /// Records a throttle that came at `rate`, and returns the rate to resume at.
     pub fn on_exhausted(&mut self, exhaustion: &Exhaustion, rate: f64) -> f64 {
         self.depth = self.depth.min(exhaustion.depth.max(exhaustion.call));
         match self.last_exhausted {
@@ -149,7 +152,7 @@ impl RateProbe {
         });
     }
 
-    /// Nothing has been accepted since `last`, which spreads the run before it over more time.
+    /// Nothing has been accepted since `last`, so the run before it is averaged over a longer time.
     fn still_exhausted(&mut self, last: Checkpoint, exhaustion: &Exhaustion, rate: f64) {
         let spread =
             self.run_began.map_or(rate, |began| began.rate_until(exhaustion.checkpoint, 0.0));
@@ -161,7 +164,7 @@ impl RateProbe {
     fn settle(&mut self, last: Checkpoint, exhaustion: &Exhaustion, rate: f64) {
         let accepted = exhaustion.checkpoint.total - last.total;
         let span = seconds_between(last.at, exhaustion.checkpoint.at) + 0.001;
-        // Some of the pause's refill may have spilled, so only half of the pause counts.
+        // The bucket may have overflowed during the pause, so only half of the pause counts.
         let from_empty = accepted / (span - exhaustion.pause.min(span) / 2.0);
         let from_full = self.floor_from_full(exhaustion.checkpoint);
         let is_tight = from_full >= accepted / span;
@@ -195,8 +198,9 @@ impl RateProbe {
         self.plateau = trust * pauses.max(calls.min(PAUSES_PER_PLATEAU)).min(MAX_PLATEAU);
     }
 
-    /// A run that is exactly one or two depths long, however long it took, had no refill during
-    /// it and all of it during the pause. That is a window, and the pause asked is its length.
+    /// Detects a fixed window, and returns its average rate. A run of exactly one or two depths,
+    /// however long it took, was refilled only during the pause. The pause is then the window's
+    /// length.
     fn window_rate(
         &mut self,
         accepted: f64,
@@ -220,7 +224,7 @@ impl RateProbe {
 
     fn record(&mut self, checkpoint: Checkpoint) {
         if self.history.len() == MAX_HISTORY {
-            // The send that matters least is the one whose neighbours are closest, for its age.
+            // Drop the sample whose neighbours are closest together, relative to its age.
             let worth = |index: usize| {
                 let (before, after) =
                     (self.history[index - 1].total, self.history[index + 1].total);
@@ -232,7 +236,7 @@ impl RateProbe {
         self.history.push(checkpoint);
     }
 
-    /// The lowest rate at which a bucket could have supplied the sends since the last refusal,
+    /// The lowest rate at which a bucket could have supplied the sends since the last throttle,
     /// even if it was full when any one of them went.
     fn floor_from_full(&self, exhaustion: Checkpoint) -> f64 {
         let accepted =

@@ -1,8 +1,8 @@
-//! Works out from a run of limit headers how a limit refills.
+//! Infers from limit headers whether a limit is a token bucket or a fixed window, and its rate.
 //!
-//! Only `remaining` means the same everywhere. `limit` may be the burst, or the figure for a
-//! second or a minute. `reset` may be exact, rounded up, constant, or the time to the next call.
-//! So `reset` gives a first guess, which yields to what `remaining` is seen to do.
+//! Only `remaining` means the same everywhere. `limit` may be the burst, or the figure for a second
+//! or a minute. `reset` may be exact, rounded up, constant, or the time to the next call. So
+//! `reset` gives only a first guess, and the measured change in `remaining` overrides it.
 
 use std::time::Duration;
 
@@ -15,11 +15,11 @@ const JITTER: f64 = 0.004;
 /// A measurement starts afresh after this many seconds and calls, to follow a limit that moves.
 const SPAN: f64 = 0.5;
 const SPAN_CALLS: f64 = 16.0;
-/// For how many windows one refusal is evidence that there are windows.
+/// After a throttle that indicates a fixed window, one is presumed for this many windows.
 const WINDOWS_PER_REFUSAL: u8 = 10;
 const SECOND: Duration = Duration::from_secs(1);
 
-/// What one accepted call was told, in the unit of the limit.
+/// The limit headers of one accepted call, in the unit of the limit.
 #[derive(Clone, Copy, Debug)]
 pub struct HeaderReading {
     pub sent: Instant,
@@ -39,7 +39,7 @@ pub struct HeaderReading {
 /// What the readings say of the rate, per second.
 pub enum RateEstimate {
     AtLeast(f64),
-    /// Room is short, and there is only `reset` to go by.
+    /// The limit is nearly spent, and the only evidence is `reset`.
     Guess(f64),
     Known(f64),
 }
@@ -91,7 +91,8 @@ impl RefillEstimator {
         (is_telling && has_fallen && last.reset <= Some(window)).then_some(window)
     }
 
-    /// Takes in a refusal. It shows a window if a bucket would have had room again by then.
+    /// Records a throttle. It indicates a fixed window if a bucket would have had room again by
+    /// then.
     pub fn refused(&mut self, sent: Instant, total: f64) {
         let Some(last) = self.last.filter(|last| last.remaining < last.call) else { return };
         let promised = self.depth * seconds_between(last.sent, sent) / last.reset_seconds();
@@ -100,7 +101,8 @@ impl RefillEstimator {
         }
     }
 
-    /// Takes in what any reading shows, in whatever order it comes. `held` is its guess at `depth`.
+    /// Records the maxima, which do not depend on the order of readings. `held` is this reading's
+    /// estimate of `depth`.
     pub fn observe_depth(&mut self, reading: HeaderReading, held: f64) {
         self.depth = self.depth.max(held);
         if self.depth - reading.remaining <= reading.call {
@@ -109,7 +111,7 @@ impl RefillEstimator {
         self.longest_reset = self.longest_reset.max(reading.reset);
     }
 
-    /// Takes in the next reading in the order sent, while calls are paced at `rate`, if at all.
+    /// Records the next reading in the order sent. `rate` is the current pace, if calls are paced.
     pub fn read(&mut self, reading: HeaderReading, rate: Option<f64>) -> RateEstimate {
         let HeaderReading { call, remaining, .. } = reading;
         let is_full = remaining + 1.5 * call >= 0.9 * self.depth;
@@ -120,7 +122,7 @@ impl RefillEstimator {
         let supplied = remaining - start.remaining + reading.total - start.total;
         let error = call + reading.doubt.max(start.doubt);
         let at_least = (supplied - error) / (span + JITTER);
-        // A full bucket spills, and what spilled would be missing from the measurement.
+        // A full bucket discards its refill, which the measurement would miss.
         if is_full || span > SPAN && supplied.abs() > SPAN_CALLS * call {
             self.start = Some(reading);
         }
@@ -131,11 +133,13 @@ impl RefillEstimator {
         if let Some(window) = self.window() {
             self.was_window = true;
             let rate = self.depth / window.max(SECOND).as_secs_f64();
-            // A shorter one may be a second's window caught late, or the time to the next call.
+            // A window under a second may be the end of a one-second window, or the time to the
+            // next call.
             if window >= SECOND { RateEstimate::Known(rate) } else { RateEstimate::AtLeast(rate) }
         } else if self.trickles && is_short && is_telling {
             self.is_measured = true;
-            // A sliding window only gives back what was sent, so room to spare must be tried.
+            // A sliding window refills only as fast as calls were sent, so raise the bound by the
+            // unused room.
             let spare = (remaining - self.depth / 8.0 - call).max(0.0);
             let at_most =
                 (supplied + error) / (span - JITTER) + spare / (2.0 * reading.age).max(1.0);
@@ -153,7 +157,7 @@ impl RefillEstimator {
         }
     }
 
-    /// Follows the rise and fall of `remaining`. Returns whether it has held up.
+    /// Tracks `remaining`, and returns true if it has not fallen since the last reading.
     fn note_shape(&mut self, reading: HeaderReading) -> bool {
         let before = self.last.replace(reading).map_or(0.0, |last| last.remaining);
         let has_held_up = reading.remaining >= before;

@@ -1,4 +1,4 @@
-//! The running count of what a scope has sent, which gives each answer its place in time.
+//! Counts a scope's sends, so that each response can be placed in the order sent.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ pub const REORDERING: Duration = Duration::from_millis(10);
 #[derive(Debug, Default)]
 pub struct SendCounter {
     last_serial: u64,
-    /// All that was sent and not refused.
+    /// All that was sent and not throttled.
     total: Cost,
     in_flight: u32,
     seconds: WindowCounter,
@@ -45,11 +45,11 @@ pub struct Sent {
     pub(super) may_overtake: u32,
 }
 
-/// The refusals that led to one pause. They are one piece of news, told by the first one sent.
+/// The throttles that led to one pause. They count as one event, dated by the first call sent.
 #[derive(Debug)]
 pub struct ThrottleEvent {
     pub first: Sent,
-    /// How long the provider takes to refuse, and so how late the news of an excess comes.
+    /// The time from the send to its throttle: the delay of the feedback.
     pub delay: Duration,
     pub calls: u32,
     /// The calls that the provider was working on.
@@ -129,7 +129,7 @@ impl ThrottleEvent {
         }
     }
 
-    /// Counts the calls that overtook the first refused one as if they had been sent before it.
+    /// Counts the calls that overtook the first throttled one as if they had been sent before it.
     pub fn settle(&mut self, total: Cost) {
         let overtook = total.requests.saturating_sub(self.first.before.requests);
         let overtook = u32::try_from(overtook).unwrap_or(u32::MAX);

@@ -1,22 +1,24 @@
-//! Tests whether slowing down helps at all.
+//! Tests whether pacing helps at all.
 //!
-//! A provider that is short of capacity may refuse a share of calls whatever their rate. Taking
-//! each such refusal for a limit would slow the scope to a crawl. So when refusals stay frequent
-//! although the pace has fallen well below its best, it is lifted for a few of them. A true limit
-//! accepts no more calls for that.
+//! A provider that is short of capacity may throttle a share of calls whatever their rate. Taking
+//! each such throttle for a limit would slow the scope to a crawl. So when throttles stay frequent
+//! although the rate has fallen well below its best, pacing is suspended for one round. It stays
+//! suspended only if that gets more calls accepted, which a true limit would not allow.
 
 use tokio::time::Instant;
 
 use super::seconds_between;
 
-/// Refusals are counted in rounds, and in longer ones once lifting the pace has paid.
+/// The throttles in a round. Rounds are longer once suspending has proved to help.
 const ROUND: u32 = 4;
 const ROUND_ONCE_WON: u32 = 32;
-/// Accepted calls for each refusal: a limit that has been found leaves more, and a spent one none.
+/// Accepted calls per throttle that suggest random throttling. Pacing at a true limit gives more,
+/// and a spent quota gives none.
 const SUSPICIOUS: std::ops::Range<f64> = 0.7..30.0;
-/// The share of its best rate below which a pace is put on trial.
+/// A trial starts when the rate falls below this share of its best.
 const FALLEN: f64 = 0.6;
-/// With the pace lifted, calls must be accepted this much faster, and this many for each refusal.
+/// To win a trial, calls must be accepted `GAIN` times as fast, and at least `MIN_ACCEPTED` for
+/// each throttle.
 const GAIN: f64 = 1.3;
 const MIN_ACCEPTED: f64 = 1.2;
 
@@ -27,7 +29,7 @@ pub struct PacingTrial {
     refusals: u32,
     /// The most calls a second that were accepted in a round.
     best: f64,
-    /// While the pace is lifted, the accepted calls a second that it must beat.
+    /// While pacing is suspended, the accepted calls a second that pacing achieved.
     to_beat: Option<f64>,
     has_won: bool,
 }
@@ -37,7 +39,7 @@ impl PacingTrial {
         self.to_beat.is_some()
     }
 
-    /// Takes in a refusal that no header explains. `accepted` is the scope's total.
+    /// Records a throttle that no header explains. `accepted` is the scope's total.
     pub fn refused(&mut self, now: Instant, accepted: u64) {
         let (began, before) = *self.began.get_or_insert((now, accepted));
         self.refusals += 1;

@@ -1,8 +1,8 @@
-//! A TCP stream whose small writes a busy worker sends together.
+//! A TCP stream with write batching: a busy worker holds small writes until the end of its turn.
 //!
 //! A held write counts as written and flushed. If the kernel then takes only part, the writer is
 //! woken, and must read, flush or shut down for the rest to go. hyper does so whenever it is woken;
-//! a writer that may not needs [`unheld`].
+//! any other writer needs [`unheld`].
 
 #[cfg(test)]
 mod tests;
@@ -24,19 +24,21 @@ use tokio::{
 };
 pub use turn::{runtime, send_held, unheld};
 
-/// Up to here, joining the pieces for `send` costs less than `writev`'s way through the file layer.
+/// Up to this size, copying the pieces together for `send` is cheaper than `writev`.
 const MAX_JOINED: usize = 8 << 10;
 
 pub struct Stream(Arc<Mutex<StreamState>>);
 
-/// The turn has a share in it, so that what is held is offered even if the stream is dropped.
+/// Shared with the worker's turn, so that held bytes are sent even if the stream is dropped.
 struct StreamState {
     socket: TcpStream,
-    /// Taken from the writer, and not yet by the kernel.
+    /// Bytes reported as written that the kernel has not yet accepted.
     unsent: Vec<u8>,
-    /// While `unsent` waits for the end of the turn: who carries on if it cannot all be sent then.
+    /// Set while `unsent` is held: the task to wake if it cannot all be sent at the end of the
+    /// turn.
     held_for: Option<Waker>,
-    /// The kernel tells of a reset only once, and the reader must not take it for a clean end.
+    /// The first write error. The kernel reports a reset only once, and the reader must not take it
+    /// for a clean end.
     broken: Option<ErrorKind>,
 }
 

@@ -1,7 +1,7 @@
-//! One pass of a worker over the tasks that are ready, and the writes that wait for its end.
+//! A *turn* is one pass of a worker over its ready tasks. Held writes are sent at its end.
 //!
 //! A `send` to an idle peer wakes it, at the sender's cost, and evicts the sender's code from the
-//! caches. So a worker with many calls in hand serves them all, and then sends for them all.
+//! caches. So a busy worker first runs all its ready tasks, and then sends for them all.
 
 use std::{
     cell::RefCell,
@@ -67,7 +67,8 @@ pub async fn unheld<F: Future>(work: F) -> F::Output {
     .await
 }
 
-/// No stream may be locked by the caller.
+/// Sends the held writes if there are `MAX_HELD`. It locks their streams, so the caller must hold
+/// no stream's lock.
 pub(super) fn make_room() {
     TURN.with_borrow_mut(|turn| {
         if turn.held.len() >= MAX_HELD {

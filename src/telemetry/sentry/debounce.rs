@@ -1,4 +1,4 @@
-//! Lets one event of a group through now and then, and counts the rest.
+//! Debounces Sentry events: one of each group is sent in a quiet period, and the rest are counted.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ const QUIET_FOR: Duration = Duration::from_secs(300);
 const MAX_IN_A_MINUTE: u32 = 20;
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// Groups are named by the policy and the code, so there are only so many.
+/// The map is bounded, since group names come from the policy and the code, never from a request.
 #[derive(Default)]
 pub struct Debouncer {
     groups: HashMap<String, Group>,

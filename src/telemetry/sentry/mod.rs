@@ -1,4 +1,4 @@
-//! Tells Sentry what needs a person: whatever is logged as an error, and breakers that open.
+//! Reports to Sentry whatever is logged as an error, and breakers that open.
 
 mod debounce;
 mod transport;
@@ -19,7 +19,8 @@ use crate::policy::Secret;
 const MAX_QUEUED: usize = 100;
 /// Events that agree in these fields are one issue. A bad key fails on every route alike.
 const GROUPED_BY: [&str; 4] = ["message", "upstream", "rule", "location"];
-/// With `EXTRA`, all that leaves. A user's id does not, nor do a policy's problems, which quote it.
+/// Only the fields in `TAGS` and `EXTRA` are sent. They leave out a user's id, and a policy's
+/// problems, which quote the policy.
 const TAGS: [&str; 7] =
     ["upstream", "route", "class", "rule", "correlation_id", "request_id", "injected"];
 const EXTRA: [&str; 7] = ["status", "attempt", "reason", "cause", "error", "location", "thread"];

@@ -27,7 +27,7 @@ struct Tracer {
     queue: Arc<SpanQueue>,
 }
 
-/// One call's spans. They end when the last holder, the call or its answer's body, lets go.
+/// One call's spans. They end when both the call and its response body have dropped this.
 pub struct Trace {
     queue: &'static SpanQueue,
     spans: Mutex<Spans>,
@@ -49,11 +49,11 @@ pub struct Span {
     end: Option<SystemTime>,
     attributes: Vec<(&'static str, Attribute)>,
     failed: bool,
-    /// False for one that its caller left.
+    /// False if the caller left before the result.
     has_result: bool,
 }
 
-/// With OTLP's numbers.
+/// The discriminants are OTLP's.
 #[derive(Clone, Copy)]
 enum SpanKind {
     Server = 2,
