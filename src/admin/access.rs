@@ -33,7 +33,7 @@ const SET_BY_RELAYS: [&str; 6] = [
 
 /// What a group of routes requires of its callers.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Permission {
+pub(super) enum Permission {
     /// Metrics and health.
     Scrape,
     /// The page's own files, which hold no data.
@@ -44,7 +44,7 @@ pub enum Permission {
     Write,
 }
 
-pub async fn require(
+pub(super) async fn require(
     State((server, permission)): State<(Arc<Server>, Permission)>,
     request: Request,
     next: Next,
@@ -67,7 +67,11 @@ fn check_browser(server: &Server, request: &Parts, permission: Permission) -> Re
     }?)
 }
 
-pub fn authorise(server: &Server, request: &Parts, permission: Permission) -> Result<(), ApiError> {
+pub(super) fn authorise(
+    server: &Server,
+    request: &Parts,
+    permission: Permission,
+) -> Result<(), ApiError> {
     if matches!(permission, Permission::Scrape | Permission::Files) {
         return Ok(());
     }

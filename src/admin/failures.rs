@@ -18,7 +18,7 @@ const MAX_LIMIT: usize = 1000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct FailureQuery {
+pub(super) struct FailureQuery {
     /// A correlation id, or a provider's request id.
     id: Option<String>,
     upstream: Option<String>,
@@ -26,7 +26,7 @@ pub struct FailureQuery {
     limit: Option<usize>,
 }
 
-pub async fn list(
+pub(super) async fn list(
     query: Result<Query<FailureQuery>, QueryRejection>,
 ) -> Result<Response, ApiError> {
     let Query(query) = query?;

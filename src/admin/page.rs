@@ -32,7 +32,7 @@ macro_rules! files {
     };
 }
 
-pub fn routes() -> Router<Arc<Server>> {
+pub(super) fn routes() -> Router<Arc<Server>> {
     let files = files! {
         "icon.svg": "image/svg+xml",
         "style.css": "text/css; charset=utf-8",
@@ -61,7 +61,7 @@ async fn index(State(server): State<Arc<Server>>, request: Parts) -> Response {
 }
 
 /// Adds security headers. Every response gets them, since a browser can be pointed at any path.
-pub async fn harden(mut response: Response) -> Response {
+pub(super) async fn harden(mut response: Response) -> Response {
     for (name, value) in [
         (CONTENT_SECURITY_POLICY, POLICY),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),

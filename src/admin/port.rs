@@ -37,7 +37,7 @@ pub struct Ends {
     pub local: IpAddr,
 }
 
-pub async fn serve(server: Arc<Server>, listener: TcpListener, router: Router) {
+pub(super) async fn serve(server: Arc<Server>, listener: TcpListener, router: Router) {
     let mut open = VecDeque::<JoinHandle<_>>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {

@@ -7,7 +7,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct BreakerArgs {
+pub(super) struct BreakerArgs {
     action: Action,
     /// Its name in the policy
     upstream: String,
@@ -25,7 +25,7 @@ enum Action {
     Auto,
 }
 
-pub fn run(args: &BreakerArgs) -> anyhow::Result<()> {
+pub(super) fn run(args: &BreakerArgs) -> anyhow::Result<()> {
     let switch = match args.action {
         Action::Open => Switch::Open,
         Action::Close => Switch::Closed,

@@ -18,7 +18,7 @@ const TOKEN_VARIABLE: &str = "SEAWALL_ADMIN_TOKEN";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Admin API")]
-pub struct AdminArgs {
+pub(super) struct AdminArgs {
     /// seawall's admin port: a URL, HOST:PORT or PORT. A token is read from SEAWALL_ADMIN_TOKEN
     #[arg(long, global = true, value_name = "URL", default_value = "http://127.0.0.1:7411")]
     #[arg(env = "SEAWALL_ADMIN", hide_env_values = true)]
@@ -28,7 +28,7 @@ pub struct AdminArgs {
     pub json: bool,
 }
 
-pub struct Admin {
+pub(super) struct Admin {
     client: Client,
     runtime: Runtime,
 }
@@ -116,13 +116,13 @@ fn admin_url(given: &str) -> String {
     }
 }
 
-pub fn runtime() -> std::io::Result<Runtime> {
+pub(super) fn runtime() -> std::io::Result<Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
 /// Escapes control and bidirectional characters, so that callers' text is safe to print on a
 /// terminal.
-pub fn plain(text: &str) -> Cow<'_, str> {
+pub(super) fn plain(text: &str) -> Cow<'_, str> {
     let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let is_obeyed = |c: char| c.is_control() || reorders(c);
     if !text.contains(is_obeyed) {
@@ -133,7 +133,7 @@ pub fn plain(text: &str) -> Cow<'_, str> {
 }
 
 /// Aligned columns, each cell made [`plain`].
-pub fn table<const N: usize>(
+pub(super) fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
@@ -144,7 +144,7 @@ pub fn table<const N: usize>(
     table.trim_fmt() + "\n"
 }
 
-pub fn upstream_path(upstream: &str, action: &str) -> String {
+pub(super) fn upstream_path(upstream: &str, action: &str) -> String {
     format!("/api/upstreams/{}/{action}", utf8_percent_encode(upstream, NON_ALPHANUMERIC))
 }
 

@@ -15,7 +15,7 @@ const REDRAW_EVERY: Duration = Duration::from_millis(250);
 /// Back to the start of the line, and erase it.
 const CLEAR_LINE: &str = "\r\x1b[K";
 
-pub fn run() -> anyhow::Result<()> {
+pub(super) fn run() -> anyhow::Result<()> {
     let scenes = demo::scenes()?;
     // Every open call holds up to four descriptors, since all three parties live in this process.
     rlimit::increase_nofile_limit(u64::MAX)?;

@@ -13,7 +13,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct ForgetArgs {
+pub(super) struct ForgetArgs {
     /// Without one, every upstream's remembered refusals are forgotten
     upstream: Option<String>,
     /// Instead, free this idempotency key, whose outcome is unknown. Its next repeat is sent, so
@@ -24,7 +24,7 @@ pub struct ForgetArgs {
     admin: AdminArgs,
 }
 
-pub fn run(args: &ForgetArgs) -> anyhow::Result<()> {
+pub(super) fn run(args: &ForgetArgs) -> anyhow::Result<()> {
     let admin = args.admin.connect()?;
     let upstreams = match &args.upstream {
         Some(name) => vec![name.clone()],

@@ -12,7 +12,7 @@ use super::client::{AdminArgs, plain};
 const TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(clap::Args)]
-pub struct HealthArgs {
+pub(super) struct HealthArgs {
     /// Also fail while seawall is shutting down
     #[arg(long)]
     ready: bool,
@@ -20,7 +20,7 @@ pub struct HealthArgs {
     admin: AdminArgs,
 }
 
-pub fn run(args: &HealthArgs) -> anyhow::Result<()> {
+pub(super) fn run(args: &HealthArgs) -> anyhow::Result<()> {
     let path = if args.ready { "/readyz" } else { "/healthz" };
     let answer = args.admin.connect()?.within(TIMEOUT).send(Method::GET, path, Vec::new())?;
     let (status, body) = (answer.status(), String::from_utf8_lossy(answer.body()));

@@ -7,12 +7,12 @@ use clap_complete::Shell;
 use crate::policy::{preset, schema, suggest};
 
 #[derive(clap::Args)]
-pub struct PresetArgs {
+pub(super) struct PresetArgs {
     /// The preset to print, as a start for one of your own
     name: Option<String>,
 }
 
-pub fn print_preset(args: &PresetArgs) -> anyhow::Result<()> {
+pub(super) fn print_preset(args: &PresetArgs) -> anyhow::Result<()> {
     let Some(name) = &args.name else {
         return preset::names().try_for_each(|name| super::print(format!("{name}\n")));
     };
@@ -20,18 +20,18 @@ pub fn print_preset(args: &PresetArgs) -> anyhow::Result<()> {
     super::print(preset::find(name).with_context(unknown)?.yaml)
 }
 
-pub fn print_schema() -> anyhow::Result<()> {
+pub(super) fn print_schema() -> anyhow::Result<()> {
     super::print(schema())
 }
 
 #[derive(clap::Args)]
-pub struct CompletionsArgs {
+pub(super) struct CompletionsArgs {
     /// The shell; unless given, the one in $SHELL
     #[arg(ignore_case = true)]
     shell: Option<Shell>,
 }
 
-pub fn print_completions(args: &CompletionsArgs) -> anyhow::Result<()> {
+pub(super) fn print_completions(args: &CompletionsArgs) -> anyhow::Result<()> {
     let Some(shell) = args.shell.or_else(Shell::from_env) else {
         anyhow::bail!("name the shell, as in `seawall completions bash`");
     };

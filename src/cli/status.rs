@@ -14,14 +14,14 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct StatusArgs {
+pub(super) struct StatusArgs {
     /// Show this one in full, even if it is well
     upstream: Option<String>,
     #[command(flatten)]
     admin: AdminArgs,
 }
 
-pub fn run(args: &StatusArgs) -> anyhow::Result<()> {
+pub(super) fn run(args: &StatusArgs) -> anyhow::Result<()> {
     let mut status: Value = args.admin.connect()?.get("/api/status")?;
     if let Some(name) = &args.upstream
         && let Some(upstreams) = status.get_mut("upstreams").and_then(Value::as_array_mut)

@@ -6,7 +6,7 @@ use super::{Scene, load::CallResult, provider::Served};
 
 /// One playing of a scene, as the app and the provider saw it.
 #[derive(Debug)]
-pub struct Observations {
+pub(super) struct Observations {
     pub calls: Vec<CallResult>,
     pub served: Served,
     pub breaker_openings: u64,

@@ -15,12 +15,12 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::{Scene, scene::App};
 
 /// Tells the fake provider which call a send belongs to.
-pub const CALL_NUMBER: HeaderName = HeaderName::from_static("x-demo-call");
+pub(super) const CALL_NUMBER: HeaderName = HeaderName::from_static("x-demo-call");
 const CALL_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// How one call went. Times count from the start of the scene.
 #[derive(Clone, Copy, Debug)]
-pub struct CallResult {
+pub(super) struct CallResult {
     pub began: Duration,
     pub ended: Duration,
     pub is_marked: bool,
@@ -36,7 +36,7 @@ struct LoadGenerator<'a> {
     client: Client<HttpConnector, Full<Bytes>>,
 }
 
-pub async fn drive(scene: &Scene, started: Instant, base: &str) -> Vec<CallResult> {
+pub(super) async fn drive(scene: &Scene, started: Instant, base: &str) -> Vec<CallResult> {
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
     let client = Client::builder(TokioExecutor::new()).build(connector);

@@ -4,7 +4,7 @@
 //! that it measures crosses real sockets on loopback.
 
 mod figure;
-pub mod limit;
+pub(crate) mod limit;
 mod load;
 mod provider;
 mod scene;

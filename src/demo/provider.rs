@@ -23,14 +23,14 @@ use crate::{
     util::Digest,
 };
 
-pub struct FakeProvider {
+pub(super) struct FakeProvider {
     responder: Arc<Responder>,
     _listening: AbortOnDropHandle<()>,
 }
 
 /// What the provider saw.
 #[derive(Clone, Debug, Default)]
-pub struct Served {
+pub(super) struct Served {
     pub sends: usize,
     /// The sends that met the scene's fault.
     pub faulted: usize,

@@ -13,15 +13,15 @@ pub struct Scene {
     pub name: String,
     pub story: String,
     /// Gives seawall its policy, and the fake provider its replies and header names.
-    pub preset: String,
-    pub app: App,
-    pub provider: Behaviour,
+    pub(super) preset: String,
+    pub(super) app: App,
+    pub(super) provider: Behaviour,
     pub figures: Vec<Figure>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct App {
+pub(super) struct App {
     pub calls: usize,
     /// Calls start at this rate whatever the answers do. Unset, each waits for the one before.
     pub per_second: Option<f64>,
@@ -37,7 +37,7 @@ pub struct App {
 /// A POST. In headers and the body, `{n}` is the call's number; `{prompt}` is 200 to 1,800 bytes.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct RequestTemplate {
+pub(super) struct RequestTemplate {
     pub path: String,
     pub headers: BTreeMap<String, String>,
     pub body: String,
@@ -45,7 +45,7 @@ pub struct RequestTemplate {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Behaviour {
+pub(super) struct Behaviour {
     /// Of a success. A failure comes at once.
     #[serde(deserialize_with = "duration")]
     pub latency: Duration,
@@ -55,7 +55,7 @@ pub struct Behaviour {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct SceneFault {
+pub(super) struct SceneFault {
     /// The preset's example to answer with. Unset, the first send of a call is carried out and
     /// its reply is lost.
     pub example: Option<String>,
@@ -68,7 +68,7 @@ pub struct SceneFault {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-pub struct SceneThrottle {
+pub(super) struct SceneThrottle {
     pub limit: ProviderLimit,
     /// The limit counts tokens, of so many bytes each, and not requests.
     pub bytes_per_token: Option<f64>,
@@ -78,7 +78,7 @@ pub struct SceneThrottle {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Enforcer {
+pub(super) enum Enforcer {
     /// The fake provider refuses with this example of the preset's.
     Refusal {
         example: String,

@@ -10,7 +10,7 @@ const PERIOD: Duration = Duration::from_secs(5);
 const MAX_IN_PERIOD: u64 = 50;
 
 /// `T` describes a kind in its summary.
-pub struct BurstFilter<T> {
+pub(super) struct BurstFilter<T> {
     kinds: HashMap<u64, KindWindow<T>>,
 }
 

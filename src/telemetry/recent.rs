@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use crate::policy::Class;
 
-pub const MAX_KEPT: usize = 10_000;
+const MAX_KEPT: usize = 10_000;
 /// Evicting several at once amortises the search for the largest group.
 const DROPPED_AT_ONCE: usize = 16;
 

@@ -29,7 +29,7 @@ const BUFFER: usize = 128 << 10;
 /// Below the 60 s after which common load balancers close an idle connection.
 const MAX_IDLE: Duration = Duration::from_secs(50);
 
-pub struct Http1 {
+pub(super) struct Http1 {
     sender: http1::SendRequest<RequestBody>,
     /// `None` once the connection has ended.
     io: Option<BoxFuture<'static, hyper::Result<()>>>,

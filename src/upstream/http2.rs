@@ -31,7 +31,7 @@ const SETTINGS_POLL: Duration = Duration::from_millis(2);
 
 type Dispatcher = http2::Connection<TokioIo<Box<dyn Io>>, RequestBody, TokioExecutor>;
 
-pub struct Http2 {
+pub(super) struct Http2 {
     sender: http2::SendRequest<RequestBody>,
     dispatcher: Arc<Mutex<Dispatcher>>,
     streams: Arc<AtomicUsize>,
@@ -40,7 +40,7 @@ pub struct Http2 {
 }
 
 /// One of a connection's concurrent streams, reserved until this is dropped.
-pub struct StreamSlot {
+pub(super) struct StreamSlot {
     sender: http2::SendRequest<RequestBody>,
     streams: Arc<AtomicUsize>,
 }

@@ -15,4 +15,4 @@ pub use body::{BoxError, RequestBody, ResponseBody};
 pub use client::Client;
 pub use dial::{Dial, Dialed, Io, Network, Protocols};
 pub use error::{Delivery, Fault, SendError};
-pub use pool::{Freshness, Pool, PooledConnection, SendFailure};
+pub use pool::{Freshness, Pool, SendFailure};

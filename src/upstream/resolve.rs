@@ -28,14 +28,14 @@ type ResolvedAddresses = std::vec::IntoIter<SocketAddr>;
 type LookUp = Shared<BoxFuture<'static, Result<ResolvedAddresses, Arc<io::Error>>>>;
 
 #[derive(Clone, Default)]
-pub struct Resolver {
+pub(super) struct Resolver {
     running: Arc<Mutex<Option<LookUp>>>,
     skipped: Arc<AtomicUsize>,
 }
 
 /// A connection that is being opened. If it is dropped before it succeeds, later look-ups start one
 /// address further on.
-pub struct ConnectAttempt<'r> {
+pub(super) struct ConnectAttempt<'r> {
     skipped: &'r AtomicUsize,
     at_start: Option<usize>,
 }

@@ -17,7 +17,7 @@ use tokio::{
 
 use crate::net;
 
-pub struct UpstreamSocket {
+pub(super) struct UpstreamSocket {
     stream: net::Stream,
 }
 

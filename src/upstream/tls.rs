@@ -17,7 +17,7 @@ static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     Arc::new(roots)
 });
 
-pub fn client_config(tls: &Tls) -> Result<ClientConfig, BoxError> {
+pub(super) fn client_config(tls: &Tls) -> Result<ClientConfig, BoxError> {
     let mut roots = Arc::clone(&SYSTEM_ROOTS);
     for certificate in certificates(tls.ca.as_deref().unwrap_or_default())? {
         Arc::make_mut(&mut roots).add(certificate)?;

@@ -23,8 +23,8 @@ use crate::{
     telemetry::{Counter, CounterSnapshot},
 };
 
-pub const STEP: Duration = Duration::from_secs(5);
-pub const STEPS: u64 = 120;
+pub(super) const STEP: Duration = Duration::from_secs(5);
+pub(super) const STEPS: u64 = 120;
 
 #[derive(Default)]
 pub struct History {
@@ -43,7 +43,7 @@ struct Series {
     steps: VecDeque<(u64, Vec<(usize, u64)>)>,
 }
 
-pub async fn keep(history: Arc<Mutex<History>>, proxy: Arc<Proxy>) {
+pub(super) async fn keep(history: Arc<Mutex<History>>, proxy: Arc<Proxy>) {
     let mut steps = interval_at(Instant::now() + STEP, STEP);
     loop {
         steps.tick().await;

@@ -12,7 +12,7 @@ use crate::{
 const FAILING_ABOVE: f64 = 0.02;
 const DEGRADED_ABOVE: f64 = 0.005;
 
-pub fn health(facts: &Facts) -> Health {
+pub(super) fn health(facts: &Facts) -> Health {
     let traffic = &facts.traffic;
     let has_critical =
         facts.errors.first.iter().any(|it| it.class == Class::Critical && it.fresh > 0);
@@ -39,7 +39,7 @@ pub fn health(facts: &Facts) -> Health {
     }
 }
 
-pub fn why(facts: &Facts, health: Health) -> Vec<String> {
+pub(super) fn why(facts: &Facts, health: Health) -> Vec<String> {
     match health {
         Health::Off => return vec!["An operator has switched it off.".into()],
         Health::Healthy | Health::Idle => return Vec::new(),
@@ -75,7 +75,7 @@ pub fn why(facts: &Facts, health: Health) -> Vec<String> {
     sentences.into_iter().flatten().collect()
 }
 
-pub fn doing(facts: &Facts) -> Vec<String> {
+pub(super) fn doing(facts: &Facts) -> Vec<String> {
     let traffic = &facts.traffic;
     let worst = facts.tripped.first.first().filter(|_| facts.switch == Switch::Auto);
     let breaker = match facts.switch {

@@ -14,7 +14,7 @@ use crate::upstream::Client;
 const TOKEN_VARIABLE: &str = "SEAWALL_PROMETHEUS_TOKEN";
 
 #[derive(clap::Args)]
-pub struct DigestArgs {
+pub(super) struct DigestArgs {
     /// Such as http://prometheus:9090. A bearer token is read from SEAWALL_PROMETHEUS_TOKEN
     #[arg(long, value_name = "URL")]
     prometheus: String,
@@ -29,7 +29,7 @@ pub struct DigestArgs {
     json: bool,
 }
 
-pub fn run(args: &DigestArgs) -> anyhow::Result<()> {
+pub(super) fn run(args: &DigestArgs) -> anyhow::Result<()> {
     let mut client = Client::new(&args.prometheus).context("--prometheus")?;
     if let Some(token) = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty()) {
         client = client.with_bearer(&token).context(TOKEN_VARIABLE)?;

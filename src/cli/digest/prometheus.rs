@@ -11,10 +11,10 @@ use crate::{cli::client::plain, upstream::Client};
 /// Prometheus's own default limit on a query.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Prometheus(Client);
+pub(super) struct Prometheus(Client);
 
 #[derive(Deserialize)]
-pub struct Sample {
+pub(super) struct Sample {
     metric: HashMap<String, String>,
     value: (f64, String),
 }

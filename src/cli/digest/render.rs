@@ -12,7 +12,7 @@ const TITLE: &str = "seawall: the last 7 days";
 /// Slack refuses a block of over 3,000 characters.
 const MAX_LINE: usize = 200;
 
-pub fn terminal(digest: &WeeklyDigest) -> String {
+pub(super) fn terminal(digest: &WeeklyDigest) -> String {
     let section = |(title, lines): (&str, Vec<String>)| {
         let indented = lines.iter().map(|line| format!("  {}\n", plain(line)));
         format!("\n{title}\n{}", String::from_iter(indented))
@@ -21,7 +21,7 @@ pub fn terminal(digest: &WeeklyDigest) -> String {
 }
 
 /// Labels go in plain-text blocks, where Slack reads no mention, link or markup.
-pub fn slack(digest: &WeeklyDigest) -> Value {
+pub(super) fn slack(digest: &WeeklyDigest) -> Value {
     let text = |text: String| json!({ "type": "plain_text", "text": text, "emoji": false });
     let mut blocks = vec![json!({ "type": "header", "text": text(TITLE.into()) })];
     for (title, lines) in sections(digest) {

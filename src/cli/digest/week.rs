@@ -14,7 +14,7 @@ const TOP_ROUTES: usize = 3;
 const ENOUGH_CALLS: u64 = 20;
 
 #[derive(Serialize)]
-pub struct WeeklyDigest {
+pub(super) struct WeeklyDigest {
     #[serde(flatten)]
     pub calls: Weeks<Calls>,
     pub top_errors: Vec<WeeklyError>,
@@ -22,19 +22,19 @@ pub struct WeeklyDigest {
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
-pub struct Weeks<T> {
+pub(super) struct Weeks<T> {
     pub this_week: T,
     pub week_before: T,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
-pub struct Calls {
+pub(super) struct Calls {
     pub calls: u64,
     pub failed: u64,
 }
 
 #[derive(Serialize)]
-pub struct WeeklyError {
+pub(super) struct WeeklyError {
     pub upstream: String,
     pub rule: String,
     pub class: String,
@@ -44,14 +44,14 @@ pub struct WeeklyError {
 }
 
 #[derive(Serialize)]
-pub struct WeeklyRoute {
+pub(super) struct WeeklyRoute {
     pub upstream: String,
     pub route: String,
     #[serde(flatten)]
     pub calls: Weeks<Calls>,
 }
 
-pub async fn read(prometheus: &Prometheus, selector: &str) -> anyhow::Result<WeeklyDigest> {
+pub(super) async fn read(prometheus: &Prometheus, selector: &str) -> anyhow::Result<WeeklyDigest> {
     let selector = selector.trim().trim_start_matches('{').trim_end_matches('}');
     let both_weeks = async |series: String, by: &str| {
         let this_week = prometheus.query(&increase(&series, by, 0)).await?;

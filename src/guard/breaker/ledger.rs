@@ -20,14 +20,14 @@ pub enum BreakerOutcome {
 
 /// Failures in a row, with no success sent after them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Run {
+pub(super) struct Run {
     pub first: u64,
     pub failing: u32,
     pub failed: u32,
 }
 
 #[derive(Debug, Default)]
-pub struct Ledger {
+pub(super) struct Ledger {
     /// `None` is a call whose first attempt is in flight.
     marks: VecDeque<Option<BreakerOutcome>>,
     /// The number of the call in `marks[0]`.

@@ -7,13 +7,13 @@ use tokio::time::Instant;
 const BUCKETS: usize = 10;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Counts {
+pub(super) struct Counts {
     pub succeeded: u64,
     pub failed: u64,
 }
 
 #[derive(Debug)]
-pub struct Window {
+pub(super) struct Window {
     /// The newest first.
     buckets: [Counts; BUCKETS],
     newest_began: Instant,

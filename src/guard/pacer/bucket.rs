@@ -36,7 +36,7 @@ const MIN_RATE: f64 = 0.01;
 const MAX_RATE: f64 = 1e12;
 
 #[derive(Debug)]
-pub struct BucketEstimate {
+pub(super) struct BucketEstimate {
     /// The position in `limit_headers`; none for a limit known only by its throttles.
     header: Option<usize>,
     unit: Unit,
@@ -62,7 +62,7 @@ pub struct BucketEstimate {
 }
 
 /// Whether a limit was too low for a call, allowing for a poor estimate of its tokens.
-pub fn explains(allowance: &Allowance, refused: Sent) -> bool {
+pub(super) fn explains(allowance: &Allowance, refused: Sent) -> bool {
     let doubt = if allowance.unit == Unit::Tokens { 1.5 * MAX_TOKEN_RATIO } else { 1.0 };
     (allowance.remaining as f64) < refused.cost.measured_in(allowance.unit).max(1) as f64 * doubt
 }

@@ -21,7 +21,7 @@ const STANDSTILL: Duration = Duration::from_secs(1);
 const MISCOUNT: u32 = 4;
 
 #[derive(Debug)]
-pub struct ConcurrencyEstimator {
+pub(super) struct ConcurrencyEstimator {
     /// The number in flight at a throttle, and how many throttles since have come at the same
     /// number.
     refused_at: u32,

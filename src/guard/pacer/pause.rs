@@ -26,7 +26,7 @@ const LAST_GAP: Duration = Duration::from_millis(1);
 
 /// What a throttle says about how long to wait, best first.
 #[derive(Clone, Copy)]
-pub struct WaitHints {
+pub(super) struct WaitHints {
     pub asked: Option<Duration>,
     /// The time until a spent limit is full again.
     pub refill: Option<Duration>,
@@ -37,7 +37,7 @@ pub struct WaitHints {
 }
 
 #[derive(Debug)]
-pub struct SharedPause {
+pub(super) struct SharedPause {
     until: Instant,
     guess: Duration,
     next_release: Instant,

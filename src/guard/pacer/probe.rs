@@ -31,13 +31,13 @@ const MAX_HISTORY: usize = 32;
 
 /// The scope's total at a moment, in the unit of the limit.
 #[derive(Clone, Copy, Debug)]
-pub struct Checkpoint {
+pub(super) struct Checkpoint {
     pub at: Instant,
     pub total: f64,
 }
 
 /// A throttle, in the unit of the limit.
-pub struct Exhaustion {
+pub(super) struct Exhaustion {
     pub checkpoint: Checkpoint,
     pub call: f64,
     /// The most that the bucket is thought to hold.
@@ -48,7 +48,7 @@ pub struct Exhaustion {
 }
 
 #[derive(Debug)]
-pub struct RateProbe {
+pub(super) struct RateProbe {
     /// Seconds of sending at full pace since the rate was last set.
     progress: f64,
     /// The seconds for which the rate barely rises, and the doubling time that it then tends to.

@@ -21,7 +21,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 /// The limit headers of one accepted call, in the unit of the limit.
 #[derive(Clone, Copy, Debug)]
-pub struct HeaderReading {
+pub(super) struct HeaderReading {
     pub sent: Instant,
     /// Seconds from the send to the answer.
     pub age: f64,
@@ -37,7 +37,7 @@ pub struct HeaderReading {
 }
 
 /// What the readings say of the rate, per second.
-pub enum RateEstimate {
+pub(super) enum RateEstimate {
     AtLeast(f64),
     /// The limit is nearly spent, and the only evidence is `reset`.
     Guess(f64),
@@ -45,7 +45,7 @@ pub enum RateEstimate {
 }
 
 #[derive(Debug, Default)]
-pub struct RefillEstimator {
+pub(super) struct RefillEstimator {
     /// The most that the limit was seen to hold.
     pub depth: f64,
     last: Option<HeaderReading>,

@@ -8,10 +8,10 @@ use crate::guard::Cost;
 
 const SECOND: Duration = Duration::from_secs(1);
 /// Calls sent this close together may reach the provider in any order.
-pub const REORDERING: Duration = Duration::from_millis(10);
+pub(super) const REORDERING: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Default)]
-pub struct SendCounter {
+pub(super) struct SendCounter {
     last_serial: u64,
     /// All that was sent and not throttled.
     total: Cost,
@@ -47,7 +47,7 @@ pub struct Sent {
 
 /// The throttles that led to one pause. They count as one event, dated by the first call sent.
 #[derive(Debug)]
-pub struct ThrottleEvent {
+pub(super) struct ThrottleEvent {
     pub first: Sent,
     /// The time from the send to its throttle: the delay of the feedback.
     pub delay: Duration,

@@ -23,7 +23,7 @@ const GAIN: f64 = 1.3;
 const MIN_ACCEPTED: f64 = 1.2;
 
 #[derive(Debug, Default)]
-pub struct PacingTrial {
+pub(super) struct PacingTrial {
     /// When this round began, and the calls accepted until then.
     began: Option<(Instant, u64)>,
     refusals: u32,

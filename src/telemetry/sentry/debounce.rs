@@ -12,7 +12,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 
 /// The map is bounded, since group names come from the policy and the code, never from a request.
 #[derive(Default)]
-pub struct Debouncer {
+pub(super) struct Debouncer {
     groups: HashMap<String, Group>,
     minute_ends: Option<Instant>,
     sent_this_minute: u32,

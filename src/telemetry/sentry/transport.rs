@@ -19,7 +19,7 @@ const RETRYABLE: [StatusCode; 3] =
 const UNSTATED_LIMIT: Duration = Duration::from_secs(60);
 const MAX_LIMIT: Duration = Duration::from_secs(24 * 3600);
 
-pub struct Transport(Client);
+pub(super) struct Transport(Client);
 
 impl Transport {
     pub fn new(dsn: &str) -> anyhow::Result<Self> {

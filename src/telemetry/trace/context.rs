@@ -2,22 +2,22 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-pub static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
-pub static TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
+pub(super) static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+pub(super) static TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 
 const SAMPLED: u8 = 1;
 const RANDOM_ID: u8 = 2;
 const MAX_STATE: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SpanContext {
+pub(super) struct SpanContext {
     pub trace: u128,
     pub span: u64,
     flags: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sampler {
+pub(super) struct Sampler {
     pub follows_parent: bool,
     pub ratio: f64,
 }
@@ -55,7 +55,7 @@ impl SpanContext {
 }
 
 /// The `tracestate` to record. A longer one still goes on to the provider.
-pub fn state(headers: &HeaderMap) -> Option<String> {
+pub(super) fn state(headers: &HeaderMap) -> Option<String> {
     let parts = headers.get_all(&TRACESTATE).iter().filter_map(|part| part.to_str().ok());
     Some(Vec::from_iter(parts).join(",")).filter(|it| (1..=MAX_STATE).contains(&it.len()))
 }

@@ -23,7 +23,7 @@ const RETRYABLE: [StatusCode; 4] = [
 
 /// Not a channel, which would wake the exporter's thread for every span.
 #[derive(Default)]
-pub struct SpanQueue {
+pub(super) struct SpanQueue {
     queued: Mutex<Queued>,
     grown: Notify,
 }
@@ -55,7 +55,11 @@ impl SpanQueue {
     }
 }
 
-pub async fn run(settings: TraceSettings, queue: Arc<SpanQueue>, stopping: CancellationToken) {
+pub(super) async fn run(
+    settings: TraceSettings,
+    queue: Arc<SpanQueue>,
+    stopping: CancellationToken,
+) {
     loop {
         let gather = async {
             queue.wait_for(1).await;

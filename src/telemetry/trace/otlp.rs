@@ -12,7 +12,7 @@ use super::{Attribute, Span};
 const STATUS_ERROR: u32 = 2;
 
 #[derive(Clone, Copy)]
-pub enum Encoding {
+pub(super) enum Encoding {
     Protobuf,
     Json,
 }

@@ -18,7 +18,7 @@ use crate::{
 
 const GRPC_PORT: &str = ":4317";
 
-pub struct TraceSettings {
+pub(super) struct TraceSettings {
     pub client: Client,
     pub encoding: Encoding,
     pub gzip: bool,

@@ -9,10 +9,10 @@ use crate::{
 };
 
 /// The tokens that we estimate for a call of average size.
-pub const CALL_TOKENS: f64 = 1000.0;
+pub(super) const CALL_TOKENS: f64 = 1000.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reset {
+pub(super) enum Reset {
     Exact,
     RoundedUp,
     OneSecond,
@@ -21,7 +21,7 @@ pub enum Reset {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Headers {
+pub(super) struct Headers {
     pub reset: Reset,
     /// `limit` is this many seconds of the rate; unset, it is the burst.
     pub limit_per: Option<f64>,
@@ -29,7 +29,7 @@ pub struct Headers {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct SimProvider {
+pub(super) struct SimProvider {
     pub shape: Shape,
     /// Calls of average size a second.
     pub rate: f64,

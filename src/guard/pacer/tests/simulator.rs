@@ -22,7 +22,7 @@ const MAX_WAIT: f64 = 30.0;
 const WIRE: f64 = 0.0005;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Load {
+pub(super) struct Load {
     pub calls: usize,
     /// They arrive at random within this many seconds.
     pub over: f64,
@@ -31,7 +31,7 @@ pub struct Load {
 }
 
 #[derive(Debug, Default)]
-pub struct SimOutcome {
+pub(super) struct SimOutcome {
     pub failed: usize,
     pub refusals: usize,
     /// When the provider accepted its last call.
@@ -72,7 +72,7 @@ struct Simulator {
     outcome: SimOutcome,
 }
 
-pub fn play(provider: SimProvider, load: Load, seed: u64) -> SimOutcome {
+pub(super) fn play(provider: SimProvider, load: Load, seed: u64) -> SimOutcome {
     Simulator::new(provider, load, seed).run()
 }
 
