@@ -1,20 +1,34 @@
 //! seawall stands between an application and the APIs that it calls.
 //!
-//! `docs/architecture.md` follows one call through these modules.
+//! `docs/architecture.md` follows one call through these modules. The product is the binary: what
+//! is public here is for it, the tests and the benchmarks, and may change in any release.
 
-pub mod admin;
-pub mod classify;
+mod admin;
+mod classify;
 pub mod cli;
 pub mod demo;
-pub mod durable;
-pub mod fleet;
-pub mod guard;
+mod durable;
+mod fleet;
+mod guard;
 mod net;
-pub mod policy;
-pub mod proxy;
-pub mod resend;
-pub mod server;
-pub mod store;
-pub mod telemetry;
-pub mod upstream;
+mod policy;
+mod proxy;
+mod resend;
+mod server;
+mod store;
+mod telemetry;
+mod upstream;
 mod util;
+
+/// What it takes to run the proxy inside a test, on paused time and with pipes for sockets.
+pub mod in_process {
+    pub use crate::{
+        durable::Durable,
+        guard::BreakerState,
+        policy::{Policy, Target, parse as parse_policy},
+        proxy::{Port, Proxy, UpstreamState},
+        server::ProxyService,
+        store::{LazyStore, Time},
+        upstream::{BoxError, Dial, Dialed, Protocols},
+    };
+}

@@ -55,11 +55,11 @@ examples:
       status: 403
       headers: { date: "Tue, 01 Sep 2026 12:00:00 GMT", x-ratelimit-remaining: 0, x-ratelimit-reset: 1788264045 }
       body: { message: The limit is spent. }
-    expect: { class: throttled, rule: rate_limit, resend: true, wait: 45s }
+    expect: { class: throttled, rule: rate_limit, resend: false, wait: 45s }
   - name: secondary_rate_limit
     request: &issue { method: POST, path: /repos/acme/app/issues }
     response: { status: 403, body: { message: A secondary rate limit was hit. } }
-    expect: { class: throttled, rule: secondary_rate_limit, resend: true }
+    expect: { class: throttled, rule: secondary_rate_limit, resend: false }
   - name: asked_to_wait
     request: *issue
     response: { status: 403, headers: { retry-after: 30 }, body: { message: Slow down. } }
@@ -67,11 +67,11 @@ examples:
   - name: too_many_requests
     request: *issue
     response: { status: 429, body: { message: Slow down. } }
-    expect: { class: throttled, rule: too_many_requests, resend: true }
+    expect: { class: throttled, rule: too_many_requests, resend: false }
   - name: graphql_rate_limit
     request: { method: POST, path: /graphql }
     response: { status: 200, body: { errors: [{ type: RATE_LIMITED }] } }
-    expect: { class: throttled, rule: graphql_rate_limit, resend: true }
+    expect: { class: throttled, rule: graphql_rate_limit, resend: false }
   - name: forbidden
     request: *issue
     response: { status: 403, headers: { x-ratelimit-remaining: 4100 }, body: { message: No access. } }

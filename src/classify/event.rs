@@ -8,7 +8,7 @@ use memchr::{
 };
 
 use super::{json, without_mark};
-use crate::policy::{Selector, Stream};
+use crate::policy::{Selector, StreamRules};
 
 static ERROR_KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\"error\""));
 static TYPE_KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"\"type\""));
@@ -43,7 +43,7 @@ impl<'a> SseEvent<'a> {
         (name.is_some() || data.is_some()).then(|| Self { name, data: data.unwrap_or_default() })
     }
 
-    pub fn is_error(&self, stream: &Stream) -> bool {
+    pub fn is_error(&self, stream: &StreamRules) -> bool {
         let is_set = |error: Cow<[u8]>| !matches!(&*error, b"" | b"false" | b"{}" | b"[]");
         self.is_named(&stream.error_events)
             || (ERROR_KEY.find(&self.data).is_some()

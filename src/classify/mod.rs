@@ -26,7 +26,7 @@ pub use request::RequestView;
 pub use scanner::EventScanner;
 pub use secret::{SECRET_WORDS, sounds_secret};
 pub use verdict::{Judgement, ResponseView, Verdict, classify, judge_whole, needs_body};
-pub use wait::{Allowance, Allowances, allowances};
+pub use wait::{Allowance, allowances};
 
 /// How much of an answer's body is read to classify it, before decoding and after.
 pub const MAX_BODY: usize = 1 << 20;

@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CheckArgs {
     /// A policy file, or a folder of them
     path: PathBuf,
     /// Print the policy with every layer applied and secrets masked
@@ -25,7 +25,7 @@ pub struct Args {
     without_secrets: bool,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<()> {
+pub fn run(args: &CheckArgs) -> anyhow::Result<()> {
     let mut inspection = Inspection::new(&args.path, args.without_secrets)?;
     let changes = inspection.try_examples(mismatch)?;
     let notes = inspection.notes().into_iter().chain(changes);

@@ -23,7 +23,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DlqArgs {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
@@ -107,7 +107,7 @@ struct FilterArgs {
     reason: Option<DeathReason>,
 }
 
-pub fn run(Args { command, admin: args }: &Args) -> anyhow::Result<()> {
+pub fn run(DlqArgs { command, admin: args }: &DlqArgs) -> anyhow::Result<()> {
     let admin = args.connect()?;
     match command {
         Command::List { limit, after, filter } => {

@@ -30,13 +30,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum CliCommand {
     /// Serve a policy
-    Run(run::Args),
+    Run(run::RunArgs),
     /// Play incidents against a fake provider, with and without seawall
     Demo,
     /// Validate a policy and try its examples
-    Check(check::Args),
+    Check(check::CheckArgs),
     /// Say what would become of a saved answer, and by which rule
-    Explain(explain::Args),
+    Explain(explain::ExplainArgs),
     /// Show how each upstream is, why, and what seawall is doing about it
     Status(status::StatusArgs),
     /// Override an upstream's breakers: the kill switch
@@ -44,7 +44,7 @@ enum CliCommand {
     /// Drop remembered refusals, or free a stuck idempotency key
     Forget(forget::ForgetArgs),
     /// List, show, replay and delete dead letters
-    Dlq(dlq::Args),
+    Dlq(dlq::DlqArgs),
     /// Sum up the week's errors from Prometheus
     Digest(digest::DigestArgs),
     /// Exit with 0 if a running seawall is healthy

@@ -9,12 +9,12 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct RunArgs {
     /// A policy file, or a folder of them. Without one, the built-in upstreams are served
     path: Option<PathBuf>,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<()> {
+pub fn run(args: &RunArgs) -> anyhow::Result<()> {
     let (reloader, policy) = Reloader::load(args.path.clone())?;
     let log = Log::install(policy.log.level)?;
     panics::report_to(Arc::clone(&log));

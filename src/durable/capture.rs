@@ -32,7 +32,7 @@ pub struct Relay {
 }
 
 /// The end of a relayed body, held back so that no caller has a whole answer before the store.
-pub struct Ending(Option<(mpsc::OwnedPermit<Piece>, Option<Piece>)>);
+pub struct HeldEnd(Option<(mpsc::OwnedPermit<Piece>, Option<Piece>)>);
 
 /// The copy that can be made without reading further.
 pub fn in_hand(response: &Response<Body>) -> StoredResponse {
@@ -68,11 +68,11 @@ pub async fn read(mut response: Response<Body>) -> (StoredResponse, bool) {
 }
 
 impl Relay {
-    pub async fn run(mut self) -> (StoredResponse, Ending) {
+    pub async fn run(mut self) -> (StoredResponse, HeldEnd) {
         let (copy, last) = self.pump().await;
         let caller = self.caller.clone();
         let answer = self.answer(copy, last.as_ref());
-        (answer, Ending(caller.reserve_owned().await.ok().map(|permit| (permit, last))))
+        (answer, HeldEnd(caller.reserve_owned().await.ok().map(|permit| (permit, last))))
     }
 
     /// Gives the copy, if it fits, and the last piece, if the caller would know it for the last.
@@ -112,7 +112,7 @@ impl Relay {
     }
 }
 
-impl Ending {
+impl HeldEnd {
     pub fn pass_on(self) {
         if let Some((permit, Some(piece))) = self.0 {
             permit.send(piece);

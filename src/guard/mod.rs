@@ -13,9 +13,7 @@ mod pacer;
 mod pause;
 
 pub use backoff::backoff;
-pub use breaker::{
-    Admit, Breaker, BreakerOutcome, BreakerState, BreakerTicket, Transition, TripReason,
-};
+pub use breaker::{Admit, Breaker, BreakerOutcome, BreakerState, BreakerTicket, Transition};
 pub use budget::Budget;
 pub use buffer::{BufferLimits, BufferShare, Reserved};
 pub use bulkhead::Bulkhead;

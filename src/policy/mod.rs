@@ -35,6 +35,6 @@ mod yaml;
 
 pub use load::{Inspection, load, parse};
 pub use model::*;
-pub use problem::{Problem, Problems, suggest};
+pub use problem::{Problems, suggest};
 pub use raw::policy_keys::schema;
 pub use yaml::files::fingerprint;

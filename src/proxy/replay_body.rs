@@ -30,9 +30,9 @@ use crate::{
 /// A refused request's body is read and dropped for this long at most.
 const MAX_DRAIN: Duration = Duration::from_secs(10);
 
-pub struct ReplayBody(Kind);
+pub struct ReplayBody(Content);
 
-enum Kind {
+enum Content {
     Kept { bytes: Bytes, _reservation: Option<Reservation> },
     Streamed { upload: Arc<Mutex<Upload>>, why: Stop },
 }
@@ -68,7 +68,7 @@ impl From<&Limits> for BodyLimits {
 
 impl From<Bytes> for ReplayBody {
     fn from(bytes: Bytes) -> Self {
-        Self(Kind::Kept { bytes, _reservation: None })
+        Self(Content::Kept { bytes, _reservation: None })
     }
 }
 
@@ -99,39 +99,39 @@ impl ReplayBody {
                 }
                 None => gathered.into(),
             };
-            return Ok(Self(Kind::Kept { bytes, _reservation: Some(reservation) }));
+            return Ok(Self(Content::Kept { bytes, _reservation: Some(reservation) }));
         };
         upload.start = Some((gathered.into(), reservation));
-        Ok(Self(Kind::Streamed { upload: Arc::new(Mutex::new(upload)), why }))
+        Ok(Self(Content::Streamed { upload: Arc::new(Mutex::new(upload)), why }))
     }
 
     /// `None` for a body that streams through.
     pub fn bytes(&self) -> Option<&Bytes> {
         match &self.0 {
-            Kind::Kept { bytes, .. } => Some(bytes),
-            Kind::Streamed { .. } => None,
+            Content::Kept { bytes, .. } => Some(bytes),
+            Content::Streamed { .. } => None,
         }
     }
 
     /// Why the body was not kept, if it was not.
     pub fn why_streamed(&self) -> Option<Stop> {
         match &self.0 {
-            Kind::Kept { .. } => None,
-            Kind::Streamed { why, .. } => Some(*why),
+            Content::Kept { .. } => None,
+            Content::Streamed { why, .. } => Some(*why),
         }
     }
 
     /// When the provider last took a piece of a streamed body. After any, it cannot be sent again.
     pub(super) fn progressed(&self) -> Option<Instant> {
         match &self.0 {
-            Kind::Kept { .. } => None,
-            Kind::Streamed { upload, .. } => upload.lock().progressed,
+            Content::Kept { .. } => None,
+            Content::Streamed { upload, .. } => upload.lock().progressed,
         }
     }
 
     /// Lays a send's failure on the caller if its upload broke off, or kept the provider waiting.
     pub(super) fn assign_blame(&self, error: SendError) -> SendError {
-        let Kind::Streamed { upload, .. } = &self.0 else { return error };
+        let Content::Streamed { upload, .. } = &self.0 else { return error };
         let upload = upload.lock();
         if upload.failed || (error.fault == Fault::Timeout && upload.stalled.is_some()) {
             return SendError { fault: Fault::CallerFailed, ..error };
@@ -141,8 +141,8 @@ impl ReplayBody {
 
     pub(super) fn body(&self) -> RequestBody {
         match &self.0 {
-            Kind::Kept { bytes, .. } => RequestBody::Whole(bytes.clone()),
-            Kind::Streamed { upload, .. } => {
+            Content::Kept { bytes, .. } => RequestBody::Whole(bytes.clone()),
+            Content::Streamed { upload, .. } => {
                 RequestBody::Streamed(Through(Arc::clone(upload)).boxed_unsync())
             }
         }
@@ -165,8 +165,8 @@ impl ReplayBody {
     /// Takes back what the provider has not read, so that it can be drained.
     pub(super) fn take_unread(&self) -> Option<Incoming> {
         match &self.0 {
-            Kind::Kept { .. } => None,
-            Kind::Streamed { upload, .. } => upload.lock().rest.take(),
+            Content::Kept { .. } => None,
+            Content::Streamed { upload, .. } => upload.lock().rest.take(),
         }
     }
 }

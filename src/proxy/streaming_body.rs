@@ -30,7 +30,7 @@ pub struct StreamingBody {
     route: Arc<LiveRoute>,
     id: HeaderValue,
     trace: Option<Arc<Trace>>,
-    state: State,
+    state: BodyState,
     /// Read ahead to classify the answer, and not yet passed on.
     held: Vec<u8>,
     events: Option<EventScanner>,
@@ -41,10 +41,10 @@ pub struct StreamingBody {
     attempt: Option<OpenAttempt>,
     /// The routes whose call is counted by how this body ends.
     counts_for: SmallVec<[Arc<LiveRoute>; 1]>,
-    copy: Option<Box<Copy>>,
+    copy: Option<Box<BodyCopy>>,
 }
 
-enum State {
+enum BodyState {
     Open(ResponseBody),
     Ended {
         trailers: Option<HeaderMap>,
@@ -64,7 +64,7 @@ pub(super) struct OpenAttempt {
     pub _permit: Permit,
 }
 
-struct Copy {
+struct BodyCopy {
     bytes: Vec<u8>,
     limit: usize,
     when_whole: Box<dyn FnOnce(Bytes) + Send>,
@@ -82,7 +82,7 @@ impl StreamingBody {
             route: Arc::clone(&call.route),
             id: call.id.clone(),
             trace: call.trace.clone(),
-            state: State::Open(source),
+            state: BodyState::Open(source),
             held: start.to_vec(),
             events,
             timer: Box::pin(sleep_until(now + timeout.idle.min(timeout.response))),
@@ -101,7 +101,7 @@ impl StreamingBody {
         trailers: Option<HeaderMap>,
     ) -> Box<Self> {
         let mut flow = Self::new(call, source, &[], None);
-        flow.state = State::Ended { trailers };
+        flow.state = BodyState::Ended { trailers };
         flow
     }
 
@@ -129,11 +129,11 @@ impl StreamingBody {
     /// What reading ahead came to: the whole body, a failure, or more to come.
     pub(super) fn into_body(mut self: Box<Self>) -> Result<Body, SendError> {
         let has_event = self.events.as_ref().is_some_and(EventScanner::has_event);
-        match std::mem::replace(&mut self.state, State::Ended { trailers: None }) {
-            State::Ended { trailers: None } if self.events.is_none() => {
+        match std::mem::replace(&mut self.state, BodyState::Ended { trailers: None }) {
+            BodyState::Ended { trailers: None } if self.events.is_none() => {
                 Ok(Body::Whole(std::mem::take(&mut self.held).into()))
             }
-            State::Cut(error) if !has_event => Err(error),
+            BodyState::Cut(error) if !has_event => Err(error),
             state => {
                 self.state = state;
                 Ok(Body::Streaming(self))
@@ -155,7 +155,7 @@ impl StreamingBody {
         limit: usize,
         when_whole: impl FnOnce(Bytes) + Send + 'static,
     ) {
-        let copy = Copy { bytes: self.held.clone(), limit, when_whole: Box::new(when_whole) };
+        let copy = BodyCopy { bytes: self.held.clone(), limit, when_whole: Box::new(when_whole) };
         self.copy = Some(Box::new(copy));
     }
 
@@ -173,30 +173,32 @@ impl StreamingBody {
             }
         }
         self.settle();
-        match std::mem::replace(&mut self.state, State::Ended { trailers: None }) {
-            State::Ended { trailers } => Poll::Ready(trailers.map(|map| Ok(Frame::trailers(map)))),
-            State::Cut(error) => {
+        match std::mem::replace(&mut self.state, BodyState::Ended { trailers: None }) {
+            BodyState::Ended { trailers } => {
+                Poll::Ready(trailers.map(|map| Ok(Frame::trailers(map))))
+            }
+            BodyState::Cut(error) => {
                 let event = self.error_event();
                 // An SDK that reads slowly loses the event if an abort follows. Other readers may
                 // not know the event, so for them it does.
                 if event.is_none() || self.route.policy.dialect.stream.is_none() {
-                    self.state = State::Aborting { error, flushed: false };
+                    self.state = BodyState::Aborting { error, flushed: false };
                 }
                 event.map_or_else(|| self.poll_frame(cx), data)
             }
-            State::Aborting { error, flushed: false } => {
-                self.state = State::Aborting { error, flushed: true };
+            BodyState::Aborting { error, flushed: false } => {
+                self.state = BodyState::Aborting { error, flushed: true };
                 cx.waker().wake_by_ref();
                 Poll::Pending
             }
-            State::Aborting { error, .. } => Poll::Ready(Some(Err(error))),
-            State::Open(_) => Poll::Ready(None),
+            BodyState::Aborting { error, .. } => Poll::Ready(Some(Err(error))),
+            BodyState::Open(_) => Poll::Ready(None),
         }
     }
 
     /// The next bytes that may be passed on, perhaps none, or `None` once the source is spent.
     fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        let State::Open(source) = &mut self.state else { return Poll::Ready(None) };
+        let BodyState::Open(source) = &mut self.state else { return Poll::Ready(None) };
         // Behind a slow caller there is always more to read, and the timer is never asked.
         if self.waiting_since.is_none() && Instant::now() >= self.must_end_by {
             return Poll::Ready(Some(self.end(Err(SendError::timeout("response")))));
@@ -256,16 +258,18 @@ impl StreamingBody {
         let has_closing_event = stream.is_some_and(|stream| !stream.closing_events.is_empty());
         self.state = match (ending, &self.events) {
             (Ok(_), Some(events)) if !events.is_complete() && events.failure().is_none() => {
-                State::Cut(SendError::lost(&std::io::Error::other("the stream ended unfinished")))
+                BodyState::Cut(SendError::lost(&std::io::Error::other(
+                    "the stream ended unfinished",
+                )))
             }
-            (Ok(trailers), _) => State::Ended { trailers },
+            (Ok(trailers), _) => BodyState::Ended { trailers },
             (Err(_), Some(events)) if has_closing_event && events.is_complete() => {
-                State::Ended { trailers: None }
+                BodyState::Ended { trailers: None }
             }
-            (Err(error), _) => State::Cut(error),
+            (Err(error), _) => BodyState::Cut(error),
         };
         match (&self.state, &mut self.events) {
-            (State::Ended { .. }, Some(events)) => events.take_rest(),
+            (BodyState::Ended { .. }, Some(events)) => events.take_rest(),
             _ => Bytes::new(),
         }
     }
@@ -280,7 +284,7 @@ impl StreamingBody {
     /// Reports how the body ended, once. A caller that left early leaves the head's success standing.
     fn settle(&mut self) {
         let cut = match &self.state {
-            State::Cut(error) => Some(error),
+            BodyState::Cut(error) => Some(error),
             _ => None,
         };
         let failure: Option<&Verdict> = self.events.as_ref().and_then(EventScanner::failure);
@@ -296,7 +300,7 @@ impl StreamingBody {
         for route in self.counts_for.drain(..) {
             route.metrics.count_call(class);
         }
-        if let (State::Ended { .. }, Some(copy)) = (&self.state, self.copy.take()) {
+        if let (BodyState::Ended { .. }, Some(copy)) = (&self.state, self.copy.take()) {
             (copy.when_whole)(copy.bytes.into_boxed_slice().into());
         }
     }

@@ -22,14 +22,14 @@ use crate::policy::{self, Policy};
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
 
 pub struct LazyStore {
-    settings: policy::Store,
+    settings: policy::StoreSettings,
     store: SetOnce<Arc<Store>>,
     /// The last failure to open. Locked while opening, so that only one call tries.
     failure: Mutex<Option<(Instant, Error)>>,
 }
 
 impl LazyStore {
-    pub fn new(settings: policy::Store) -> Self {
+    pub fn new(settings: policy::StoreSettings) -> Self {
         Self { settings, store: SetOnce::new(), failure: Mutex::new(None) }
     }
 
@@ -92,8 +92,8 @@ impl LazyStore {
     }
 }
 
-fn is_default(settings: &policy::Store) -> bool {
-    settings.backend == policy::Backend::Sqlite { path: None }
+fn is_default(settings: &policy::StoreSettings) -> bool {
+    settings.backend == policy::StoreLocation::Sqlite { path: None }
 }
 
 /// Unless its signal is caught, a write past `ulimit -f` ends the process instead of failing.
@@ -103,10 +103,10 @@ fn survive_file_size_limit() {
     let _ = signal(SignalKind::from_raw(SIGXFSZ));
 }
 
-async fn connect(settings: &policy::Store) -> Result<Store, OpenError> {
+async fn connect(settings: &policy::StoreSettings) -> Result<Store, OpenError> {
     let (key, max_size) = (MasterKey::from_environment()?, settings.max_size);
     match &settings.backend {
-        policy::Backend::Sqlite { path } => {
+        policy::StoreLocation::Sqlite { path } => {
             survive_file_size_limit();
             let default = || Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("seawall"));
             let folder = path.clone().or_else(default).ok_or(OpenError::NoFolder)?;
@@ -115,7 +115,7 @@ async fn connect(settings: &policy::Store) -> Result<Store, OpenError> {
             let (backend, key) = opening.await.map_err(|it| OpenError::unusable(place, it))??;
             Ok(Store::new(Box::new(backend), key))
         }
-        policy::Backend::Redis { url, prefix, tls } => {
+        policy::StoreLocation::Redis { url, prefix, tls } => {
             let key = key.ok_or(OpenError::NoSharedKey)?;
             let link = Link::new(url, prefix, tls)?;
             Ok(Store::new(Box::new(Redis::open(link, key.clone(), max_size).await?), key))

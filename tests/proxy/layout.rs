@@ -15,7 +15,8 @@ fn sources(folder: &Path, module: &[String]) -> Vec<(ModulePath, Vec<ModulePath>
     let mut found = Vec::new();
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
-        let own = if name == "mod" { module.to_vec() } else { [module, &[name.clone()]].concat() };
+        let mut own = module.to_vec();
+        own.extend((name != "mod").then(|| name.clone()));
         if name == "tests" || own == ["lib"] || own == ["main"] {
             continue;
         } else if path.is_dir() {

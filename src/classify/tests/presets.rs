@@ -43,11 +43,8 @@ fn check_exchanges(reshape: impl Fn(&mut Canned) -> bool) -> usize {
         let found = explain(&presets[text("/provider")], &request, &response);
         let found =
             (found.class, found.resend.is_ok(), found.wait.map(|wait| wait.as_millis() as u64));
-        let label = (
-            text("/class").parse().unwrap(),
-            case["resend"] == true,
-            case["wait_ms"].as_u64(),
-        );
+        let label =
+            (text("/class").parse().unwrap(), case["resend"] == true, case["wait_ms"].as_u64());
         if found != label {
             wrong.push(format!("{}: {found:?}, not {label:?}", text("/id")));
         }

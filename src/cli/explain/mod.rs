@@ -21,7 +21,7 @@ use crate::{
 const MAX_INPUT: u64 = 64 << 20;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ExplainArgs {
     /// A policy file, or a folder of them
     path: PathBuf,
     /// The upstream that answered
@@ -36,7 +36,7 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<()> {
+pub fn run(args: &ExplainArgs) -> anyhow::Result<()> {
     // Nothing is sent, so no secret is needed.
     let inspection = Inspection::new(&args.path, true)?;
     let policy = &inspection.policy;

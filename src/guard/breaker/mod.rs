@@ -144,7 +144,7 @@ impl Breaker {
     pub fn admit(
         &mut self,
         now: Instant,
-        policy: &policy::Breaker,
+        policy: &policy::BreakerPolicy,
         ticket: &mut BreakerTicket,
     ) -> Admit {
         if self.is_forgotten(now) {
@@ -195,7 +195,7 @@ impl Breaker {
     pub fn record(
         &mut self,
         now: Instant,
-        policy: &policy::Breaker,
+        policy: &policy::BreakerPolicy,
         ticket: &mut BreakerTicket,
         outcome: BreakerOutcome,
     ) -> Option<Transition> {
@@ -265,7 +265,7 @@ impl Breaker {
         self.ledger.open_calls == 0 && now >= self.forget_at
     }
 
-    fn touch(&mut self, now: Instant, policy: &policy::Breaker) {
+    fn touch(&mut self, now: Instant, policy: &policy::BreakerPolicy) {
         let quiet_from = match &self.phase {
             BreakerPhase::Open(open) => now.max(open.until),
             _ => now,
@@ -276,7 +276,7 @@ impl Breaker {
     fn judge_run(
         &mut self,
         now: Instant,
-        policy: &policy::Breaker,
+        policy: &policy::BreakerPolicy,
         call: u64,
         run: Run,
     ) -> Option<TripReason> {
@@ -296,7 +296,7 @@ impl Breaker {
 
     /// The failures in a row that open it. On a busy upstream five can be chance, so the automatic
     /// threshold rises with each doubling of traffic.
-    fn threshold(&self, policy: &policy::Breaker) -> Option<u32> {
+    fn threshold(&self, policy: &policy::BreakerPolicy) -> Option<u32> {
         match policy.failures {
             Failures::Off => None,
             Failures::Exactly(count) => Some(count),
@@ -310,7 +310,7 @@ impl Breaker {
         }
     }
 
-    fn judge_rate(&self, policy: &policy::Breaker) -> Option<TripReason> {
+    fn judge_rate(&self, policy: &policy::BreakerPolicy) -> Option<TripReason> {
         let total = self.window.total();
         let ended = total.succeeded + total.failed;
         let of = ended + u64::from(self.ledger.open_calls);
@@ -322,7 +322,7 @@ impl Breaker {
     fn record_probe(
         &mut self,
         now: Instant,
-        policy: &policy::Breaker,
+        policy: &policy::BreakerPolicy,
         probe: ProbeKind,
         outcome: BreakerOutcome,
     ) -> Option<Transition> {
@@ -347,7 +347,7 @@ impl Breaker {
     fn open(
         &mut self,
         now: Instant,
-        policy: &policy::Breaker,
+        policy: &policy::BreakerPolicy,
         reason: TripReason,
         auto_length: Duration,
     ) -> Transition {
@@ -372,7 +372,7 @@ impl Breaker {
 }
 
 impl OpenPhase {
-    fn next_probe(&mut self, now: Instant, policy: &policy::Breaker) -> Option<ProbeKind> {
+    fn next_probe(&mut self, now: Instant, policy: &policy::BreakerPolicy) -> Option<ProbeKind> {
         if now >= self.next_probe {
             self.next_probe = now + self.length.min(PROBE_TIMEOUT);
             return Some(ProbeKind::HalfOpen);

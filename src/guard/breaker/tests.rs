@@ -4,13 +4,13 @@ const SECOND: Duration = Duration::from_secs(1);
 
 struct Rig {
     breaker: Breaker,
-    policy: policy::Breaker,
+    policy: policy::BreakerPolicy,
     now: Instant,
 }
 
 impl Rig {
     fn new() -> Self {
-        let policy = policy::Breaker {
+        let policy = policy::BreakerPolicy {
             failures: Failures::Auto,
             failure_rate: Some(0.5),
             min_calls: 20,

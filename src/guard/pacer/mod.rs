@@ -35,7 +35,7 @@ use self::{
 };
 pub use self::{peer::ThrottleReport, sends::Sent};
 use super::{Allowance, Blocked, Cost, Meter};
-use crate::policy::{Throttle, Unit};
+use crate::policy::{ThrottlePolicy, Unit};
 
 /// How long a learned limit is kept after it last delayed a call.
 const RETENTION: Duration = Duration::from_secs(30);
@@ -83,7 +83,7 @@ impl Pacer {
         sent: Sent,
         hint: Option<Duration>,
         allowances: &[Allowance],
-        policy: &Throttle,
+        policy: &ThrottlePolicy,
     ) {
         self.sends.refund(sent);
         let (latest, others) = (self.sends.last_serial(), self.sends.in_flight().saturating_sub(1));

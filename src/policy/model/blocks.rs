@@ -62,7 +62,7 @@ pub struct Retry {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Breaker {
+pub struct BreakerPolicy {
     pub failures: Failures,
     pub failure_rate: Option<f64>,
     pub min_calls: u32,
@@ -80,7 +80,7 @@ pub enum Failures {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Throttle {
+pub struct ThrottlePolicy {
     /// False with `throttle: off`: a throttle then delays only the call that got it.
     pub shared: bool,
     pub learn: bool,
@@ -159,7 +159,7 @@ pub struct Dedupe {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Queue {
+pub struct QueuePolicy {
     pub expires_after: Duration,
     /// Rounds of delivery, each a whole call with its own quick retries.
     pub rounds: u32,
@@ -211,13 +211,13 @@ pub struct Dialect {
     pub retry_header: Option<HeaderName>,
     /// Rules with no `status` apply to 2xx answers too.
     pub errors_in_success: bool,
-    pub stream: Option<Stream>,
+    pub stream: Option<StreamRules>,
     pub own_errors: OwnErrors,
 }
 
 /// An event's name is its `event` field, else the `type` in its JSON data, else its data.
 #[derive(Debug, Default)]
-pub struct Stream {
+pub struct StreamRules {
     /// Beside these, an event is an error when its data has a top-level `error` that is not null.
     pub error_events: Vec<String>,
     /// The first event is an error too when its data has one of these.

@@ -8,13 +8,14 @@ mod rule;
 mod selector;
 
 pub use blocks::{
-    Breaker, Concurrency, Dedupe, Dialect, Effect, EgressProxy, ErrorStyle, Failover, Failures,
-    Fallback, Handler, Idempotency, Inject, LimitHeaders, OwnErrors, Queue, RateLimit, Retry,
-    Secret, Stream, Target, Throttle, Timeout, Tls, Unit,
+    BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, EgressProxy, ErrorStyle, Failover,
+    Failures, Fallback, Handler, Idempotency, Inject, LimitHeaders, OwnErrors, QueuePolicy,
+    RateLimit, Retry, Secret, StreamRules, Target, ThrottlePolicy, Timeout, Tls, Unit,
 };
 pub(super) use policy::is_host_name;
 pub use policy::{
-    Admin, Allow, Backend, Limits, Log, Owned, Policy, Route, Shutdown, Store, Upstream,
+    AdminSettings, Allow, Limits, LogSettings, Owned, Policy, Route, Shutdown, StoreLocation,
+    StoreSettings, Upstream,
 };
 pub use rule::{
     Canned, Class, Example, ExampleRequest, Expectation, Pause, Remember, Rule, Test, When,

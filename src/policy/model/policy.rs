@@ -6,8 +6,8 @@ use http::{HeaderMap, HeaderName, Method};
 
 use super::{
     blocks::{
-        Breaker, Concurrency, Dedupe, Dialect, Effect, ErrorStyle, Fallback, Idempotency, Inject,
-        Queue, RateLimit, Retry, Secret, Target, Throttle, Timeout, Tls,
+        BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, ErrorStyle, Fallback, Idempotency,
+        Inject, QueuePolicy, RateLimit, Retry, Secret, Target, ThrottlePolicy, Timeout, Tls,
     },
     pattern::Pattern,
     router::Router,
@@ -18,12 +18,12 @@ use super::{
 #[derive(Debug)]
 pub struct Policy {
     pub listen: SocketAddr,
-    pub admin: Admin,
+    pub admin: AdminSettings,
     pub allow: Allow,
     pub limits: Limits,
     pub shutdown: Shutdown,
-    pub log: Log,
-    pub store: Store,
+    pub log: LogSettings,
+    pub store: StoreSettings,
     pub sentry_dsn: Option<Secret>,
     /// Unset, one for each core that the process may use.
     pub workers: Option<NonZeroUsize>,
@@ -44,7 +44,7 @@ impl Policy {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Admin {
+pub struct AdminSettings {
     pub listen: SocketAddr,
     pub token: Option<Secret>,
 }
@@ -81,19 +81,19 @@ pub struct Shutdown {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Log {
+pub struct LogSettings {
     pub level: tracing::Level,
     pub user_id_header: Option<HeaderName>,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
-pub struct Store {
-    pub backend: Backend,
+pub struct StoreSettings {
+    pub backend: StoreLocation,
     pub max_size: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
-pub enum Backend {
+pub enum StoreLocation {
     /// With no path, the user's state folder.
     Sqlite { path: Option<PathBuf> },
     Redis {
@@ -160,13 +160,13 @@ pub struct Route {
     pub errors: ErrorStyle,
     pub timeout: Timeout,
     pub retry: Retry,
-    pub throttle: Arc<Throttle>,
-    pub breaker: Option<Owned<Breaker>>,
+    pub throttle: Arc<ThrottlePolicy>,
+    pub breaker: Option<Owned<BreakerPolicy>>,
     pub rate_limits: Vec<Owned<RateLimit>>,
     pub concurrency: Option<Owned<Concurrency>>,
     pub idempotency: Option<Arc<Idempotency>>,
     pub dedupe: Option<Arc<Dedupe>>,
-    pub queue: Option<Arc<Queue>>,
+    pub queue: Option<Arc<QueuePolicy>>,
     pub dead_letter: bool,
     pub fallbacks: Arc<[Fallback]>,
     pub inject: Option<Inject>,

@@ -9,8 +9,9 @@ use http::uri::Authority;
 
 use crate::policy::{
     model::{
-        Breaker, Concurrency, Dedupe, Dialect, EgressProxy, Example, Failures, Idempotency, Inject,
-        OwnErrors, Queue, Retry, Secret, Selector, Stream, Target, Throttle, Timeout, Tls,
+        BreakerPolicy, Concurrency, Dedupe, Dialect, EgressProxy, Example, Failures, Idempotency,
+        Inject, OwnErrors, QueuePolicy, Retry, Secret, Selector, StreamRules, Target,
+        ThrottlePolicy, Timeout, Tls,
     },
     problem::suggest,
     raw::{
@@ -118,9 +119,9 @@ fn selectors(key: &Option<Spanned<SharedList<ResponseSelector>>>) -> Vec<Selecto
     items(key).iter().map(|selector| selector.0.clone()).collect()
 }
 
-fn stream(keys: &StreamKeys) -> Stream {
+fn stream(keys: &StreamKeys) -> StreamRules {
     let StreamKeys { error_events, error_fields, closing_events } = keys;
-    Stream {
+    StreamRules {
         error_events: items(error_events).to_vec(),
         error_fields: selectors(error_fields),
         closing_events: items(closing_events).to_vec(),
@@ -162,10 +163,10 @@ pub(super) fn retry(block: &ToggleBlock<RetryKeys>) -> Option<Retry> {
     })
 }
 
-pub(super) fn throttle(block: &ToggleBlock<ThrottleKeys>) -> Option<Throttle> {
+pub(super) fn throttle(block: &ToggleBlock<ThrottleKeys>) -> Option<ThrottlePolicy> {
     let ThrottleKeys { learn, max_wait, per, limit_headers, reserved_tokens_from, patience_from } =
         &*block.keys;
-    Some(Throttle {
+    Some(ThrottlePolicy {
         shared: block.on,
         learn: block.on && value(learn)?,
         max_wait: value(max_wait)?.0,
@@ -176,9 +177,9 @@ pub(super) fn throttle(block: &ToggleBlock<ThrottleKeys>) -> Option<Throttle> {
     })
 }
 
-pub(super) fn breaker(keys: &BreakerKeys) -> Option<Breaker> {
+pub(super) fn breaker(keys: &BreakerKeys) -> Option<BreakerPolicy> {
     let BreakerKeys { failures, failure_rate, min_calls, window, open_for, per } = keys;
-    Some(Breaker {
+    Some(BreakerPolicy {
         failures: match unless_off(failures) {
             None => Failures::Off,
             Some(OrAuto(None)) => Failures::Auto,
@@ -212,9 +213,9 @@ pub(super) fn dedupe(keys: &DedupeKeys) -> Option<Dedupe> {
     Some(Dedupe { window: value(window)?, by: items(by).to_vec() })
 }
 
-pub(super) fn queue(keys: &QueueKeys) -> Option<Queue> {
+pub(super) fn queue(keys: &QueueKeys) -> Option<QueuePolicy> {
     let QueueKeys { expires_after, rounds, base_delay, max_delay } = keys;
-    Some(Queue {
+    Some(QueuePolicy {
         expires_after: value(expires_after)?,
         rounds: value(rounds)?.0,
         base_delay: value(base_delay)?.0,

@@ -6,7 +6,10 @@ use serde_yaml::Value as Yaml;
 
 use super::{blocks, crosscheck, reconcile, upstream::RawUpstream};
 use crate::policy::{
-    model::{Admin, Allow, Backend, Limits, Log, Policy, Shutdown, Store, Timeout, Upstream},
+    model::{
+        AdminSettings, Allow, Limits, LogSettings, Policy, Shutdown, StoreLocation, StoreSettings,
+        Timeout, Upstream,
+    },
     preset,
     raw::{
         address::RedisUrl,
@@ -201,7 +204,7 @@ fn read_preset(
     Some(keys)
 }
 
-fn store(keys: &StoreKeys, reader: &mut Reader) -> Option<Store> {
+fn store(keys: &StoreKeys, reader: &mut Reader) -> Option<StoreSettings> {
     let StoreKeys { path, redis, prefix, tls, max_size } = keys;
     let (path, url) = (unless_off(path), unless_off(redis));
     if let Some(redis) = redis.as_ref().filter(|_| url.is_some() && path.is_some()) {
@@ -214,12 +217,12 @@ fn store(keys: &StoreKeys, reader: &mut Reader) -> Option<Store> {
     if let Some(tls) = tls.as_ref().filter(|tls| tls.on && !has_tls) {
         reader.report(tls.node.id, "this needs a `redis` URL that begins with rediss://");
     }
-    let backend = url.map_or(Backend::Sqlite { path }, |url| Backend::Redis {
+    let backend = url.map_or(StoreLocation::Sqlite { path }, |url| StoreLocation::Redis {
         url: url.0,
         prefix: value(prefix).map_or("seawall".into(), |prefix| prefix.0),
         tls: blocks::tls(tls, reader).unwrap_or_default(),
     });
-    Some(Store { backend, max_size: value(max_size)?.0 })
+    Some(StoreSettings { backend, max_size: value(max_size)?.0 })
 }
 
 fn policy(
@@ -237,7 +240,7 @@ fn policy(
     let bytes = |size: u64| usize::try_from(size).unwrap_or(usize::MAX);
     Some(Policy {
         listen: value(listen)?,
-        admin: Admin { listen: value(admin_listen)?, token: unless_off(token) },
+        admin: AdminSettings { listen: value(admin_listen)?, token: unless_off(token) },
         allow: Allow {
             origins: items(origins).iter().map(|origin| origin.0.clone()).collect(),
             hosts: items(hosts).iter().map(|host| host.0.clone()).collect(),
@@ -253,7 +256,7 @@ fn policy(
             drain: unless_off(drain).map_or(Duration::ZERO, |drain| drain.0),
             grace: value(grace)?.0,
         },
-        log: Log { level: value(level)?, user_id_header: unless_off(user_id_header) },
+        log: LogSettings { level: value(level)?, user_id_header: unless_off(user_id_header) },
         store: self::store(store.as_ref()?, reader)?,
         sentry_dsn: value(dsn).map(|dsn| dsn.0),
         workers: value(workers)?.0.and_then(|count| NonZeroUsize::new(count.0 as usize)),

@@ -98,7 +98,10 @@ fn a_folder_is_its_visible_yaml_files() {
     let policy = load(Some(folder.path())).unwrap();
     assert_eq!(policy.upstreams.iter().map(|u| &*u.name).collect::<Vec<_>>(), ["a", "b"]);
     assert_eq!(policy.upstream("b").unwrap().routes[0].retry.attempts, 2);
-    assert_eq!(policy.store.backend, Backend::Sqlite { path: Some(folder.path().join("state")) });
+    assert_eq!(
+        policy.store.backend,
+        StoreLocation::Sqlite { path: Some(folder.path().join("state")) }
+    );
 
     let before = fingerprint(folder.path()).unwrap();
     fs::write(folder.path().join("a.yaml.bak"), "changed").unwrap();

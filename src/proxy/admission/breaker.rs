@@ -168,7 +168,7 @@ fn origin(route: &policy::Route) -> Option<Digest> {
     Some(Digest::of([format!("{identity:?}").as_bytes()]))
 }
 
-fn label(call: &Call, view: &RequestView, policy: &policy::Owned<policy::Breaker>) -> String {
+fn label(call: &Call, view: &RequestView, policy: &policy::Owned<policy::BreakerPolicy>) -> String {
     let is_secret = |selector: &&Selector| {
         **selector == Selector::Credential || call.route.policy.identity.contains(selector)
     };

@@ -20,7 +20,7 @@ const ENQUEUE_WITHIN: i64 = 10_000;
 const MAX_LOOKS: usize = 4;
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct KeyRecord {
     #[serde(with = "text")]
     ticket: i64,
     fingerprint: String,
@@ -41,7 +41,7 @@ pub struct Enqueue {
     pub deadline: i64,
 }
 
-pub enum Taking {
+pub enum KeyTaken {
     Ours(Option<Enqueue>),
     Held(Held),
 }
@@ -59,8 +59,8 @@ impl Redis {
         now: Time,
     ) -> Result<Option<Held>, Error> {
         Ok(match self.take_key(claim, None, now).await? {
-            Taking::Ours(_) => None,
-            Taking::Held(held) => Some(held),
+            KeyTaken::Ours(_) => None,
+            KeyTaken::Held(held) => Some(held),
         })
     }
 
@@ -73,9 +73,9 @@ impl Redis {
     ) -> Result<Option<Held>, Error> {
         let taking = self.take_key(claim, Some((self.enqueue_of(job.head.id), &result)), now).await;
         let deadline = match taking.map_err(nothing_was_added)? {
-            Taking::Held(held) => return Ok(Some(held)),
-            Taking::Ours(None) => return Ok(None),
-            Taking::Ours(Some(enqueue)) => enqueue.deadline,
+            KeyTaken::Held(held) => return Ok(Some(held)),
+            KeyTaken::Ours(None) => return Ok(None),
+            KeyTaken::Ours(Some(enqueue)) => enqueue.deadline,
         };
         let added = self.insert_job(job, room, Some(deadline)).await;
         if !matches!(added, Err(Error::Unsure(_))) {
@@ -86,7 +86,7 @@ impl Redis {
     }
 
     pub(super) fn enqueue_of(&self, job: JobId) -> Enqueue {
-        Enqueue { job, deadline: self.standing.lock().lease_clock.saturating_add(ENQUEUE_WITHIN) }
+        Enqueue { job, deadline: self.health.lock().lease_clock.saturating_add(ENQUEUE_WITHIN) }
     }
 
     pub(super) async fn take_key(
@@ -94,10 +94,10 @@ impl Redis {
         claim: KeyClaim,
         enqueue: Option<(Enqueue, &[u8])>,
         now: Time,
-    ) -> Result<Taking, Error> {
+    ) -> Result<KeyTaken, Error> {
         let (enqueue, result) = enqueue.unzip();
         let part = self.parts.of_key(claim.key.name);
-        let ours = Record {
+        let ours = KeyRecord {
             ticket: claim.ticket.0,
             fingerprint: hex::encode(claim.fingerprint),
             expires: claim.expires.0,
@@ -114,9 +114,9 @@ impl Redis {
             let reply: Option<(String, Option<Bytes>)> =
                 part.run(script!("keys", "claim"), args, result.as_slice()).await?;
             let (record, result) = reply.ok_or(Error::Failed("the claim was given up".into()))?;
-            let record: Record = serde_json::from_str(&record).map_err(|_| Error::Damaged)?;
+            let record: KeyRecord = serde_json::from_str(&record).map_err(|_| Error::Damaged)?;
             if record.ticket == ours.ticket {
-                return Ok(Taking::Ours(record.enqueue));
+                return Ok(KeyTaken::Ours(record.enqueue));
             }
             let settled = result.map_or(KeyState::Unknown, KeyState::Kept);
             let state = match (record.owner, record.enqueue) {
@@ -136,10 +136,10 @@ impl Redis {
             if let Some(state) = state {
                 let fingerprint = hex::FromHex::from_hex(record.fingerprint);
                 let fingerprint = fingerprint.map_err(|_| Error::Damaged)?;
-                return Ok(Taking::Held(Held { fingerprint, state }));
+                return Ok(KeyTaken::Held(Held { fingerprint, state }));
             }
         }
-        Ok(Taking::Held(Held { fingerprint: claim.fingerprint, state: KeyState::Pending }))
+        Ok(KeyTaken::Held(Held { fingerprint: claim.fingerprint, state: KeyState::Pending }))
     }
 
     /// `None` while it still may be.

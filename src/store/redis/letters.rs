@@ -15,9 +15,9 @@ const LETTERS_AT_ONCE: usize = 250;
 
 /// Its JSON names its index.
 #[derive(Serialize, Deserialize)]
-struct Kind(String, String, Option<Death>);
+struct LetterKind(String, String, Option<Death>);
 
-impl Kind {
+impl LetterKind {
     fn fits(&self, filter: &Filter) -> bool {
         fn meets<T: PartialEq>(wanted: Option<T>, found: Option<T>) -> bool {
             wanted.is_none() || wanted == found
@@ -40,7 +40,7 @@ pub struct Filing {
 
 impl Filing {
     pub fn of(head: &JobHead) -> Self {
-        let kind = Kind(head.upstream.clone(), head.route.clone(), head.death.clone());
+        let kind = LetterKind(head.upstream.clone(), head.route.clone(), head.death.clone());
         Self { kind: json!(kind).to_string(), position: position(head.cursor()) }
     }
 }
@@ -133,7 +133,9 @@ impl Redis {
     async fn kinds(&self, filter: &Filter) -> Result<Vec<String>, Error> {
         let mut kinds: Vec<String> =
             self.parts.jobs.run(script!("jobs", "kinds"), json!({}), &[]).await?;
-        kinds.retain(|json| serde_json::from_str::<Kind>(json).is_ok_and(|it| it.fits(filter)));
+        kinds.retain(|json| {
+            serde_json::from_str::<LetterKind>(json).is_ok_and(|it| it.fits(filter))
+        });
         Ok(kinds)
     }
 }

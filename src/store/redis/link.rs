@@ -87,17 +87,17 @@ pub enum Heard {
 
 /// Clones share one connection.
 #[derive(Clone)]
-pub struct Link(Arc<Shared>);
+pub struct Link(Arc<LinkShared>);
 
-struct Shared {
+struct LinkShared {
     dialer: Dialer,
     prefix: String,
-    state: watch::Sender<State>,
+    state: watch::Sender<LinkState>,
     /// Runs the connection, whichever thread uses it.
     runtime: runtime::Handle,
 }
 
-enum State {
+enum LinkState {
     Unused,
     /// Commands wait for the result.
     Connecting,
@@ -107,18 +107,20 @@ enum State {
 
 impl Link {
     /// `None` unless the store is Redis. Needs a runtime, and connects to nothing yet.
-    pub fn to(store: &policy::Store) -> Result<Option<Self>, OpenError> {
-        let policy::Backend::Redis { url, prefix, tls } = &store.backend else { return Ok(None) };
+    pub fn to(store: &policy::StoreSettings) -> Result<Option<Self>, OpenError> {
+        let policy::StoreLocation::Redis { url, prefix, tls } = &store.backend else {
+            return Ok(None);
+        };
         Self::new(url, prefix, tls).map(Some)
     }
 
     pub fn new(url: &Secret, prefix: &str, tls: &Tls) -> Result<Self, OpenError> {
         let dialer =
             Dialer::new(url, tls).map_err(|cause| OpenError::unusable("`store.redis`", cause))?;
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(LinkShared {
             dialer,
             prefix: prefix.into(),
-            state: watch::Sender::new(State::Unused),
+            state: watch::Sender::new(LinkState::Unused),
             runtime: runtime::Handle::current(),
         })))
     }
@@ -212,13 +214,13 @@ impl Link {
     ) -> Result<Value, LinkError> {
         let connection = self.connection().await?;
         let is_in_use =
-            |state: &State| matches!(state, State::Up(it) if Arc::ptr_eq(it, &connection));
+            |state: &LinkState| matches!(state, LinkState::Up(it) if Arc::ptr_eq(it, &connection));
         let error = match timeout(patience, send(Connection::clone(&connection))).await {
             Ok(Ok(reply)) => return Ok(reply),
             Ok(Err(error)) => error,
             Err(_) => {
                 let cause = format!("no reply within {patience:?}");
-                self.redial_if(is_in_use, State::Down(LinkError::Unreachable(cause.clone())));
+                self.redial_if(is_in_use, LinkState::Down(LinkError::Unreachable(cause.clone())));
                 return Err(LinkError::Unanswered(cause));
             }
         };
@@ -228,35 +230,35 @@ impl Link {
             (Some("OOM"), _) => LinkError::Full,
             // After a failover, the server's name leads to the new primary.
             (Some("READONLY"), Connection::Single(_)) => {
-                self.redial_if(is_in_use, State::Connecting);
+                self.redial_if(is_in_use, LinkState::Connecting);
                 LinkError::Refused(cause)
             }
             // The Cluster client gives these up after tries of its own, of which one may have run.
             (Some(_), Connection::Cluster(_)) if is_passing => LinkError::Unanswered(cause),
             (Some(_), _) => LinkError::Refused(cause),
             (None, _) => {
-                self.redial_if(is_in_use, State::Connecting);
+                self.redial_if(is_in_use, LinkState::Connecting);
                 LinkError::Unanswered(cause)
             }
         })
     }
 
     async fn connection(&self) -> Result<Arc<Connection>, LinkError> {
-        if let State::Up(connection) = &*self.0.state.borrow() {
+        if let LinkState::Up(connection) = &*self.0.state.borrow() {
             return Ok(Arc::clone(connection));
         }
-        self.redial_if(|state| matches!(state, State::Unused), State::Connecting);
+        self.redial_if(|state| matches!(state, LinkState::Unused), LinkState::Connecting);
         let mut states = self.0.state.subscribe();
-        let settled = states.wait_for(|state| !matches!(state, State::Connecting));
+        let settled = states.wait_for(|state| !matches!(state, LinkState::Connecting));
         match timeout(REPLY, settled).await.ok().and_then(Result::ok).as_deref() {
-            Some(State::Up(connection)) => Ok(Arc::clone(connection)),
-            Some(State::Down(fault)) => Err(fault.clone()),
+            Some(LinkState::Up(connection)) => Ok(Arc::clone(connection)),
+            Some(LinkState::Down(fault)) => Err(fault.clone()),
             _ => Err(LinkError::Unreachable(format!("no connection within {REPLY:?}"))),
         }
     }
 
     /// Of all the commands that fail together, only the first starts a new connection.
-    fn redial_if(&self, is_due: impl FnOnce(&State) -> bool, meanwhile: State) {
+    fn redial_if(&self, is_due: impl FnOnce(&LinkState) -> bool, meanwhile: LinkState) {
         self.0.state.send_if_modified(|state| {
             let is_due = is_due(state);
             if is_due {
@@ -268,7 +270,7 @@ impl Link {
     }
 }
 
-impl Shared {
+impl LinkShared {
     /// A server that does not know a command quotes its arguments, even those of AUTH.
     fn describe(&self, error: &RedisError) -> String {
         match self.dialer.password().filter(|password| !password.is_empty()) {
@@ -284,18 +286,18 @@ fn patience(command: &Cmd) -> Duration {
     REPLY + Duration::from_secs((bytes / SLOW_BYTES_PER_SECOND) as u64)
 }
 
-async fn redial(link: Weak<Shared>) {
+async fn redial(link: Weak<LinkShared>) {
     while let Some(shared) = link.upgrade() {
         let fault = match timeout(DIAL, shared.dialer.connect()).await {
             Ok(Ok(connection)) => {
-                shared.state.send_replace(State::Up(Arc::new(connection)));
+                shared.state.send_replace(LinkState::Up(Arc::new(connection)));
                 return;
             }
             Ok(Err(error)) if is_denial(&error) => LinkError::Denied(shared.describe(&error)),
             Ok(Err(error)) => LinkError::Unreachable(shared.describe(&error)),
             Err(_) => LinkError::Unreachable(format!("no connection within {DIAL:?}")),
         };
-        shared.state.send_replace(State::Down(fault));
+        shared.state.send_replace(LinkState::Down(fault));
         drop(shared);
         // Spread out, so that a fleet does not return to a recovering server all at once.
         sleep(REDIAL_AFTER.mul_f64(0.5 + fastrand::f64())).await;

@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 
 use self::{
     parts::Parts,
-    upkeep::{Standing, Trouble},
+    upkeep::{Health, UpkeepError},
 };
 use super::{Error, MasterKey, OpenError, Time, backend::*, seal::random};
 
@@ -35,7 +35,7 @@ pub struct Redis {
     owner: String,
     /// Numbers the takes, so that one which arrives late can be told.
     takes: AtomicU64,
-    standing: Mutex<Standing>,
+    health: Mutex<Health>,
 }
 
 impl Redis {
@@ -47,23 +47,23 @@ impl Redis {
             key,
             owner: hex::encode(random::<8>()),
             takes: AtomicU64::new(0),
-            standing: Mutex::default(),
+            health: Mutex::default(),
         };
         match store.keep_up(Time::now()).await {
-            Err(Trouble::Unfit(refusal)) => Err(refusal),
-            Err(Trouble::Link(denial @ LinkError::Denied(_))) => {
+            Err(UpkeepError::Unfit(refusal)) => Err(refusal),
+            Err(UpkeepError::Link(denial @ LinkError::Denied(_))) => {
                 Err(OpenError::unusable(store.link.address(), denial))
             }
-            Ok(_) | Err(Trouble::Link(_)) => Ok(store),
+            Ok(_) | Err(UpkeepError::Link(_)) => Ok(store),
         }
     }
 
     fn checked(&self) -> Result<&Self, Error> {
-        self.standing.lock().admits_access().map(|()| self)
+        self.health.lock().admits_access().map(|()| self)
     }
 
     fn checked_for_new_work(&self) -> Result<&Self, Error> {
-        self.standing.lock().admits_new_work().map(|()| self)
+        self.health.lock().admits_new_work().map(|()| self)
     }
 }
 

@@ -25,7 +25,7 @@ const SMALL_CALL: u64 = 4096;
 
 /// What the beats so far have shown.
 #[derive(Default)]
-pub struct Standing {
+pub struct Health {
     /// The store bore our stamp when last seen. Until then, nothing in it is touched.
     is_ours: bool,
     /// Why the last beat failed.
@@ -39,7 +39,7 @@ pub struct Standing {
     lost_data_at: Option<Time>,
 }
 
-impl Standing {
+impl Health {
     pub fn admits_access(&self) -> Result<(), Error> {
         let unchecked = || Error::Failed("Redis has not been reached yet".into());
         if self.is_ours { Ok(()) } else { Err(self.trouble.clone().unwrap_or_else(unchecked)) }
@@ -57,7 +57,7 @@ impl Standing {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Trouble {
+pub enum UpkeepError {
     /// May pass by itself.
     #[error(transparent)]
     Link(#[from] LinkError),
@@ -78,28 +78,28 @@ struct Report {
 }
 
 impl Redis {
-    pub(super) async fn keep_up(&self, now: Time) -> Result<Upkeep, Trouble> {
+    pub(super) async fn keep_up(&self, now: Time) -> Result<Upkeep, UpkeepError> {
         let upkeep = self.check_and_beat(now).await;
-        let mut standing = self.standing.lock();
-        standing.trouble = upkeep.as_ref().err().map(|it| Error::Failed(it.to_string()));
-        if matches!(upkeep, Err(Trouble::Link(_))) {
+        let mut health = self.health.lock();
+        health.trouble = upkeep.as_ref().err().map(|it| Error::Failed(it.to_string()));
+        if matches!(upkeep, Err(UpkeepError::Link(_))) {
             // What answers next may be another server.
-            standing.surveyed = None;
+            health.surveyed = None;
         }
         upkeep
     }
 
-    async fn check_and_beat(&self, now: Time) -> Result<Upkeep, Trouble> {
+    async fn check_and_beat(&self, now: Time) -> Result<Upkeep, UpkeepError> {
         let objection = self.survey().await?.objection();
         let Some(objection) = objection else { return self.beat_and_sweep(now).await };
         // A server that turns unfit takes no new work, but what it holds is still delivered.
-        if self.standing.lock().is_ours {
+        if self.health.lock().is_ours {
             self.beat_and_sweep(now).await?;
         }
         Err(OpenError::unusable(self.link.address(), objection).into())
     }
 
-    async fn beat_and_sweep(&self, now: Time) -> Result<Upkeep, Trouble> {
+    async fn beat_and_sweep(&self, now: Time) -> Result<Upkeep, UpkeepError> {
         let report = self.beat(now).await?;
         self.take_note(&report, now);
         let has_more = self.sweep_keys_if_due(&report, now).await || report.has_more;
@@ -107,14 +107,14 @@ impl Redis {
             again_in: if has_more { BEAT_WHILE_BEHIND } else { BEAT },
             used: self.parts.used(),
             has_room: !report.at_maxmemory && self.parts.has_room_for(SMALL_CALL),
-            lost_data_at: self.standing.lock().lost_data_at,
+            lost_data_at: self.health.lock().lost_data_at,
         })
     }
 
     async fn survey(&self) -> Result<Survey, LinkError> {
         let (known, at) = {
-            let standing = self.standing.lock();
-            (standing.survey.clone(), standing.surveyed)
+            let health = self.health.lock();
+            (health.survey.clone(), health.surveyed)
         };
         let is_fresh = at.is_some_and(|at| at.elapsed() < SURVEY_EVERY);
         let survey = match &known {
@@ -126,17 +126,17 @@ impl Redis {
         if known.as_ref() != Some(&survey) && survey.objection().is_none() {
             survey.report(&self.link.address());
         }
-        let mut standing = self.standing.lock();
-        (standing.survey, standing.surveyed) = (Some(survey.clone()), Some(Instant::now()));
+        let mut health = self.health.lock();
+        (health.survey, health.surveyed) = (Some(survey.clone()), Some(Instant::now()));
         Ok(survey)
     }
 
-    async fn beat(&self, now: Time) -> Result<Report, Trouble> {
+    async fn beat(&self, now: Time) -> Result<Report, UpkeepError> {
         let stamp = json!(self.key.stamp()).to_string();
         let args = json!({ "stamp": stamp, "owner": self.owner, "now": now.0, "limit": SWEEP });
         let (stamp, report): (String, Option<String>) =
             self.parts.jobs.run(script!("jobs", "beat"), args, &[]).await?;
-        self.standing.lock().is_ours = report.is_some();
+        self.health.lock().is_ours = report.is_some();
         let Some(report) = report else {
             if let Ok(stamp) = serde_json::from_str::<Stamp>(&stamp) {
                 stamp.admits(Some(&self.key), &self.link.address())?;
@@ -147,16 +147,16 @@ impl Redis {
     }
 
     fn take_note(&self, report: &Report, now: Time) {
-        let mut standing = self.standing.lock();
-        match standing.birth.replace(report.birth.clone()) {
+        let mut health = self.health.lock();
+        match health.birth.replace(report.birth.clone()) {
             Some(birth) if birth != report.birth => {
-                standing.note_loss("everything", now);
-                standing.surveyed = None;
+                health.note_loss("everything", now);
+                health.surveyed = None;
             }
-            _ if report.clock < standing.lease_clock => standing.note_loss("recent writes", now),
+            _ if report.clock < health.lease_clock => health.note_loss("recent writes", now),
             _ => {}
         }
-        standing.lease_clock = report.clock;
+        health.lease_clock = report.clock;
         for (part, used) in self.parts.keys.iter().zip(report.keys_used.unwrap_or_default()) {
             part.used.store(used, Relaxed);
         }
@@ -167,19 +167,19 @@ impl Redis {
 
     /// True if more keys have expired. A sweep that fails is left to the next turn.
     async fn sweep_keys_if_due(&self, report: &Report, now: Time) -> bool {
-        if !std::mem::take(&mut self.standing.lock().has_keys_to_sweep) && !report.sweeps_keys {
+        if !std::mem::take(&mut self.health.lock().has_keys_to_sweep) && !report.sweeps_keys {
             return false;
         }
         let sweeps = (0..KEY_PARTS).map(|part| self.sweep_keys(part, SWEEP, now));
         let Ok(swept) = try_join_all(sweeps).await else { return false };
         // Sizes are noted only once every part has been swept.
         if report.keys_used.is_some() && swept.iter().any(|part| part.was_new) {
-            self.standing.lock().note_loss("the keys of a Cluster node", now);
+            self.health.lock().note_loss("the keys of a Cluster node", now);
         }
         let args = json!({ "used": self.parts.keys.each_ref().map(|it| it.used.load(Relaxed)) });
         let noted = self.parts.jobs.run::<()>(script!("jobs", "note_keys_used"), args, &[]).await;
         let has_more = noted.is_ok() && swept.iter().any(|part| part.has_more);
-        self.standing.lock().has_keys_to_sweep = has_more;
+        self.health.lock().has_keys_to_sweep = has_more;
         has_more
     }
 }

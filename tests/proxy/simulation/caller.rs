@@ -8,7 +8,7 @@ use http::{HeaderMap, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper::{client, server, service::service_fn};
 use hyper_util::rt::TokioIo;
-use seawall::{durable::Durable, proxy::Port, server::ProxyService};
+use seawall::in_process::{Durable, Port, ProxyService};
 use tokio::{
     io::duplex,
     time::{Instant, sleep, timeout},

@@ -15,11 +15,7 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use policy::Settings;
 use provider::Provider;
-use seawall::{
-    durable::Durable,
-    proxy::Proxy,
-    store::{LazyStore, Time},
-};
+use seawall::in_process::{Durable, LazyStore, Proxy, Time};
 use tokio::time::{Instant, sleep};
 
 const DEFAULT_SEEDS: &str = "0..600";

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use seawall::policy::{self, Policy};
+use seawall::in_process::{Policy, parse_policy};
 
 use super::millis;
 
@@ -97,6 +97,6 @@ upstreams:
     {others}
 "
         );
-        policy::parse(&yaml).unwrap_or_else(|problems| panic!("{problems}\n{yaml}"))
+        parse_policy(&yaml).unwrap_or_else(|problems| panic!("{problems}\n{yaml}"))
     }
 }

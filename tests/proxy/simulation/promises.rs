@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use http::Method;
-use seawall::guard::BreakerState;
+use seawall::in_process::BreakerState;
 use tokio::time::Instant;
 
 use super::{

@@ -5,10 +5,7 @@ use std::{io, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use fastrand::Rng;
 use parking_lot::Mutex;
-use seawall::{
-    policy::Target,
-    upstream::{BoxError, Dial, Dialed, Protocols},
-};
+use seawall::in_process::{BoxError, Dial, Dialed, Protocols, Target};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, duplex},
     time::{Instant, sleep, timeout},

@@ -4,17 +4,17 @@
 //! times and counts are exact. The store works on threads of its own, which paused time does not
 //! wait for: a test that needs it lets the clock run, and uses [`skip`].
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use ::seawall::{
-    policy,
-    proxy::{InboundRequest, Port, Proxy, UpstreamState},
-    upstream::{BoxError, Dial, Dialed, Protocols},
+use ::seawall::in_process::{
+    self, BoxError, Dial, Dialed, Durable, LazyStore, Port, Protocols, Proxy, ProxyService, Time,
+    UpstreamState,
 };
 use async_trait::async_trait;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::io::duplex;
+use tower::ServiceExt;
 
 use super::*;
 
@@ -36,17 +36,17 @@ impl InProcess {
 
     /// Builds the proxy and serves its connections. Whatever it dials is `upstream`.
     pub fn start(policy: &Policy, upstream: &Upstream) -> Self {
-        let policy = policy::parse(&policy.yaml()).unwrap_or_else(|problems| panic!("{problems}"));
+        let policy = in_process::parse_policy(&policy.yaml())
+            .unwrap_or_else(|problems| panic!("{problems}"));
         let stage = upstream.stage.clone();
-        let proxy = Proxy::new(policy, move |_| Box::new(Pipes(stage.clone())));
+        let store = LazyStore::new(policy.store.clone());
+        let proxy = Proxy::new(policy, move |_| Box::new(Pipes(stage.clone())), None);
         let api = proxy.snapshot().upstream("api").unwrap().state.clone();
+        let port = Port { upstream: None, loopback: true };
+        let service = ProxyService::new(Durable::new(proxy, store, Time::now), port, false);
         let connect = move || {
-            let (proxy, (ours, theirs)) = (proxy.clone(), duplex(PIPE_SIZE));
-            let service = service_fn(move |request| {
-                let (proxy, port) = (proxy.clone(), Port { upstream: None, loopback: true });
-                let request = InboundRequest::new(&proxy, &port, request, None);
-                async move { Ok::<_, Infallible>(request.answer(&proxy, &port).await) }
-            });
+            let (service, (ours, theirs)) = (service.clone(), duplex(PIPE_SIZE));
+            let service = service_fn(move |request| service.clone().oneshot(request));
             tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(theirs), service));
             Wire::new(Box::new(ours))
         };

@@ -18,7 +18,7 @@ const KEEP_DEAD: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_HISTORY: usize = 50;
 
 /// For a replayed dead letter whose route has no `queue` block, or no longer exists.
-const UNCONFIGURED: policy::Queue = policy::Queue {
+const UNCONFIGURED: policy::QueuePolicy = policy::QueuePolicy {
     expires_after: HOUR,
     rounds: 20,
     base_delay: Duration::from_secs(5),
@@ -49,7 +49,7 @@ impl RoundResult {
 
 /// What the policy says about one job.
 pub struct QueueTerms {
-    queue: policy::Queue,
+    queue: policy::QueuePolicy,
     keep_done: Duration,
 }
 
@@ -205,7 +205,7 @@ fn end(head: &mut JobHead, state: JobState, keep: Duration, now: Time) {
     (head.state, head.at, head.keep_until) = (state, now, Some(now.plus(keep)));
 }
 
-fn doubling(queue: &policy::Queue) -> Retry {
+fn doubling(queue: &policy::QueuePolicy) -> Retry {
     Retry {
         attempts: queue.rounds,
         base_delay: queue.base_delay,

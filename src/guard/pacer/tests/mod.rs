@@ -12,15 +12,15 @@ use tokio::time::Instant;
 use super::{Learned, Pacer, Sent};
 use crate::{
     guard::{Allowance, Blocked, Cost, Meter},
-    policy::{Throttle, Unit},
+    policy::{ThrottlePolicy, Unit},
 };
 
 const CALL: Cost = Cost { requests: 1, tokens: 1000 };
 const SECOND: Duration = Duration::from_secs(1);
 const MILLISECOND: Duration = Duration::from_millis(1);
 
-fn policy() -> Throttle {
-    Throttle {
+fn policy() -> ThrottlePolicy {
+    ThrottlePolicy {
         shared: true,
         learn: true,
         max_wait: 30 * SECOND,
@@ -118,7 +118,7 @@ fn without_learning_a_pause_ends_gradually_and_leaves_nothing() {
         sent,
         Some(SECOND),
         &[],
-        &Throttle { learn: false, ..policy() },
+        &ThrottlePolicy { learn: false, ..policy() },
     );
     scope.now += SECOND;
     assert_eq!(scope.goes_at_once(100), 1);

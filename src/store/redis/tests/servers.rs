@@ -21,14 +21,14 @@ use crate::{
 
 const SLOTS: usize = 16384;
 
-pub struct Server {
+pub struct RedisServer {
     process: Child,
     port: u16,
     bus_port: u16,
     _folder: TempDir,
 }
 
-impl Server {
+impl RedisServer {
     fn start(in_cluster: bool) -> Self {
         // Another test may take a port between its choice and its use.
         (0..5).find_map(|_| Self::try_start(in_cluster)).expect("redis-server does not start")
@@ -63,7 +63,7 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for RedisServer {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }
@@ -75,26 +75,26 @@ fn wait_until(mut condition: impl FnMut() -> bool) {
 }
 
 pub struct Servers {
-    pub nodes: Vec<Server>,
+    pub nodes: Vec<RedisServer>,
     last_opened: Cell<Option<Time>>,
 }
 
 impl Servers {
     pub fn single() -> Self {
-        Self { nodes: vec![Server::start(false)], last_opened: Cell::new(None) }
+        Self { nodes: vec![RedisServer::start(false)], last_opened: Cell::new(None) }
     }
 
     pub fn cluster() -> Self {
-        let nodes = Vec::from_iter((0..3).map(|_| Server::start(true)));
+        let nodes = Vec::from_iter((0..3).map(|_| RedisServer::start(true)));
         for (index, node) in nodes.iter().enumerate() {
             let (first, last) = (index * SLOTS / 3, (index + 1) * SLOTS / 3 - 1);
             node.ask::<()>(cmd("CLUSTER").arg("ADDSLOTSRANGE").arg(first).arg(last));
             node.ask::<()>(cmd("CLUSTER").arg("SET-CONFIG-EPOCH").arg(index + 1));
-            for Server { port, bus_port, .. } in &nodes[..index] {
+            for RedisServer { port, bus_port, .. } in &nodes[..index] {
                 node.ask::<()>(cmd("CLUSTER").arg("MEET").arg(("127.0.0.1", port, bus_port)));
             }
         }
-        let info = |node: &Server| node.ask::<String>(cmd("CLUSTER").arg("INFO"));
+        let info = |node: &RedisServer| node.ask::<String>(cmd("CLUSTER").arg("INFO"));
         wait_until(|| nodes.iter().all(|node| info(node).contains("cluster_state:ok")));
         Self { nodes, last_opened: Cell::new(None) }
     }
