@@ -28,7 +28,6 @@ use super::{
     watchdog::{ConnectionState, OpenCall, Watchdog, WatchedSocket},
 };
 use crate::{
-    net::SelfWake,
     policy::Limits,
     proxy::{Body, Port},
     upstream::SendError,
@@ -57,24 +56,22 @@ pub async fn serve(
 
     let builder = builder(&limits);
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, service));
-    let (wake, mut watchdog) = (SelfWake::default(), Watchdog::new(limits.slow_caller));
+    let mut watchdog = Watchdog::new(limits.slow_caller);
     let mut said_goodbye = false;
     poll_fn(|cx| {
-        wake.poll(cx, |cx| {
-            // GOAWAY loses no call. HTTP/1.1 has no such thing, and is told with an answer.
-            if !said_goodbye
-                && caller.speaks_http2()
-                && (over_limit || caller.proxy().workload.is_draining())
-            {
-                said_goodbye = true;
-                connection.as_mut().graceful_shutdown();
-            }
-            // A caller that breaks the protocol or hangs up is its own concern.
-            if connection.as_mut().poll(cx).is_ready() {
-                return Poll::Ready(());
-            }
-            watchdog.poll(cx, &caller)
-        })
+        // GOAWAY loses no call. HTTP/1.1 has no such thing, and is told with an answer.
+        if !said_goodbye
+            && caller.speaks_http2()
+            && (over_limit || caller.proxy().workload.is_draining())
+        {
+            said_goodbye = true;
+            connection.as_mut().graceful_shutdown();
+        }
+        // A caller that breaks the protocol or hangs up is its own concern.
+        if connection.as_mut().poll(cx).is_ready() {
+            return Poll::Ready(());
+        }
+        watchdog.poll(cx, &caller)
     })
     .await;
 }

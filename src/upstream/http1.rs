@@ -22,7 +22,6 @@ use super::{
     Io, RequestBody, ResponseBody, SendError,
     pool::{Pool, SendFailure},
 };
-use crate::net::SelfWake;
 
 /// Bounds what a body that streams through holds in memory, in each direction.
 const BUFFER: usize = 128 << 10;
@@ -33,7 +32,6 @@ pub(super) struct Http1 {
     sender: http1::SendRequest<RequestBody>,
     /// `None` once the connection has ended.
     io: Option<BoxFuture<'static, hyper::Result<()>>>,
-    wake: SelfWake,
     pool: Weak<Pool>,
     pub opened: Instant,
     pub idle_since: Instant,
@@ -83,7 +81,6 @@ impl Http1 {
         Ok(Box::new(Self {
             sender,
             io: Some(Box::pin(connection.with_upgrades())),
-            wake: SelfWake::default(),
             pool,
             opened: now,
             idle_since: now,
@@ -103,13 +100,10 @@ impl Http1 {
     pub fn drive<T>(
         &mut self,
         cx: &mut Context<'_>,
-        mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
-        let Self { io, wake, .. } = self;
-        wake.poll(cx, |cx| {
-            poll_io(io, cx);
-            poll(cx)
-        })
+        poll_io(&mut self.io, cx);
+        poll(cx)
     }
 
     /// Polls the idle connection once, to notice if the server has closed it.
