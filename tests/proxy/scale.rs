@@ -58,5 +58,6 @@ async fn distinct_paths_and_credentials_add_no_series_and_little_memory() {
     let (series, memory) = round(0..2000).await;
     let (series_later, memory_later) = round(2000..20_000).await;
     assert_eq!(series_later, series);
-    assert!(memory_later - memory < 16 * MIB, "{} KiB more", (memory_later - memory) / KIB);
+    let growth = memory_later.saturating_sub(memory);
+    assert!(growth < 16 * MIB, "{} KiB more", growth / KIB);
 }

@@ -9,6 +9,7 @@ use crate::policy::{
         pattern::{PathSegments, Pattern, Segment},
         router::RouteTrie,
     },
+    problem::Problem,
     raw::read::Scalar,
 };
 
