@@ -69,6 +69,19 @@ routes:
   - name: messages
     match: POST /v1/messages
     effect: none
+    write_unless:
+      - in: [json.mcp_servers, json.container, json.thread] # no kind of these is harmless
+      - in: [json.tools, json.messages.*.content.*.tool.definition]
+        kind_from: json.type
+        unnamed: true # a custom tool
+        kinds: [
+          # The app runs these.
+          custom, "bash_{date}", "text_editor_{date}", "memory_{date}", "wait_{date}", "computer_{date}",
+          "computer_toolset_{date}", "browser_toolset_{date}",
+          # These only read or compute.
+          "web_search_{date}", "web_fetch_{date}", "advisor_{date}", tool_search_tool_bm25,
+          "tool_search_tool_bm25_{date}", tool_search_tool_regex, "tool_search_tool_regex_{date}",
+        ]
     stream: { closing_events: [message_stop] }
   - name: count_tokens # has limits of its own
     match: POST /v1/messages/count_tokens

@@ -65,11 +65,35 @@ routes:
       - POST /openai/v1/chat/completions
       - POST /openai/v1/completions
     effect: none
+    write_unless: { in: json.tools, kind_from: json.type, kinds: [function, custom] }
     stream: { closing_events: ["[DONE]"] }
-  - name: responses # a repeat leaves an unused stored response, and no more, unless it has one of these
+  - name: responses # a repeat leaves an unused stored response, and with harmless tools no more
     match: [POST /openai/responses, POST /openai/v1/responses]
     effect: none
     write_if: [json.conversation, json.background, json.prompt, json.tools.*.server_label, json.tools.*.container]
+    write_unless:
+      - in: [json.tools, json.tools.*.tools, json.input.*.tools, json.input.*.tools.*.tools]
+        kind_from: [json.type, json.environment.type]
+        kinds: [
+          # The app runs these.
+          function, custom, namespace, apply_patch, local_shell, shell/local, computer, computer_use_preview,
+          # These only read or compute.
+          web_search, "web_search_{date}", web_search_preview, "web_search_preview_{date}", file_search,
+          tool_search, image_generation, clock, video_read,
+        ]
+      - in: json.input # an item can set work going, as the approval of an MCP call does
+        kind_from: json.type
+        unnamed: true # a message
+        kinds: [
+          message, reasoning, item_reference, compaction, compaction_trigger, additional_tools,
+          configuration_update, reasoning_deadline, current_time_reminder,
+          function_call, function_call_output, custom_tool_call, custom_tool_call_output,
+          apply_patch_call, apply_patch_call_output, local_shell_call, local_shell_call_output,
+          shell_call, shell_call_output, computer_call, computer_call_output,
+          tool_search_call, tool_search_output, clock_call, clock_call_output,
+          video_read_call, video_read_call_output, video_metadata_call, video_metadata_call_output,
+          web_search_call, file_search_call, image_generation_call, code_interpreter_call, mcp_call,
+        ]
     stream: { closing_events: [response.completed, response.incomplete] }
   - name: embeddings
     match:

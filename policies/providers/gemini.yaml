@@ -50,10 +50,21 @@ routes:
   - name: generate
     match: POST /{version}/models/{model}:generateContent
     effect: none
+    write_unless: &harmless_tools
+      - in: [json.cachedContent, json.cached_content] # a cache can hold tools of any kind
+      - in: json.tools
+        kinds: [
+          # The app runs these.
+          functionDeclarations, function_declarations, computerUse, computer_use,
+          # These only read or compute.
+          googleSearch, google_search, googleSearchRetrieval, google_search_retrieval, googleMaps, google_maps,
+          urlContext, url_context, fileSearch, file_search, codeExecution, code_execution,
+        ]
     errors_in_success: true
   - name: stream # without alt=sse this is a JSON array in pieces, which must not be held back
     match: POST /{version}/models/{model}:streamGenerateContent
     effect: none
+    write_unless: *harmless_tools
   - name: embeddings
     match:
       - POST /{version}/models/{model}:embedContent
@@ -69,6 +80,9 @@ routes:
       - POST /{version}/openai/chat/completions
       - POST /{version}/openai/embeddings
     effect: none
+    write_unless:
+      - in: [json.extra_body.google.cached_content, json.extra_body.google.tools]
+      - { in: json.tools, kind_from: json.type, kinds: [function] }
 
 examples:
   - name: rate_limit

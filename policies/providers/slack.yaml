@@ -4,7 +4,7 @@ url: https://slack.com
 sdk_path: /api/
 hosts: [slack.com, files.slack.com]
 identity: [header.authorization, form.token, header.cookie]
-timeout: { attempt: 25s, total: 25s } # the Python SDK quits at 30 s
+timeout: { attempt: 25s, total: 25s } # the Python SDK quits at 30 s; a write that has been sent is not cut
 throttle: { per: [credential, path] } # each method has its own limit
 effect: write # any method can be called by GET, so only its name says that it reads
 idempotency: { handled_by: seawall }

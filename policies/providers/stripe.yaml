@@ -22,7 +22,15 @@ rules:
     class: transient
     processed: false
     breaker: false
-  - name: conflict # most often, the same key is still in flight
+  - name: key_in_use
+    when: { status: 409, code: idempotency_key_in_use }
+    class: transient
+    in_flight: true
+  - name: key_in_use_uncoded
+    when: { status: 409, code: idempotency_error, message: in-progress request }
+    class: transient
+    in_flight: true
+  - name: conflict
     when: { status: 409 }
     class: transient
     breaker: false
@@ -109,11 +117,19 @@ examples:
       status: 429
       body: { error: { type: invalid_request_error, code: lock_timeout, message: The object is busy. } }
     expect: { class: transient, rule: lock_timeout, resend: true }
-  - name: conflict
+  - name: key_in_use
     request: *pay
     response:
       status: 409
       body: { error: { type: invalid_request_error, code: idempotency_key_in_use, message: The key is in use. } }
+    expect: { class: transient, rule: key_in_use, resend: true }
+  - name: key_in_use_uncoded
+    request: *pay
+    response: { status: 409, body: { error: { type: idempotency_error, message: Another in-progress request has this key. } } }
+    expect: { class: transient, rule: key_in_use_uncoded, resend: true }
+  - name: conflict
+    request: *pay
+    response: { status: 409, body: { error: { type: invalid_request_error, message: The object has changed. } } }
     expect: { class: transient, rule: conflict, resend: true }
   - name: dependency_failed
     request: { method: POST, path: /v2/billing/meter_event_stream }

@@ -3,7 +3,7 @@
 //! A parser would do, but this runs on every call to find one short field behind megabytes of
 //! prompt, and on bodies that were cut short. So values off the path are skipped, not validated;
 //! a search ends at its field, so the first of two equal keys wins; and recursion follows the
-//! selector, never the document.
+//! selector, never the document. Where safety depends on the answer, use [`find_strictly`].
 
 use std::borrow::Cow;
 
@@ -19,6 +19,31 @@ pub(super) type Visit<'v, 'a> = &'v mut dyn FnMut(Cow<'a, [u8]>);
 /// Visits the values at `path`. Returns false if the text broke off before the search was over.
 pub(super) fn find<'a>(text: &'a [u8], path: &[Step], visit: Visit<'_, 'a>) -> bool {
     JsonCursor::new(text).walk(path, false, visit).is_some()
+}
+
+/// Takes each value found, as written. Nulls are left out. `None` ends the search.
+pub(super) type Check<'c, 'a> = &'c mut dyn FnMut(&'a [u8]) -> Option<()>;
+
+/// Checks the values at `path`. Gives `None` if one fails, or if another parser might find others:
+/// the text is not one whole object or array, or a key on the way is repeated or escaped.
+pub(super) fn find_strictly<'a>(text: &'a [u8], path: &[Step], check: Check<'_, 'a>) -> Option<()> {
+    let mut cursor = JsonCursor::new(text);
+    matches!(cursor.peek()?, b'{' | b'[').then_some(())?;
+    cursor.walk_strictly(path, check)?;
+    cursor.peek().is_none().then_some(())
+}
+
+/// Whether `text` is an object in which each key that is not null passes, as written.
+pub(super) fn all_keys(text: &[u8], passes: impl Fn(&[u8]) -> bool) -> bool {
+    let mut cursor = JsonCursor::new(text);
+    let mut walk = || {
+        cursor.expect(b'{')?;
+        while let Some(key) = cursor.next_key()? {
+            (cursor.value()? == b"null" || passes(key.get(1..key.len() - 1)?)).then_some(())?;
+        }
+        Some(())
+    };
+    walk().is_some()
 }
 
 /// The value of a top-level key.
@@ -139,6 +164,39 @@ impl<'a> JsonCursor<'a> {
         Some(())
     }
 
+    /// Follows `path` through the whole of the next value.
+    fn walk_strictly(&mut self, path: &[Step], check: Check<'_, 'a>) -> Option<()> {
+        let Some((step, rest)) = path.split_first() else {
+            return self.value().and_then(|it| if it == b"null" { Some(()) } else { check(it) });
+        };
+        let in_object = match self.peek()? {
+            b'{' => true,
+            b'[' => false,
+            _ => return self.value().map(drop),
+        };
+        self.at += 1;
+        let mut was_found = false;
+        for index in 0usize.. {
+            let key = if in_object { self.next_key()? } else { self.next_item()? };
+            let Some(key) = key else { break };
+            let is_on_path = match step {
+                Step::Each => true,
+                Step::Key(name) if in_object => is_key(key, name),
+                Step::Key(name) => name.parse() == Ok(index),
+            };
+            if key.contains(&b'\\') || (is_on_path && was_found) {
+                return None;
+            }
+            if is_on_path {
+                was_found = *step != Step::Each;
+                self.walk_strictly(rest, check)?;
+            } else {
+                self.value()?;
+            }
+        }
+        Some(())
+    }
+
     /// The next key with its quotes, leaving the cursor at its value; `None` at the object's end.
     fn next_key(&mut self) -> Option<Option<&'a [u8]>> {
         if !self.has_next(b'}')? {
@@ -203,7 +261,8 @@ fn is_key(written: &[u8], name: &str) -> bool {
     inner == name.as_bytes()
 }
 
-fn decoded(written: &[u8]) -> Option<Cow<'_, [u8]>> {
+/// A string without its quotes and escapes, anything else as written, and `None` for null.
+pub(super) fn decoded(written: &[u8]) -> Option<Cow<'_, [u8]>> {
     match written {
         b"null" => None,
         [b'"', inner @ .., b'"'] => {

@@ -5,6 +5,7 @@
 //! absent, and then the status decides.
 
 mod decode;
+mod effect;
 mod event;
 mod evidence;
 mod form;

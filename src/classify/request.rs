@@ -6,11 +6,7 @@ use std::{
     str,
 };
 
-use http::{
-    Method,
-    header::{CONTENT_ENCODING, CONTENT_TYPE},
-    uri::PathAndQuery,
-};
+use http::{Method, header::CONTENT_TYPE, uri::PathAndQuery};
 
 use super::{
     form, is_type,
@@ -18,18 +14,18 @@ use super::{
     tokens,
 };
 use crate::{
-    policy::{Effect, Route, Selector},
+    policy::{Route, Selector},
     util::{Digest, Digester},
 };
 use http::{HeaderMap, HeaderValue};
 
 /// Remembers the credential and how far it has read the body, so that asking again is cheap.
 pub struct RequestView<'a> {
-    route: &'a Route,
-    method: &'a Method,
+    pub(super) route: &'a Route,
+    pub(super) method: &'a Method,
     target: &'a PathAndQuery,
-    headers: &'a HeaderMap,
-    body: Option<&'a [u8]>,
+    pub(super) headers: &'a HeaderMap,
+    pub(super) body: Option<&'a [u8]>,
     credential: OnceCell<Digest>,
     json: RefCell<Document<'a>>,
 }
@@ -71,19 +67,6 @@ impl<'a> RequestView<'a> {
         }
     }
 
-    /// What this call does at the provider. A `write_if` field that cannot be read may be set.
-    pub fn effect(&self) -> Effect {
-        let may_be_set = |field| {
-            let mut is_set = !self.can_read(field);
-            self.each(field, &mut |value| is_set |= *value != *b"false");
-            is_set
-        };
-        match self.route.write_if.iter().any(may_be_set) {
-            true => Effect::Write,
-            false => self.route.usual_effect(self.method),
-        }
-    }
-
     /// What a provider charges against its token limit on admitting this request.
     pub fn estimated_tokens(&self) -> u32 {
         let body = self.body.unwrap_or_default();
@@ -95,16 +78,6 @@ impl<'a> RequestView<'a> {
                 str::from_utf8(&self.get(selector)?).ok()?.parse::<usize>().ok()
             });
         prompt.max(reserved.unwrap_or(0)).try_into().unwrap_or(u32::MAX)
-    }
-
-    fn can_read(&self, selector: &Selector) -> bool {
-        match selector {
-            Selector::Json(_) => self.is_json(),
-            Selector::Form(_) | Selector::Body => {
-                self.body.is_some() && self.headers.get(&CONTENT_ENCODING).is_none()
-            }
-            _ => true,
-        }
     }
 
     fn is_json(&self) -> bool {
@@ -124,7 +97,7 @@ impl<'a> RequestView<'a> {
         digester.finish()
     }
 
-    fn each(&self, selector: &Selector, visit: Visit<'_, 'a>) {
+    pub(super) fn each(&self, selector: &Selector, visit: Visit<'_, 'a>) {
         let query = || self.target.query().unwrap_or_default().as_bytes();
         match selector {
             Selector::Credential => visit(self.credential().0.to_le_bytes().to_vec().into()),

@@ -55,6 +55,8 @@ pub struct Call {
     pub(super) addressed_as: Option<HeaderValue>,
     pub send_hook: Option<Arc<dyn SendHook>>,
     history: Mutex<SendHistory>,
+    /// How long the provider has spent taking the body, which does not count as the call's time.
+    upload_time: Mutex<Duration>,
     pub(super) upgrade: Option<Box<Upgrade>>,
     pub(super) pool: Arc<Pool>,
     pub(super) trace: Option<Arc<Trace>>,
@@ -116,6 +118,7 @@ impl Call {
             abandoned: None,
             send_hook: None,
             history: Mutex::default(),
+            upload_time: Mutex::default(),
             upgrade: None,
             pool,
             trace,
@@ -146,7 +149,7 @@ impl Call {
     }
 
     pub fn effect(&self) -> Effect {
-        if self.route.policy.write_if.is_empty() {
+        if !self.route.policy.has_conditional_effect() {
             return self.route.policy.effect_of(&self.method);
         }
         *self.effect.get_or_init(|| self.view().effect())
@@ -214,12 +217,21 @@ impl Call {
         self.timeout.map_or(total, |timeout| timeout.min(total))
     }
 
+    pub(super) fn add_upload_time(&self, time: Duration) {
+        *self.upload_time.lock() += time;
+    }
+
     pub fn deadline(&self) -> Instant {
-        self.began + self.time_allowed()
+        self.began + *self.upload_time.lock() + self.time_allowed()
     }
 
     pub fn last_start(&self) -> Instant {
-        self.began + resend::time_to_start(&self.route.policy, self.effect(), self.time_allowed())
+        self.last_start_of(self.effect())
+    }
+
+    pub(super) fn last_start_of(&self, effect: Effect) -> Instant {
+        let time = resend::time_to_start(&self.route.policy, effect, self.time_allowed());
+        self.began + *self.upload_time.lock() + time
     }
 
     /// When waiting, in line or for a retry, stops being of use to the caller.

@@ -28,7 +28,9 @@ pub fn may_send(proxy: &Proxy, call: &Call, age: Duration) -> bool {
 
 /// The call's own upstream's answer, with no fallback.
 pub(super) async fn deliver(proxy: &Proxy, call: &Call) -> Outcome {
-    let mut outcome = if !call.history().allows(&call.destination(), call.began.elapsed()) {
+    let is_unsafe = call.history().is_unknown()
+        && !call.history().allows(&call.destination(), call.began.elapsed());
+    let mut outcome = if is_unsafe {
         let message = "Another send of this call may have been carried out, so it was not sent.";
         Outcome { stop: Some(Stop::UnsafeToResend), ..Code::OutcomeUnknown.because(message).into() }
     } else if !call.fits_base_path() {

@@ -18,7 +18,7 @@ use http_body::{Body, Frame};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio::time::{Sleep, sleep, timeout};
 
 use super::{Code, LiveRoute, ProxyError, Stop};
 use crate::{
@@ -44,8 +44,8 @@ struct Upload {
     rest: Option<Incoming>,
     patience: Duration,
     stalled: Option<Pin<Box<Sleep>>>,
-    /// When a piece last went to the provider.
-    progressed: Option<Instant>,
+    /// A piece has gone to the provider.
+    is_spent: bool,
     failed: bool,
 }
 
@@ -121,11 +121,11 @@ impl ReplayBody {
         }
     }
 
-    /// When the provider last took a piece of a streamed body. After any, it cannot be sent again.
-    pub(super) fn progressed(&self) -> Option<Instant> {
+    /// Why the body cannot be sent again, if it cannot.
+    pub(super) fn why_spent(&self) -> Option<Stop> {
         match &self.0 {
             Content::Kept { .. } => None,
-            Content::Streamed { upload, .. } => upload.lock().progressed,
+            Content::Streamed { upload, why } => upload.lock().is_spent.then_some(*why),
         }
     }
 
@@ -183,7 +183,7 @@ impl Upload {
             rest: Some(rest),
             patience,
             stalled: None,
-            progressed: None,
+            is_spent: false,
             failed: false,
         }
     }
@@ -222,11 +222,16 @@ impl Body for Through {
             Some((start, _)) => Some(Ok(start)),
             None => ready!(upload.poll_piece(cx)),
         };
-        upload.progressed = Some(Instant::now());
+        upload.is_spent = true;
         upload.failed = matches!(piece, Some(Err(_)));
         Poll::Ready(
             piece.map(|piece| piece.map(Frame::data).map_err(|e| io::Error::other(e.message))),
         )
+    }
+
+    fn is_end_stream(&self) -> bool {
+        let upload = self.0.lock();
+        upload.start.is_none() && upload.rest.as_ref().is_some_and(Incoming::is_end_stream)
     }
 }
 

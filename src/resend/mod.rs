@@ -5,6 +5,7 @@
 //! repeat there is harmless. The attempt loop, failover, the queue and `explain` all ask here.
 
 mod explain;
+mod patience;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 pub use explain::{Explanation, explain};
 use http::{HeaderMap, HeaderValue};
+pub use patience::PendingSend;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -21,6 +23,8 @@ use crate::{
 
 /// A caller would rather hear of a longer wait than sit through it.
 const MAX_HINT: Duration = Duration::from_secs(300);
+const FIRST_POLL: Duration = Duration::from_millis(250);
+const MAX_POLL: Duration = Duration::from_secs(2);
 
 /// Where a send goes, and what it does there.
 #[derive(Clone, Copy)]
@@ -63,6 +67,7 @@ struct UnknownSend {
 /// How far a live call has come.
 #[derive(Clone, Copy, Debug)]
 pub struct CallClock {
+    /// Those that count against `retry.attempts`.
     pub sends: u32,
     pub age: Duration,
     /// Until the last moment at which a send may start.
@@ -178,13 +183,26 @@ pub fn retry(
     let max_hint = if is_throttle { to.route.throttle.max_wait } else { MAX_HINT };
     if !history.allows(to, clock.age) {
         Err(Obstacle::Unsafe)
-    } else if clock.sends >= to.route.retry.attempts {
+    } else if clock.sends >= to.route.retry.attempts && !is_poll(to, verdict) {
         Err(Obstacle::Attempts)
     } else if verdict.wait > Some(max_hint) || wait >= clock.time_left {
         Err(Obstacle::Wait)
     } else {
         Ok(())
     }
+}
+
+/// Whether the send only found that the provider is still at work under the call's key. Asking
+/// again is how its result is learned, so it uses up neither attempts nor the retry budget.
+pub fn is_poll(to: &Destination, verdict: &Verdict) -> bool {
+    verdict.rule.as_ref().is_some_and(|rule| rule.in_flight)
+        && to.key().is_some()
+        && to.route.retry.attempts > 1
+}
+
+/// The wait after poll number `polls`, counted from 1.
+pub fn poll_delay(polls: u32) -> Duration {
+    FIRST_POLL.saturating_mul(2u32.saturating_pow(polls.saturating_sub(1))).min(MAX_POLL)
 }
 
 /// Whether the call does the same when it arrives twice as when it arrives once.

@@ -17,7 +17,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 pub enum RequestBody {
     Whole(Bytes),
-    /// Streaming through from the caller. Its error is always the caller's fault.
+    /// Given piece by piece. Its error is always the caller's fault.
     Streamed(UnsyncBoxBody<Bytes, io::Error>),
 }
 
@@ -37,13 +37,16 @@ impl Body for RequestBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        matches!(self, Self::Whole(bytes) if bytes.is_empty())
+        match self {
+            Self::Whole(bytes) => bytes.is_empty(),
+            Self::Streamed(body) => body.is_end_stream(),
+        }
     }
 
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Self::Streamed(_) => SizeHint::default(),
+            Self::Streamed(body) => body.size_hint(),
         }
     }
 }

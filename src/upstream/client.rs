@@ -102,7 +102,8 @@ impl Client {
         request: Request<Bytes>,
         deadline: Instant,
     ) -> anyhow::Result<Response<Bytes>> {
-        let mut idle = self.pool.reuse(Protocols::Http1, Freshness::Recent, Instant::now());
+        let mut idle =
+            self.pool.reuse(Protocols::Http1, Freshness::Recent, Instant::now(), || false);
         let (head, body) = loop {
             let (connection, reused) = match idle.take() {
                 Some(connection) => (connection, true),

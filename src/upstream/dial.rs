@@ -65,8 +65,6 @@ impl Network {
         tcp.set_keepalive(Some(KEEPALIVE_AFTER));
         tcp.set_keepalive_interval(Some(KEEPALIVE_AFTER / 3));
         tcp.set_keepalive_retries(Some(3));
-        #[cfg(target_os = "linux")]
-        tcp.set_tcp_user_timeout(Some(2 * KEEPALIVE_AFTER));
         Self { target, resolver, tcp, tls: OnceLock::new(), own_ports }
     }
 

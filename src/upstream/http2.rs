@@ -25,6 +25,8 @@ const PING_AFTER: Duration = Duration::from_secs(15);
 const STREAM_WINDOW: u32 = 256 << 10;
 /// So wide that callers who read slowly cannot stall the other streams.
 const CONNECTION_WINDOW: u32 = 1 << 30;
+/// For each stream. What waits here hides how far the provider has come with an upload.
+const SEND_BUFFER: usize = 128 << 10;
 /// As over HTTP/1.1. hyper's own bound is 16 KiB.
 const MAX_HEAD: u32 = 128 << 10;
 const SETTINGS_POLL: Duration = Duration::from_millis(2);
@@ -55,6 +57,7 @@ impl Http2 {
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .initial_max_send_streams(0)
+            .max_send_buf_size(SEND_BUFFER)
             .max_header_list_size(MAX_HEAD)
             .handshake(TokioIo::new(io))
             .await?;

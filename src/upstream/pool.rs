@@ -33,8 +33,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// How sure a call must be that its connection is not about to close.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Freshness {
-    Any,
-    /// For a write that cannot be sent twice: a close that crosses it makes its outcome unknown.
+    /// Unless the call can be sent twice, since a close that crosses it makes its outcome unknown.
     Recent,
     /// After a connection failed, since the other pooled ones may be dead too.
     New,
@@ -114,12 +113,13 @@ impl Pool {
     }
 
     /// Takes a pooled connection. If it turns out to be closed, `send` gives
-    /// [`SendFailure::Closed`].
+    /// [`SendFailure::Closed`]. `can_resend` is asked only about one that is not recent.
     pub fn reuse(
         &self,
         protocols: Protocols,
         wanted: Freshness,
         now: Instant,
+        can_resend: impl Fn() -> bool,
     ) -> Option<PooledConnection> {
         let mut open = self.workers.get()?.open.lock();
         if self.speaks_http2(protocols) {
@@ -137,7 +137,9 @@ impl Pool {
         while let Some(idle) = open.idle.pop() {
             match wanted {
                 Freshness::New => return None,
-                Freshness::Recent if now > idle.idle_since + RECENT => return None,
+                Freshness::Recent if now > idle.idle_since + RECENT && !can_resend() => {
+                    return None;
+                }
                 _ if is_worth_keeping(&idle, now) => {
                     return Some(PooledConnection(ConnectionKind::Http1(idle)));
                 }
@@ -192,7 +194,9 @@ impl Pool {
         let mut turn = None;
         if self.speaks_http2(protocols) {
             turn = Some(worker.opening_http2.lock().await);
-            if let Some(connection) = self.reuse(protocols, Freshness::New, Instant::now()) {
+            if let Some(connection) =
+                self.reuse(protocols, Freshness::New, Instant::now(), || false)
+            {
                 return Ok(connection);
             }
         }

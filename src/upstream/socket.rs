@@ -8,6 +8,7 @@ use std::{
     io::{self, ErrorKind, IoSlice},
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use tokio::{
@@ -17,13 +18,34 @@ use tokio::{
 
 use crate::net;
 
+/// `TCP_USER_TIMEOUT`: a peer that acknowledges nothing for this long is gone.
+const MAX_UNACKNOWLEDGED: Duration = Duration::from_secs(30);
+/// `TCP_NOTSENT_LOWAT`. Left alone, the kernel takes megabytes that a slow provider has yet to
+/// read, and the upload looks stalled while they drain.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT: u32 = 128 << 10;
+
 pub(super) struct UpstreamSocket {
     stream: net::Stream,
+    /// Since a write had to wait, and until the provider next says something.
+    is_backed_up: bool,
 }
 
 impl UpstreamSocket {
     pub fn new(stream: TcpStream) -> Self {
-        Self { stream: net::Stream::new(stream) }
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(MAX_UNSENT);
+        let stream = net::Stream::new(stream);
+        stream.set_user_timeout(Some(MAX_UNACKNOWLEDGED));
+        Self { stream, is_backed_up: false }
+    }
+
+    /// The user timeout also ends a live connection whose window stays shut, as a slow reader's
+    /// does. That is for the policy's timeouts to judge.
+    fn set_backed_up(&mut self, is_backed_up: bool) {
+        if std::mem::replace(&mut self.is_backed_up, is_backed_up) != is_backed_up {
+            self.stream.set_user_timeout((!is_backed_up).then_some(MAX_UNACKNOWLEDGED));
+        }
     }
 }
 
@@ -41,7 +63,9 @@ impl AsyncRead for UpstreamSocket {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buf)
+        let read = ready!(Pin::new(&mut self.stream).poll_read(cx, buf));
+        self.set_backed_up(false);
+        Poll::Ready(read)
     }
 }
 
@@ -59,7 +83,10 @@ impl AsyncWrite for UpstreamSocket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, bufs));
+        let Poll::Ready(written) = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs) else {
+            self.set_backed_up(true);
+            return Poll::Pending;
+        };
         Poll::Ready(unless_closed(written, || bufs.iter().map(|buf| buf.len()).sum()))
     }
 

@@ -228,3 +228,18 @@ async fn a_response_is_resent_unless_it_extends_a_conversation() {
         assert_eq!((answer.status, answer.is_outcome_unknown(), upstream.count()), expected);
     }
 }
+
+#[tokio::test]
+async fn a_call_whose_reply_is_lost_is_resent_only_if_its_tools_are_harmless() {
+    let cases = [
+        (json!({ "tools": [{ "name": "f" }, { "type": "web_search_20250305" }] }), (200, false, 2)),
+        (json!({ "mcp_servers": [{ "type": "url" }] }), (502, true, 1)),
+        (json!({ "tools": [{ "type": "send_mail_20280101" }] }), (502, true, 1)),
+    ];
+    for (body, expected) in cases {
+        let upstream = Upstream::in_turn([reset(), ok("{}")]);
+        let seawall = Seawall::before(&upstream, ANTHROPIC).await;
+        let answer = seawall.post("/api/v1/messages").json(body).await;
+        assert_eq!((answer.status, answer.is_outcome_unknown(), upstream.count()), expected);
+    }
+}

@@ -1,4 +1,5 @@
 mod answers;
+mod effects;
 mod fields;
 mod presets;
 mod requests;

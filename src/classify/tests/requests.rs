@@ -1,8 +1,5 @@
 use super::*;
-use crate::{
-    policy::{Effect, Selector},
-    util::Digest,
-};
+use crate::{policy::Selector, util::Digest};
 
 const CHAT: &str = "/v1/chat/completions";
 
@@ -94,25 +91,6 @@ fn a_field_is_found_behind_megabytes_that_mention_it() {
     let prompt = r#"\"model\": \"decoy\" \\"#.repeat(100_000);
     let body = format!(r#"{{"messages":[{{"model":"inner","text":"{prompt}"}}],"model":"real"}}"#);
     assert_eq!(get(&route("", "/"), "/", "", &body, "json.model").unwrap(), "real");
-}
-
-#[test]
-fn a_call_is_a_write_if_it_sets_a_field_that_makes_it_one_or_cannot_be_read() {
-    let effect = |keys, body| {
-        with_view(&route(keys, "/v1/responses"), "/v1/responses", &[], body, |view| view.effect())
-    };
-    let plain = r#"{"conversation":null,"background":false,"tools":[{"type":"function"}]}"#;
-    assert_eq!(effect("provider: openai", plain), Effect::None);
-    for body in [
-        r#"{"input":"a","conversation":{"id":"conv_1"}}"#,
-        r#"{"background":true}"#,
-        r#"{"tools":[{"type":"function"},{"type":"mcp","server_label":"a"}]}"#,
-        "not JSON",
-    ] {
-        assert_eq!(effect("provider: openai", body), Effect::Write, "{body}");
-    }
-    let cautious = "provider: openai, routes: [{ name: responses, effect: write }]";
-    assert_eq!(effect(cautious, plain), Effect::Write);
 }
 
 #[test]

@@ -48,6 +48,12 @@ impl Stream {
         Self(Arc::new(Mutex::new(shared)))
     }
 
+    /// Only Linux has `TCP_USER_TIMEOUT`.
+    pub fn set_user_timeout(&self, _timeout: Option<Duration>) {
+        #[cfg(target_os = "linux")]
+        let _ = SockRef::from(&self.0.lock().socket).set_tcp_user_timeout(_timeout);
+    }
+
     pub fn reset_on_close(&self) {
         let _ = SockRef::from(&self.0.lock().socket).set_linger(Some(Duration::ZERO));
     }

@@ -8,7 +8,7 @@ use strum::{EnumString, VariantNames};
 
 use super::{
     rule::{Canned, Example, Rule},
-    selector::Selector,
+    selector::{Selector, Step},
 };
 
 /// What a call does at the provider.
@@ -22,6 +22,18 @@ pub enum Effect {
     Idempotent,
     /// Twice is a duplicate.
     Write,
+}
+
+/// The kinds of item, such as tools, that a request may list and still be no write.
+#[derive(Debug)]
+pub struct HarmlessKinds {
+    /// Where the JSON body lists the items.
+    pub lists: Vec<Vec<Step>>,
+    /// The fields of an item whose values, joined by `/`, are its kind. With none, each key is one.
+    pub kind_from: Vec<Vec<Step>>,
+    /// Whether an item that has none of those fields is harmless.
+    pub allows_unnamed: bool,
+    pub names: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString, VariantNames)]
@@ -39,6 +51,8 @@ pub enum ErrorStyle {
 pub struct Timeout {
     pub connect: Duration,
     pub attempt: Duration,
+    /// `None` is `auto`.
+    pub write: Option<Duration>,
     pub idle: Duration,
     pub total: Duration,
     pub response: Duration,

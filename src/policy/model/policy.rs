@@ -6,8 +6,9 @@ use http::{HeaderMap, HeaderName, Method};
 
 use super::{
     blocks::{
-        BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, ErrorStyle, Fallback, Idempotency,
-        Inject, QueuePolicy, RateLimit, Retry, Secret, Target, ThrottlePolicy, Timeout, Tls,
+        BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, ErrorStyle, Fallback, HarmlessKinds,
+        Idempotency, Inject, QueuePolicy, RateLimit, Retry, Secret, Target, ThrottlePolicy,
+        Timeout, Tls,
     },
     pattern::Pattern,
     router::Router,
@@ -153,6 +154,8 @@ pub struct Route {
     pub effect: Option<Effect>,
     /// A call in which one of these is set is a write.
     pub write_if: Vec<Selector>,
+    /// So is one that lists an item of any other kind than these.
+    pub write_unless: Vec<Arc<HarmlessKinds>>,
     /// Set on the way out.
     pub headers: Arc<HeaderMap>,
     pub identity: Arc<[Selector]>,
@@ -180,12 +183,17 @@ impl Route {
         self.patterns.iter().find_map(|pattern| pattern.part(name, path))
     }
 
-    /// The worst-case effect of a call whose `write_if` fields have not been looked at.
-    pub fn effect_of(&self, method: &Method) -> Effect {
-        if self.write_if.is_empty() { self.usual_effect(method) } else { Effect::Write }
+    /// Whether a call's effect depends on more than its method.
+    pub fn has_conditional_effect(&self) -> bool {
+        !self.write_if.is_empty() || !self.write_unless.is_empty()
     }
 
-    /// The effect of a call in which nothing of `write_if` is set.
+    /// The worst-case effect of a call whose fields have not been looked at.
+    pub fn effect_of(&self, method: &Method) -> Effect {
+        if self.has_conditional_effect() { Effect::Write } else { self.usual_effect(method) }
+    }
+
+    /// The effect of a call that neither `write_if` nor `write_unless` makes a write.
     pub fn usual_effect(&self, method: &Method) -> Effect {
         self.effect.unwrap_or(match *method {
             Method::GET | Method::HEAD | Method::OPTIONS => Effect::None,

@@ -58,6 +58,8 @@ pub struct Rule {
     pub retry: bool,
     /// False for a transient failure that says nothing of the provider's health.
     pub breaker: bool,
+    /// The provider is still working on an earlier send under the same key.
+    pub in_flight: bool,
     /// The wait to use when the answer gives none.
     pub wait: Option<Duration>,
     pub pause: Pause,

@@ -15,8 +15,8 @@ use super::{
 };
 use crate::policy::{
     model::{
-        Canned, Class, Example, ExampleRequest, Expectation, Failover, Fallback, LimitHeaders,
-        Pause, RateLimit, Remember, Rule, Selector, Timeout, Unit, When,
+        Canned, Class, Example, ExampleRequest, Expectation, Failover, Fallback, HarmlessKinds,
+        LimitHeaders, Pause, RateLimit, Remember, Rule, Selector, Step, Timeout, Unit, When,
     },
     preset,
     problem::suggest,
@@ -36,6 +36,8 @@ keys! {
         retry: Spanned<bool>,
         /// False for a transient failure that says nothing of the provider's health.
         breaker: bool,
+        /// True if the answer says that an earlier send under the same key is still running.
+        in_flight: Spanned<bool>,
         /// The wait when the answer names none.
         wait: OrOff<Delay>,
         /// After a throttle, pause only the calls that share these parts of the request.
@@ -80,6 +82,17 @@ keys! {
         /// Whether the call may be sent again.
         resend: bool,
         wait: Delay,
+    }
+
+    struct HarmlessKindsKeys {
+        /// The lists in the request's body, such as json.tools.
+        r#in: Vec<Spanned<Selector>>,
+        /// The fields of an item that name its kind, joined by /. Unset, each of its keys is a kind.
+        kind_from: Vec<Spanned<Selector>>,
+        /// True if an item with none of those fields is harmless.
+        unnamed: bool,
+        /// The harmless kinds. {date} at the end of one stands for any date.
+        kinds: Vec<String>,
     }
 
     struct RateLimitKeys {
@@ -139,6 +152,7 @@ macro_rules! written_as {
 written_as! {
     Rule: RuleKeys => rule,
     Example: ExampleKeys => example,
+    HarmlessKinds: HarmlessKindsKeys => harmless_kinds,
     RateLimit: RateLimitKeys => rate_limit,
     LimitHeaders: LimitHeadersKeys => limit_headers,
     Fallback: FallbackKeys => fallback,
@@ -153,6 +167,10 @@ fn rule(keys: RuleKeys, node: &Node, reader: &mut Reader) -> Option<Rule> {
         let message =
             format!("a {class} answer is never retried; use class transient or throttled");
         reader.report(retry.node.id, message);
+    }
+    let in_flight = keys.in_flight.filter(|key| key.value);
+    if let Some(key) = in_flight.as_ref().filter(|_| class != Class::Transient) {
+        reader.report(key.node.id, "only a transient answer is waited out; use class transient");
     }
     let remember = keys.remember.and_then(|Spanned { value: OrOff(keys), node, .. }| {
         let keys = keys?;
@@ -172,7 +190,8 @@ fn rule(keys: RuleKeys, node: &Node, reader: &mut Reader) -> Option<Rule> {
         class,
         processed: keys.processed,
         retry: keys.retry.is_none_or(|retry| retry.value),
-        breaker: keys.breaker.unwrap_or(true),
+        breaker: keys.breaker.unwrap_or(in_flight.is_none()),
+        in_flight: in_flight.is_some(),
         wait: keys.wait.and_then(|wait| Some(wait.0?.0)),
         pause: keys.pause.map_or(Pause::Scope, |by| by.0.map_or(Pause::Off, Pause::By)),
         remember,
@@ -203,6 +222,28 @@ fn example(keys: ExampleKeys, node: &Node, reader: &mut Reader) -> Option<Exampl
             wait: expect.wait.map(|wait| wait.0),
         },
     })
+}
+
+fn harmless_kinds(
+    keys: HarmlessKindsKeys,
+    node: &Node,
+    reader: &mut Reader,
+) -> Option<HarmlessKinds> {
+    let lists = reader.require(node, "in", keys.r#in);
+    Some(HarmlessKinds {
+        kind_from: json_paths(keys.kind_from.unwrap_or_default(), reader),
+        lists: json_paths(lists?, reader),
+        allows_unnamed: keys.unnamed.unwrap_or(false),
+        names: keys.kinds.unwrap_or_default(),
+    })
+}
+
+fn json_paths(selectors: Vec<Spanned<Selector>>, reader: &mut Reader) -> Vec<Vec<Step>> {
+    let paths = selectors.into_iter().filter_map(|selector| match selector.value {
+        Selector::Json(path) => Some(path),
+        _ => reader.refuse(&selector.node, "only JSON is read here, as in json.tools"),
+    });
+    paths.collect()
 }
 
 fn rate_limit(keys: RateLimitKeys, node: &Node, reader: &mut Reader) -> Option<RateLimit> {

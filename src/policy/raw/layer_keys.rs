@@ -15,7 +15,7 @@ use super::{
     scalars::{BoundedCount, Delay, Fraction, Identifier, Multiplier},
 };
 use crate::policy::model::{
-    Effect, ErrorStyle, Fallback, Handler, LimitHeaders, RateLimit, Rule, Selector,
+    Effect, ErrorStyle, Fallback, Handler, HarmlessKinds, LimitHeaders, RateLimit, Rule, Selector,
 };
 
 layered! {
@@ -39,6 +39,8 @@ layered! {
         effect: Spanned<OrAuto<Effect>>,
         /// Fields that make a call a write, whatever `effect` says, when they are set.
         write_if: Spanned<SharedList<Selector>>,
+        /// Makes a call a write unless all that it lists, such as tools, is of a harmless kind.
+        write_unless: Spanned<SharedList<Arc<HarmlessKinds>>>,
         /// Who honours Idempotency-Key. Unset, the header is only passed on.
         idempotency: ToggleBlock<IdempotencyKeys>,
         /// Answers a repeat of a recent write with the first answer.
@@ -98,6 +100,8 @@ layered! {
         connect: Spanned<OrOff<Duration>>,
         /// For one attempt, up to the head of its answer.
         attempt: Spanned<OrOff<Duration>>,
+        /// As `attempt`, for a write that has been sent. `auto` is 1h while its caller waits.
+        write: Spanned<OrAuto<OrOff<Duration>>>,
         /// Between two pieces of a body.
         idle: Spanned<OrOff<Duration>>,
         /// For all waits and attempts, up to the final head.

@@ -24,8 +24,10 @@ pub type MisplacedKeyHint = fn(&str, &[&str]) -> Option<String>;
 /// Whose values a file holds. Those of a preset or of seawall itself give way to the user's.
 #[derive(Clone, Copy, PartialEq)]
 pub enum FileOrigin {
-    User,
+    /// The defaults, and the presets that come with seawall.
+    BuiltIn,
     Preset,
+    User,
 }
 
 struct SourceFile {
@@ -101,6 +103,10 @@ impl<'a> Reader<'a> {
 
     pub fn is_in_user_file(&self, node: &Node) -> bool {
         self.file(node.id).origin == FileOrigin::User
+    }
+
+    pub fn is_built_in(&self, node: &Node) -> bool {
+        self.file(node.id).origin == FileOrigin::BuiltIn
     }
 
     pub fn is_root(&self, node: &Node) -> bool {

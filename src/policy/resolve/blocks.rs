@@ -138,11 +138,15 @@ fn own_errors(keys: &OwnErrorsKeys) -> Option<OwnErrors> {
 }
 
 pub(super) fn timeout(block: &ToggleBlock<TimeoutKeys>) -> Timeout {
-    let TimeoutKeys { connect, attempt, idle, total, response } = &*block.keys;
+    let TimeoutKeys { connect, attempt, write, idle, total, response } = &*block.keys;
     let limit = |key| unless_off::<Duration>(key).filter(|_| block.on).unwrap_or(Timeout::NEVER);
     Timeout {
         connect: limit(connect),
         attempt: limit(attempt),
+        write: match value(write).filter(|_| block.on) {
+            Some(OrAuto(written)) => written.map(|limit| limit.0.unwrap_or(Timeout::NEVER)),
+            None => Some(Timeout::NEVER),
+        },
         idle: limit(idle),
         total: limit(total),
         response: limit(response),

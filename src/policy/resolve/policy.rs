@@ -46,7 +46,7 @@ impl PolicyFiles {
     /// The built-in defaults, and the upstreams to serve when there is no policy.
     pub fn builtin(reader: &mut Reader) -> Option<(Self, NamedUpstreams)> {
         let text = include_str!("../builtin.yaml").into();
-        let root = reader.parse("(built-in defaults)".as_ref(), text, FileOrigin::Preset)?;
+        let root = reader.parse("(built-in defaults)".as_ref(), text, FileOrigin::BuiltIn)?;
         let keys = PolicyKeys::read(&root, reader)?;
         let mut builtin = keys.defaults?.value;
         // `builtin.yaml` gives these their defaults, but only another layer turns them on.
@@ -180,7 +180,7 @@ fn read_preset(
     let root = match &provider.value {
         PresetRef::BuiltIn(name) => {
             let text = preset::find(name)?.yaml.into();
-            reader.parse(Path::new(&format!("(preset {name})")), text, FileOrigin::Preset)?
+            reader.parse(Path::new(&format!("(preset {name})")), text, FileOrigin::BuiltIn)?
         }
         PresetRef::File(path) => {
             reader.referenced_files.insert(path.clone());

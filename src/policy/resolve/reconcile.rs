@@ -215,6 +215,15 @@ fn timeout(keys: &mut TimeoutKeys, needed: Option<Duration>, reader: &mut Reader
     }
     let longest = unless_off(&keys.total).or(unless_off(&keys.attempt));
     raise(&mut keys.response, longest.unwrap_or_default());
+
+    // Whoever limits an attempt or a call, in a policy or a preset of their own, limits writes too.
+    let mut limits = [&keys.attempt, &keys.total].into_iter().flatten();
+    if let Some(limit) = limits.find(|limit| !reader.is_built_in(&limit.node))
+        && let Some(write) = keys.write.as_mut().filter(|write| reader.is_built_in(&write.node))
+    {
+        let shown = limit.0.map_or("off".into(), |limit| format_duration(limit).to_string());
+        set_computed(write, OrAuto(Some(limit.value)), shown);
+    }
 }
 
 fn queue(keys: &mut QueueKeys, reader: &mut Reader) {

@@ -82,6 +82,7 @@ impl<'a> RouteLayers<'a> {
         let LayerKeys {
             effect,
             write_if,
+            write_unless,
             errors,
             timeout,
             retry,
@@ -114,6 +115,7 @@ impl<'a> RouteLayers<'a> {
             patterns: named.collect(),
             effect: value(effect).and_then(|OrAuto(effect)| effect),
             write_if: items(write_if).to_vec(),
+            write_unless: items(write_unless).to_vec(),
             errors: value(errors)?,
             timeout: blocks::timeout(timeout.as_ref()?),
             retry: blocks::retry(retry.as_ref()?)?,

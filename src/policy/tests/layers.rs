@@ -36,7 +36,8 @@ fn the_built_in_defaults() {
     assert_eq!(policy.listen.to_string(), "127.0.0.1:7410");
     assert_eq!(policy.admin.listen.to_string(), "127.0.0.1:7411");
     let route = route_for(&policy, "GET /");
-    let Timeout { connect, attempt, idle, total, response } = route.timeout;
+    let Timeout { connect, attempt, write, idle, total, response } = route.timeout;
+    assert_eq!(write, None);
     assert_eq!([connect, attempt, idle, total, response], [5, 30, 60, 90, 3600].map(secs));
     assert_eq!((route.retry.attempts, route.retry.budget), (3, Some(0.3)));
     assert_eq!(route.breaker.as_ref().unwrap().block.failures, Failures::Auto);
@@ -156,6 +157,24 @@ fn unwritten_timeouts_follow_the_written_ones() {
     assert_eq!(total("timeout: { attempt: 40s }"), secs(40));
     assert_eq!(total("timeout: { attempt: 5s }"), secs(25));
     assert_eq!(total("retry: { attempts: 4 }"), secs(25));
+}
+
+#[test]
+fn a_written_attempt_or_total_limits_writes_too() {
+    for (keys, expected) in [
+        ("provider: twilio", None),
+        ("retry: { attempts: 9 }, timeout: { connect: 1s }", None),
+        ("timeout: { attempt: 2s }", Some(secs(2))),
+        ("timeout: { total: 2m }", Some(secs(120))),
+        ("provider: twilio, timeout: { total: 5s }", Some(secs(5))),
+        ("timeout: { attempt: 2s, write: 1m }", Some(secs(60))),
+        ("timeout: { attempt: 2s, write: auto }", None),
+        ("timeout: { attempt: off }", Some(Timeout::NEVER)),
+        ("timeout: off", Some(Timeout::NEVER)),
+    ] {
+        assert_eq!(route(keys).timeout.write, expected, "{keys}");
+    }
+    assert_eq!(route_for(&over_preset("", "").policy, CHAT).timeout.write, Some(secs(25)));
 }
 
 #[test]

@@ -52,6 +52,7 @@ pub struct BreakerPermit {
     route: Arc<LiveRoute>,
     scope: Option<Arc<ScopedBreaker>>,
     ticket: BreakerTicket,
+    is_overdue: std::sync::atomic::AtomicBool,
 }
 
 impl SwitchCell {
@@ -89,7 +90,12 @@ impl BreakerPermit {
                 origin: origin(&call.route.policy).unwrap_or_default(),
             })
         });
-        Self { route: Arc::clone(&call.route), scope, ticket: BreakerTicket::default() }
+        Self {
+            route: Arc::clone(&call.route),
+            scope,
+            ticket: BreakerTicket::default(),
+            is_overdue: false.into(),
+        }
     }
 
     pub(super) fn admit(&mut self, now: Instant) -> Result<(), Denied> {
@@ -138,7 +144,13 @@ impl BreakerPermit {
         }
     }
 
+    /// A write has outlasted `timeout.attempt`. If its caller now gives up, the call has failed.
+    pub fn mark_overdue(&self) {
+        self.is_overdue.store(true, Relaxed);
+    }
+
     fn tell(&mut self, outcome: BreakerOutcome) {
+        *self.is_overdue.get_mut() = false;
         let (Some(scope), Some(policy)) = (&self.scope, &self.route.policy.breaker) else { return };
         let change =
             scope.breaker.lock().record(Instant::now(), &policy.block, &mut self.ticket, outcome);
@@ -155,7 +167,8 @@ impl BreakerPermit {
 
 impl Drop for BreakerPermit {
     fn drop(&mut self) {
-        if let Some(outcome) = self.ticket.parting_outcome() {
+        let given_up = self.is_overdue.get_mut().then_some(BreakerOutcome::Failed);
+        if let Some(outcome) = given_up.or(self.ticket.parting_outcome()) {
             self.tell(outcome);
         }
     }

@@ -87,13 +87,14 @@ pub async fn run(
     call: &Call,
     freshness: Freshness,
     is_paused: impl Fn() -> bool,
+    on_overdue: impl Fn(),
 ) -> Option<Attempt> {
     let route = &call.route.policy;
     if let Some(inject) = route.inject.as_ref().filter(|inject| fastrand::f64() < inject.rate) {
         let (head, body) = Response::from(inject.example.response.clone()).into_parts();
         return Some(Attempt { injected: true, ..Attempt::answered(head, body, route) });
     }
-    Some(match send::for_head(call, freshness, is_paused).await.transpose()? {
+    Some(match send::for_head(call, freshness, is_paused, on_overdue).await.transpose()? {
         Ok(response) => read(call, response).await,
         Err(error) => Attempt::broken(call.payload.assign_blame(error)),
     })
@@ -180,10 +181,11 @@ async fn open_stream(call: &Call, mut head: Parts, body: ResponseBody) -> Attemp
 }
 
 fn hold_until(call: &Call, longest: Duration) -> Instant {
-    let now = Instant::now();
-    let until = now + longest.min(call.route.policy.timeout.attempt);
+    let route = &call.route.policy;
+    let until = Instant::now() + longest.min(route.timeout.attempt);
     // A write may be answered after its deadline, and its body deserves reading all the same.
-    if call.repeat_is_harmless() { until.min(call.deadline()) } else { until }
+    let is_cut = until > call.deadline() && send::pending(call, true).ends_with_call(route);
+    if is_cut { call.deadline() } else { until }
 }
 
 /// A failure's head still says what kind it was; a success without its body is no success.

@@ -25,6 +25,8 @@ pub enum Next {
 #[derive(Default)]
 pub struct AttemptLog {
     pub sends: u32,
+    /// Those of the sends that found the call's key still in flight.
+    polls: u32,
     /// Turns in the backoff schedule on which the breaker let nothing through.
     skipped: u32,
     /// The last real result, which is worth more to the caller than a later refusal.
@@ -41,10 +43,9 @@ impl AttemptLog {
         self.sends += 1;
     }
 
-    pub fn freshness(&self, call: &Call) -> Freshness {
+    pub fn freshness(&self) -> Freshness {
         match &self.last {
             Some(last) if last.result.is_err() => Freshness::New,
-            _ if call.repeat_is_harmless() && call.payload.bytes().is_some() => Freshness::Any,
             _ => Freshness::Recent,
         }
     }
@@ -68,6 +69,7 @@ impl AttemptLog {
         if !attempt.injected {
             call.record_send(SendResult::of(verdict, attempt.result.is_ok()));
         }
+        self.polls += u32::from(resend::is_poll(&call.destination(), verdict));
         let next = self.next_attempt(call, &attempt, now);
         let delay = match next {
             Next::RetryAt(at) => Some(at - now),
@@ -99,7 +101,8 @@ impl AttemptLog {
             Denied::Breaker { in_doubt, .. } if in_doubt || under_way => {
                 self.skipped += 1;
                 let at = Instant::now() + self.backoff(call);
-                let has_turn = self.sends + self.skipped < call.route.policy.retry.attempts;
+                let has_turn =
+                    self.sends - self.polls + self.skipped < call.route.policy.retry.attempts;
                 if has_turn && at < call.wait_until() {
                     return Next::RetryAt(at);
                 }
@@ -138,13 +141,15 @@ impl AttemptLog {
     fn next_attempt(&self, call: &Call, attempt: &Attempt, now: Instant) -> Next {
         let (policy, verdict) = (&call.route.policy, &attempt.verdict);
         let stop = |why| Next::Stop(Some(why));
-        let spent_body = call.payload.progressed().and(call.payload.why_streamed());
+        let spent_body = call.payload.why_spent();
         if let Some(why) = spent_body.filter(|_| verdict.retryable) {
             return stop(why);
         }
-        let wait = attempt.wait().unwrap_or_else(|| self.backoff(call));
+        let poll = resend::is_poll(&call.destination(), verdict).then_some(self.polls);
+        let wait = attempt.wait().or(poll.map(resend::poll_delay));
+        let wait = wait.unwrap_or_else(|| self.backoff(call));
         let clock = CallClock {
-            sends: self.sends,
+            sends: self.sends - self.polls,
             age: now - call.began,
             time_left: call.wait_until() - now,
         };
@@ -157,6 +162,7 @@ impl AttemptLog {
             Err(Obstacle::Wait) => return stop(Stop::Deadline),
         }
         let within_budget = verdict.class == Class::Throttled
+            || poll.is_some()
             || policy
                 .retry
                 .budget
@@ -165,7 +171,7 @@ impl AttemptLog {
     }
 
     fn backoff(&self, call: &Call) -> Duration {
-        backoff(&call.route.policy.retry, self.sends + self.skipped, fastrand::f64())
+        backoff(&call.route.policy.retry, self.sends - self.polls + self.skipped, fastrand::f64())
     }
 }
 

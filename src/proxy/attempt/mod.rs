@@ -27,7 +27,8 @@ pub async fn until_settled(call: &Call) -> Outcome {
             Ok(permit) => {
                 report::sending(call, log.sends);
                 let is_paused = || admission.is_paused(call, Instant::now());
-                let sent = exchange::run(call, log.freshness(call), is_paused).await;
+                let on_overdue = || admission.breaker.mark_overdue();
+                let sent = exchange::run(call, log.freshness(), is_paused, on_overdue).await;
                 let Some(mut attempt) = sent else {
                     drop(permit);
                     after_send(call).await;
@@ -66,7 +67,10 @@ async fn after_send(call: &Call) {
 fn succeed(call: &Call, attempt: &mut Attempt, number: u32, admission: Admission, permit: Permit) {
     let mut breaker = admission.into_breaker();
     if let Ok(Body::Streaming(flow)) = attempt.result.as_mut().map(|response| response.body_mut()) {
-        call.record_send(SendResult::MaybeProcessed);
+        // Only a call that outlives its caller can go again after a good head.
+        if call.abandoned.is_some() {
+            call.record_send(SendResult::MaybeProcessed);
+        }
         breaker.close_if_probing();
         flow.watch(OpenAttempt { number, breaker, _permit: permit });
         report::head_arrived(call, attempt);

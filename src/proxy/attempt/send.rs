@@ -1,34 +1,45 @@
 //! Gets a connection, sends the request and waits for the head of the answer.
+//!
+//! A call's effect may take a scan of its body to find, so it is asked for only when a connection
+//! is stale or a limit is reached.
 
-use std::{io, ops::Range, pin::pin, time::Duration};
+use std::{io, ops::Range, pin::pin, sync::Arc, time::Duration};
 
 use http::Response;
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
+    policy::Effect,
     proxy::Call,
-    upstream::{Freshness, ResponseBody, SendError, SendFailure},
+    resend::PendingSend,
+    upstream::{Freshness, Progress, ResponseBody, SendError, SendFailure},
 };
 
 /// A connection that has idled for longer may be closed just as the request crosses it.
 const MAX_HOOK_DELAY: Duration = Duration::from_millis(500);
 
 /// `Ok(None)` when nothing was sent, because the call was paused or abandoned meanwhile.
+/// `on_overdue` is called when a write is waited for beyond `timeout.attempt`.
 pub async fn for_head(
     call: &Call,
     freshness: Freshness,
     is_paused: impl Fn() -> bool,
+    on_overdue: impl Fn(),
 ) -> Result<Option<Response<ResponseBody>>, SendError> {
     let (pool, timeout) = (&call.pool, &call.route.policy.timeout);
     let protocols = pool.protocols(call.upgrade.is_some());
     let mut hook = call.send_hook.as_deref();
+    let can_resend = || call.payload.bytes().is_some() && call.repeat_is_harmless();
     loop {
         let began = Instant::now();
-        let (connection, opened) = match pool.reuse(protocols, freshness, began) {
+        let (connection, opened) = match pool.reuse(protocols, freshness, began, can_resend) {
             Some(connection) => (connection, None),
             None => {
-                let deadline =
-                    (began + timeout.connect.min(timeout.attempt)).min(call.last_start());
+                let mut deadline = began + timeout.connect.min(timeout.attempt);
+                if deadline > call.last_start_of(Effect::Write) {
+                    deadline = deadline.min(call.last_start());
+                }
                 let opening = Box::pin(pool.open(protocols, deadline)).await;
                 let connection =
                     opening.map_err(|error| excuse(error, call, began..call.last_start()))?;
@@ -49,27 +60,21 @@ pub async fn for_head(
                 continue;
             }
         }
-        // Only `attempt`, in full, cuts an unsafe write short: anything sooner would make
-        // an unknown outcome out of a slow one.
-        let (mut ends, key) = match call.repeat_is_harmless() {
-            false => (opened.unwrap_or(began) + timeout.attempt, "attempt"),
-            true if call.deadline() < began + timeout.attempt => (call.deadline(), "total"),
-            true => (began + timeout.attempt, "attempt"),
-        };
-        let mut sending = pin!(pool.send(connection, call.request()));
+        let mut clock =
+            SendClock { call, began, opened, upload: None, upload_time: Duration::ZERO };
+        let mut sending = pin!({
+            let mut request = call.request();
+            clock.upload = request.body_mut().watch();
+            pool.send(connection, request)
+        });
+        let mut check_at = clock.earliest_end();
         let sent = loop {
-            match timeout_at(ends, &mut sending).await {
+            match timeout_at(check_at, &mut sending).await {
                 Ok(sent) => break sent,
-                // The time for an answer starts again while a long upload is still being taken.
-                Err(_) => match call.payload.progressed().map(|at| at + timeout.attempt) {
-                    Some(later) if later > ends => ends = later,
-                    _ if key == "total" => {
-                        return Err(excuse(SendError::timeout(key), call, began..ends));
-                    }
-                    _ => return Err(SendError::timeout(key)),
-                },
+                Err(_) => check_at = clock.check(&on_overdue)?,
             }
         };
+        clock.count_upload();
         match sent {
             Ok(response) => {
                 if call.route.state.waiting.get() > 0 && response.status().is_success() {
@@ -83,6 +88,74 @@ pub async fn for_head(
                 return Err(SendError::unreachable(&io::Error::other("closed as it opened")));
             }
         }
+    }
+}
+
+pub fn pending(call: &Call, is_uploaded: bool) -> PendingSend {
+    PendingSend {
+        effect: call.effect(),
+        is_uploaded,
+        // A queued call has a hook, and no caller.
+        has_caller: call.send_hook.is_none() && !call.is_abandoned(),
+        has_own_timeout: call.timeout.is_some(),
+    }
+}
+
+/// The time limits of one send. They count from when the provider last took any of the request.
+struct SendClock<'c> {
+    call: &'c Call,
+    began: Instant,
+    /// When its connection opened, if it is a new one.
+    opened: Option<Instant>,
+    upload: Option<Arc<Mutex<Progress>>>,
+    upload_time: Duration,
+}
+
+impl SendClock<'_> {
+    /// No limit ends the send before this, whatever its effect.
+    fn earliest_end(&self) -> Instant {
+        (self.began + self.shortest_limit()).min(self.call.deadline())
+    }
+
+    fn shortest_limit(&self) -> Duration {
+        let timeout = &self.call.route.policy.timeout;
+        timeout.write.map_or(timeout.attempt, |write| write.min(timeout.attempt))
+    }
+
+    /// Gives the time to check again, or the error of a send that has run out of time.
+    fn check(&mut self, on_overdue: impl Fn()) -> Result<Instant, SendError> {
+        let (call, route, now) = (self.call, &self.call.route.policy, Instant::now());
+        let send = pending(call, self.count_upload());
+        // Connecting takes nothing from a write's time.
+        let connected = self.opened.filter(|_| send.effect != Effect::None).unwrap_or(self.began);
+        let since = connected + self.upload_time;
+        let (limit, key) = send.limit(route);
+        let deadline = send.ends_with_call(route).then(|| call.deadline());
+        if let Some(deadline) = deadline.filter(|&at| at <= now && at < since + limit) {
+            return Err(excuse(SendError::timeout("total"), call, since..deadline));
+        }
+        if since + limit <= now {
+            return Err(SendError::timeout(key));
+        }
+        if since + route.timeout.attempt <= now {
+            on_overdue();
+        }
+        // The limit changes when the upload ends or the caller leaves, and neither wakes the call.
+        let marks = [self.shortest_limit(), route.timeout.attempt].map(|limit| since + limit);
+        let next = marks.into_iter().find(|&at| at > now).unwrap_or(now + route.timeout.attempt);
+        Ok(deadline.into_iter().fold(next.min(since + limit), Instant::min))
+    }
+
+    /// Stops the call's clock for as long as the upload has moved. Says whether it is complete.
+    fn count_upload(&mut self) -> bool {
+        let Some(progress) = self.upload.as_ref().map(|upload| *upload.lock()) else { return true };
+        if let Some(moved_at) = progress.moved_at {
+            let draining = if progress.is_done { progress.time_to_drain() } else { Duration::ZERO };
+            let time = moved_at + draining - self.opened.unwrap_or(self.began);
+            self.call.add_upload_time(time.saturating_sub(self.upload_time));
+            self.upload_time = time;
+        }
+        progress.is_done
     }
 }
 

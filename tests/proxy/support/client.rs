@@ -143,7 +143,17 @@ pub async fn together(calls: impl IntoIterator<Item = Call>) -> Vec<Answer> {
 
 impl Wire {
     pub async fn answer_head(&mut self, method: &str) -> io::Result<Answer> {
-        let (line, headers) = soon("the head of an answer", self.head()).await?;
+        soon("the head of an answer", self.answer_head_whenever(method)).await
+    }
+
+    /// For paused time, in which an answer may take hours.
+    pub async fn late_answer(&mut self) -> Answer {
+        let head = tokio::time::timeout(1000 * PATIENCE, self.answer_head_whenever("POST")).await;
+        Answer { body: self.body().await.unwrap(), ..head.unwrap().unwrap() }
+    }
+
+    async fn answer_head_whenever(&mut self, method: &str) -> io::Result<Answer> {
+        let (line, headers) = self.head().await?;
         let status = line.split(' ').nth(1).unwrap().parse().unwrap();
         self.framing = if method == "HEAD" || matches!(status, 100..200 | 204 | 304) {
             Framing::Length(0)

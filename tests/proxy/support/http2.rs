@@ -21,7 +21,7 @@ pub async fn serve_http2(
         let (stage, at) = (stage.clone(), Instant::now());
         tokio::spawn(async move {
             let (head, body) = request.into_parts();
-            let (body, _) = collect(body).await.map_err(io::Error::other)?;
+            let (body, _) = collect(body, Some(&stage)).await.map_err(io::Error::other)?;
             let method = head.method.to_string();
             let target = head.uri.path_and_query().unwrap().to_string();
             let seen = Seen { method, target, headers: head.headers, body, at, connection };
@@ -31,11 +31,17 @@ pub async fn serve_http2(
     Ok(())
 }
 
-async fn collect(mut stream: RecvStream) -> Result<(Bytes, HeaderMap), h2::Error> {
-    let mut body = BytesMut::new();
+async fn collect(
+    mut stream: RecvStream,
+    reader: Option<&Stage>,
+) -> Result<(Bytes, HeaderMap), h2::Error> {
+    let (mut body, at) = (BytesMut::new(), Instant::now());
     while let Some(piece) = stream.data().await.transpose()? {
         stream.flow_control().release_capacity(piece.len())?;
         body.extend_from_slice(&piece);
+        if let Some(reader) = reader {
+            reader.pace(at, body.len()).await;
+        }
     }
     Ok((body.freeze(), stream.trailers().await?.unwrap_or_default()))
 }
@@ -117,7 +123,7 @@ impl Http2 {
             upload.send_data(body, true)?;
         }
         let (head, body) = response.await?.into_parts();
-        let (body, trailers) = collect(body).await?;
+        let (body, trailers) = collect(body, None).await?;
         Ok(Answer { status: head.status.as_u16(), headers: head.headers, body, trailers })
     }
 }

@@ -82,6 +82,8 @@ pub struct Stage {
     seen: watch::Sender<Vec<Seen>>,
     held: mpsc::UnboundedSender<Held>,
     reading: watch::Sender<bool>,
+    /// Bytes a second, or 0 for no limit.
+    read_rate: AtomicUsize,
     connections: AtomicUsize,
     disconnect: Notify,
     tls: Mutex<Option<TlsAcceptor>>,
@@ -99,6 +101,7 @@ impl Upstream {
             seen: watch::Sender::default(),
             held: sender,
             reading: watch::Sender::new(true),
+            read_rate: AtomicUsize::new(0),
             connections: AtomicUsize::new(0),
             disconnect: Notify::new(),
             tls: Mutex::default(),
@@ -156,6 +159,11 @@ impl Upstream {
     /// While false, HTTP/1.1 request bodies are left unread.
     pub fn set_reading(&self, reading: bool) {
         self.stage.reading.send_replace(reading);
+    }
+
+    /// Reads request bodies no faster than this.
+    pub fn read_at(&self, bytes_per_second: usize) {
+        self.stage.read_rate.store(bytes_per_second, SeqCst);
     }
 
     /// Closes every connection that is open now.
@@ -254,9 +262,20 @@ impl Stage {
             let (method, target) = (words.next().unwrap(), words.next().unwrap());
             let _ = self.reading.subscribe().wait_for(|reading| *reading).await;
             wire.framing = Framing::of(&headers).unwrap_or(Framing::Length(0));
-            let body = wire.body().await?;
-            let request = Seen { method, target, headers, body, at, connection };
+            let mut body = Vec::new();
+            while let Some(piece) = wire.piece().await? {
+                body.extend_from_slice(&piece);
+                self.pace(at, body.len()).await;
+            }
+            let request = Seen { method, target, headers, body: body.into(), at, connection };
             self.play(request, &mut wire).await?;
+        }
+    }
+
+    /// Waits until a body that began at `at` may have come this far.
+    pub async fn pace(&self, at: Instant, read: usize) {
+        if let Some(millis) = (1000 * read).checked_div(self.read_rate.load(SeqCst)) {
+            tokio::time::sleep_until(at + ms(millis as u64)).await;
         }
     }
 

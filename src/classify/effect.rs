@@ -1,0 +1,78 @@
+//! What a call does at the provider. Any doubt makes it a write.
+//!
+//! This may scan the body once for each field that the route names, so ask only when something
+//! depends on the answer.
+
+use http::header::CONTENT_ENCODING;
+
+use super::{RequestView, json};
+use crate::policy::{Effect, HarmlessKinds, Selector, Step};
+
+/// At the end of a kind's name, it stands for a version such as `20250305` or `2025_08_26`.
+const DATE: &str = "{date}";
+
+impl RequestView<'_> {
+    pub fn effect(&self) -> Effect {
+        let is_write = self.route.write_if.iter().any(|field| self.is_set(field) != Some(false))
+            || self.route.write_unless.iter().any(|kinds| self.has_only(kinds).is_none());
+        if is_write { Effect::Write } else { self.route.usual_effect(self.method) }
+    }
+
+    /// `None` if the field cannot be read.
+    fn is_set(&self, field: &Selector) -> Option<bool> {
+        let mut is_set = false;
+        let mut note = |value: &[u8]| is_set |= value != b"false";
+        if let Selector::Json(path) = field {
+            let body = self.plain_body()?;
+            json::find_strictly(body, path, &mut |value| json::decoded(value).map(|it| note(&it)))?;
+        } else {
+            if matches!(field, Selector::Form(_) | Selector::Body) {
+                self.plain_body()?;
+            }
+            self.each(field, &mut |value| note(&value));
+        }
+        Some(is_set)
+    }
+
+    /// `None` if some item is of another kind, or cannot be read.
+    fn has_only(&self, kinds: &HarmlessKinds) -> Option<()> {
+        let body = self.plain_body()?;
+        let mut check = |item| is_harmless(item, kinds).then_some(());
+        kinds.lists.iter().filter(|_| !body.is_empty()).try_for_each(|path| {
+            json::find_strictly(body, path, &mut |list| match list.first()? {
+                b'[' => json::find_strictly(list, &[Step::Each], &mut check),
+                // Some servers take one item for a list of one.
+                _ => check(list),
+            })
+        })
+    }
+
+    fn plain_body(&self) -> Option<&[u8]> {
+        let encoding = self.headers.get(CONTENT_ENCODING);
+        self.body.filter(|_| encoding.is_none_or(|it| it == "identity"))
+    }
+}
+
+fn is_harmless(item: &[u8], kinds: &HarmlessKinds) -> bool {
+    let is_listed = |kind: &[u8]| kinds.names.iter().any(|name| names(name, kind));
+    if !item.starts_with(b"{") {
+        return kinds.allows_unnamed;
+    }
+    if kinds.kind_from.is_empty() {
+        return json::all_keys(item, is_listed);
+    }
+    let mut parts = Vec::new();
+    let is_readable = kinds.kind_from.iter().all(|path| {
+        json::find_strictly(item, path, &mut |part| json::decoded(part).map(|it| parts.push(it)))
+            .is_some()
+    });
+    is_readable
+        && if parts.is_empty() { kinds.allows_unnamed } else { is_listed(&parts.join(&b'/')) }
+}
+
+fn names(name: &str, kind: &[u8]) -> bool {
+    let Some(stem) = name.strip_suffix(DATE) else { return name.as_bytes() == kind };
+    kind.strip_prefix(stem.as_bytes()).is_some_and(|date| {
+        !date.is_empty() && date.iter().all(|byte| byte.is_ascii_digit() || *byte == b'_')
+    })
+}
