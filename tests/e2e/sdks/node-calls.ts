@@ -1,12 +1,15 @@
 // Calls through examples/node: an order on each line of stdin, its outcome on a line of stdout.
-// python_calls.py has the same ones.
+// python_calls.py has the same ones, but for Octokit's.
 
 import dns from "node:dns";
 import { writeFileSync } from "node:fs";
 import { createInterface } from "node:readline";
+import { LogLevel } from "@slack/web-api";
 import { anthropicClient } from "../../../examples/node/anthropic.ts";
+import { githubClient } from "../../../examples/node/github.ts";
 import { openaiClient } from "../../../examples/node/openai.ts";
 import { postmarkClient } from "../../../examples/node/postmark.ts";
+import { slackClient } from "../../../examples/node/slack.ts";
 import { stripeClient } from "../../../examples/node/stripe.ts";
 import { twilioClient } from "../../../examples/node/twilio.ts";
 
@@ -78,7 +81,30 @@ const calls: Record<string, (url: string, text: string) => AsyncIterable<unknown
     const mail = { From: "a@example.com", To: "b@example.com", Subject: "Hi", TextBody };
     yield (await postmarkClient(KEY, url).sendEmail(mail)).MessageID;
   },
+  // These two retry on their own terms, only sooner: by default Slack's takes half an hour.
+  async *slack(url, text) {
+    const options = { retryConfig: { retries: 3, minTimeout: 20 }, logLevel: LogLevel.ERROR };
+    yield (await slackClient(KEY, url, options).chat.postMessage({ channel: "C1", text })).ts;
+  },
+  async *github(url, title) {
+    const { request } = githubClient(KEY, url, { retry: { retryAfterBaseValue: 20 } });
+    const issue = { owner: "acme", repo: "app", title };
+    yield (await request("POST /repos/{owner}/{repo}/issues", issue)).data.node_id;
+  },
 };
+
+type ErrorBody = { error?: { code?: unknown } };
+type SdkError = Error & {
+  code?: unknown;
+  error?: ErrorBody;
+  body?: ErrorBody;
+  response?: { data?: ErrorBody };
+};
+
+/** Anthropic's, Slack's and Octokit's errors have seawall's code only in their copy of the body. */
+function codeOf({ code, error, body, response }: SdkError) {
+  return body?.error?.code ?? code ?? (error ?? response?.data)?.error?.code;
+}
 
 for await (const line of createInterface({ input: process.stdin })) {
   const { name, url, text, onPiece } = JSON.parse(line);
@@ -92,9 +118,8 @@ for await (const line of createInterface({ input: process.stdin })) {
     }
     console.log(JSON.stringify({ pieces }));
   } catch (thrown) {
-    const error = thrown as Error & { code?: unknown; error?: { error?: { code?: unknown } } };
-    // Anthropic's errors have the code only in their copy of the body.
-    const code = error.code ?? error.error?.error?.code;
+    const error = thrown as SdkError;
+    const code = codeOf(error);
     const { message } = error;
     console.log(JSON.stringify({ pieces, error: error.constructor.name, message, code }));
   }

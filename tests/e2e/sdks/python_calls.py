@@ -1,14 +1,16 @@
-"""Calls through examples/python. node-calls.ts has the same ones."""
+"""Calls through examples/python. node-calls.ts has the same ones, and Octokit's."""
 
 from io import BytesIO
 
 import stripe
 from anthropic import APIError as AnthropicError
 from postmarker.exceptions import ClientError
+from slack_sdk.errors import SlackApiError
 
 from anthropic_client import anthropic_client
 from openai_client import openai_client
 from postmark_client import postmark_client
+from slack_client import slack_client
 from stripe_client import stripe_client
 from twilio_client import twilio_client
 
@@ -76,6 +78,10 @@ def postmark(url, text):
     yield postmark_client(KEY, url).emails.send(**mail)["MessageID"]
 
 
+def slack(url, text):
+    yield slack_client(KEY, url).chat_postMessage(channel="C1", text=text)["ts"]
+
+
 CALLS = {
     "openai": openai,
     "openai stream": openai_stream,
@@ -89,6 +95,7 @@ CALLS = {
     "stripe": stripe_payment,
     "stripe upload": stripe_upload,
     "postmark": postmark,
+    "slack": slack,
 }
 
 
@@ -100,6 +107,8 @@ def describe(error):
             code = details.get("code")
         case ClientError():
             code = error.error_code
+        case SlackApiError(response=response) if isinstance(response["error"], dict):
+            code = response["error"]["code"]
         case _:
             code = getattr(error, "code", None)
     return {"error": type(error).__name__, "message": str(error), "code": code}
