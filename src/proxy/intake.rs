@@ -38,7 +38,7 @@ pub async fn receive(
             return Err(response::error_response(route.as_deref(), &mut head.headers, error));
         }
     };
-    match ReplayBody::read(body, &call.route, limits).await {
+    match ReplayBody::read(body, &call, limits).await {
         Ok(payload) => call.set_payload(payload),
         Err(error) => return Err(response::finish(&call, report::refused(&call, error))),
     }

@@ -20,6 +20,7 @@ pub mod report;
 pub mod response;
 mod streaming_body;
 mod tunnel;
+mod upload;
 mod upstream_state;
 mod work;
 

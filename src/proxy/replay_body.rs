@@ -1,57 +1,42 @@
 //! A request's body: kept for resending where the limits allow, else streamed through once.
+//!
+//! A body is read whole before it is sent, unless its caller seems to wait for the provider's
+//! first bytes. That one is sent as it comes, and copied meanwhile.
 
-use std::{
-    future::poll_fn,
-    io,
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, ready},
-    time::Duration,
-};
+use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderValue, Method,
-    header::{CONTENT_LENGTH, TRANSFER_ENCODING},
+    header::{CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING},
 };
-use http_body::{Body, Frame};
+use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use parking_lot::Mutex;
-use tokio::time::{Sleep, sleep, timeout};
+use serde::de::IgnoredAny;
+use tokio::time::timeout;
 
-use super::{Code, LiveRoute, ProxyError, Stop};
+use super::{
+    Call, ProxyError, Stop,
+    upload::{Reservation, SharedUpload, Through, Upload},
+};
 use crate::{
-    guard::Reserved,
-    policy::Limits,
+    policy::{Handler, Limits},
     upstream::{Fault, RequestBody, SendError},
 };
 
 /// A refused request's body is read and dropped for this long at most.
 const MAX_DRAIN: Duration = Duration::from_secs(10);
+/// A body of unknown length that pauses for this long may be one half of a two-way stream.
+const PAUSE: Duration = Duration::from_millis(250);
+/// JSON that pauses after more than this is taken for one document, without being parsed.
+const MAX_OPENING_MESSAGE: usize = 64 << 10;
 
 pub struct ReplayBody(Content);
 
 enum Content {
     Kept { bytes: Bytes, _reservation: Option<Reservation> },
-    Streamed { upload: Arc<Mutex<Upload>>, why: Stop },
-}
-
-/// The caller's side of a body.
-struct Upload {
-    /// What was read before it turned out not to fit.
-    start: Option<(Bytes, Reservation)>,
-    rest: Option<Incoming>,
-    patience: Duration,
-    stalled: Option<Pin<Box<Sleep>>>,
-    /// A piece has gone to the provider.
-    is_spent: bool,
-    failed: bool,
-}
-
-struct Reservation {
-    route: Arc<LiveRoute>,
-    held: Reserved,
+    Streamed(Arc<SharedUpload>),
 }
 
 #[derive(Clone, Copy)]
@@ -75,76 +60,87 @@ impl From<Bytes> for ReplayBody {
 impl ReplayBody {
     pub(super) async fn read(
         body: Incoming,
-        route: &Arc<LiveRoute>,
+        call: &Call,
         limits: BodyLimits,
     ) -> Result<Self, ProxyError> {
         if body.is_end_stream() {
             return Ok(Bytes::new().into());
         }
-        let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
-        let mut upload = Upload::new(body, limits.slow_caller);
-        let mut reservation = Reservation { route: Arc::clone(route), held: Reserved::default() };
-        let mut gathered = Vec::new();
-        let why = loop {
-            if let Err(why) = reservation.grow_to(announced.max(gathered.len()), limits.replay) {
-                break why;
+        let size = body.size_hint();
+        let announced = usize::try_from(size.lower()).unwrap_or(usize::MAX);
+        let reservation = Reservation::new(Arc::clone(&call.route), limits.replay);
+        let mut upload = Upload::new(body, limits.slow_caller, reservation);
+        let mut may_be_two_way = size.exact().is_none() && !needs_whole_body(call);
+        loop {
+            upload.not_kept = upload.reservation.grow_to(announced.max(upload.copy.len())).err();
+            if upload.not_kept.is_some() {
+                break;
             }
-            let bytes = match poll_fn(|cx| upload.poll_piece(cx)).await.transpose()? {
+            let next = poll_fn(|cx| upload.poll_piece(cx));
+            let next = if may_be_two_way { timeout(PAUSE, next).await } else { Ok(next.await) };
+            let Ok(piece) = next else {
+                may_be_two_way = !is_one_document(&call.headers, &upload.copy);
+                if may_be_two_way { break } else { continue }
+            };
+            let bytes = match piece.transpose()? {
                 // Most bodies come in one piece, which needs no copy.
-                Some(whole) if gathered.is_empty() && whole.len() == announced => whole,
+                Some(whole) if upload.copy.is_empty() && whole.len() == announced => whole,
                 Some(piece) => {
-                    gathered.reserve_exact(announced.saturating_sub(gathered.len()));
-                    gathered.extend_from_slice(&piece);
+                    upload.copy.reserve_exact(announced.saturating_sub(upload.copy.len()));
+                    upload.copy.extend_from_slice(&piece);
                     continue;
                 }
-                None => gathered.into(),
+                None => upload.copy.into(),
             };
-            return Ok(Self(Content::Kept { bytes, _reservation: Some(reservation) }));
-        };
-        upload.start = Some((gathered.into(), reservation));
-        Ok(Self(Content::Streamed { upload: Arc::new(Mutex::new(upload)), why }))
+            return Ok(Self(Content::Kept { bytes, _reservation: Some(upload.reservation) }));
+        }
+        let shared = SharedUpload { upload: upload.into(), whole: Default::default() };
+        Ok(Self(Content::Streamed(Arc::new(shared))))
     }
 
-    /// `None` for a body that streams through.
+    /// `None` for a body that streams through, unless it has ended and was kept.
     pub fn bytes(&self) -> Option<&Bytes> {
         match &self.0 {
             Content::Kept { bytes, .. } => Some(bytes),
-            Content::Streamed { .. } => None,
+            Content::Streamed(shared) => shared.whole.get(),
         }
     }
 
     /// Why the body was not kept, if it was not.
     pub fn why_streamed(&self) -> Option<Stop> {
-        match &self.0 {
-            Content::Kept { .. } => None,
-            Content::Streamed { why, .. } => Some(*why),
-        }
+        self.with_upload(|upload| upload.not_kept)
     }
 
     /// Why the body cannot be sent again, if it cannot.
     pub(super) fn why_spent(&self) -> Option<Stop> {
-        match &self.0 {
-            Content::Kept { .. } => None,
-            Content::Streamed { upload, why } => upload.lock().is_spent.then_some(*why),
-        }
+        self.with_upload(|upload| upload.not_kept.filter(|_| upload.is_spent))
     }
 
     /// Lays a send's failure on the caller if its upload broke off, or kept the provider waiting.
     pub(super) fn assign_blame(&self, error: SendError) -> SendError {
-        let Content::Streamed { upload, .. } = &self.0 else { return error };
-        let upload = upload.lock();
-        if upload.failed || (error.fault == Fault::Timeout && upload.stalled.is_some()) {
-            return SendError { fault: Fault::CallerFailed, ..error };
-        }
-        error
+        let timed_out = error.fault == Fault::Timeout;
+        let fault = self.with_upload(|upload| {
+            (upload.failed || timed_out && upload.is_idle).then_some(Fault::CallerFailed)
+        });
+        SendError { fault: fault.unwrap_or(error.fault), ..error }
+    }
+
+    /// For when a good answer has begun. If the caller has more to send, it may now take its time.
+    /// Says whether it has: it may then be waiting for the answer's first bytes.
+    pub(super) fn answer_began(&self) -> bool {
+        let is_waiting = self.with_upload(|upload| {
+            upload.patience = None;
+            Some(upload.is_idle)
+        });
+        is_waiting == Some(true)
     }
 
     pub(super) fn body(&self) -> RequestBody {
-        match &self.0 {
-            Content::Kept { bytes, .. } => RequestBody::Whole(bytes.clone()),
-            Content::Streamed { upload, .. } => {
-                RequestBody::Streamed(Through(Arc::clone(upload)).boxed_unsync())
+        match (&self.0, self.bytes()) {
+            (Content::Streamed(shared), None) => {
+                RequestBody::Streamed(Through::new(Arc::clone(shared)).boxed_unsync())
             }
+            (_, bytes) => RequestBody::Whole(bytes.cloned().unwrap_or_default()),
         }
     }
 
@@ -162,95 +158,51 @@ impl ReplayBody {
         }
     }
 
-    /// Takes back what the provider has not read, so that it can be drained.
+    /// Takes back what the provider has not read, to be drained before the caller is answered. The
+    /// caller of a two-way stream waits for the answer first, so its body is drained meanwhile.
     pub(super) fn take_unread(&self) -> Option<Incoming> {
+        let (rest, is_two_way) =
+            self.with_upload(|upload| Some((upload.rest.take()?, upload.not_kept.is_none())))?;
+        if is_two_way {
+            tokio::spawn(drain(rest));
+            return None;
+        }
+        Some(rest)
+    }
+
+    fn with_upload<T>(&self, read: impl FnOnce(&mut Upload) -> Option<T>) -> Option<T> {
         match &self.0 {
             Content::Kept { .. } => None,
-            Content::Streamed { upload, .. } => upload.lock().rest.take(),
+            Content::Streamed(shared) => read(&mut shared.upload.lock()),
         }
+    }
+}
+
+/// Whether the body says what the call does, or may have to be stored before it is sent.
+fn needs_whole_body(call: &Call) -> bool {
+    let route = &call.route.policy;
+    let keys = route.idempotency.as_ref().filter(|keys| keys.handled_by == Handler::Seawall);
+    route.has_conditional_effect()
+        || route.dedupe.is_some()
+        || keys.is_some_and(|keys| call.headers.contains_key(&keys.header))
+        || (route.queue.is_some() && call.headers.contains_key("prefer"))
+}
+
+/// No provider answers part of a form or of a JSON value, and selectors need the whole of it.
+fn is_one_document(headers: &HeaderMap, so_far: &[u8]) -> bool {
+    let kind = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+    let kind = kind.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+    let has_whole_value = || {
+        let mut values = serde_json::Deserializer::from_slice(so_far).into_iter::<IgnoredAny>();
+        so_far.len() <= MAX_OPENING_MESSAGE && matches!(values.next(), Some(Ok(_)))
+    };
+    match &*kind {
+        "application/json" => !has_whole_value(),
+        kind => matches!(kind, "application/x-www-form-urlencoded" | "multipart/form-data"),
     }
 }
 
 /// An SDK that is still uploading does not read an answer: closing on it loses the answer.
 pub(super) async fn drain(mut body: Incoming) {
     let _ = timeout(MAX_DRAIN, async { while let Some(Ok(_)) = body.frame().await {} }).await;
-}
-
-impl Upload {
-    fn new(rest: Incoming, patience: Duration) -> Self {
-        Self {
-            start: None,
-            rest: Some(rest),
-            patience,
-            stalled: None,
-            is_spent: false,
-            failed: false,
-        }
-    }
-
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, ProxyError>>> {
-        let broken = || Code::BadRequest.because("The request's body broke off or was malformed.");
-        let Some(rest) = &mut self.rest else { return Poll::Ready(Some(Err(broken()))) };
-        let Poll::Ready(frame) = Pin::new(rest).poll_frame(cx) else {
-            let stalled = self.stalled.get_or_insert_with(|| Box::pin(sleep(self.patience)));
-            ready!(stalled.as_mut().poll(cx));
-            self.rest = None;
-            let slow = "The request's body stalled for longer than limits.slow_caller.";
-            return Poll::Ready(Some(Err(Code::SlowCaller.because(slow))));
-        };
-        self.stalled = None;
-        Poll::Ready(match frame {
-            Some(Ok(frame)) => frame.into_data().ok().map(Ok),
-            Some(Err(_)) => Some(Err(broken())),
-            None => None,
-        })
-    }
-}
-
-struct Through(Arc<Mutex<Upload>>);
-
-impl Body for Through {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, io::Error>>> {
-        let mut upload = self.0.lock();
-        let piece = match upload.start.take() {
-            Some((start, _)) => Some(Ok(start)),
-            None => ready!(upload.poll_piece(cx)),
-        };
-        upload.is_spent = true;
-        upload.failed = matches!(piece, Some(Err(_)));
-        Poll::Ready(
-            piece.map(|piece| piece.map(Frame::data).map_err(|e| io::Error::other(e.message))),
-        )
-    }
-
-    fn is_end_stream(&self) -> bool {
-        let upload = self.0.lock();
-        upload.start.is_none() && upload.rest.as_ref().is_some_and(Incoming::is_end_stream)
-    }
-}
-
-impl Reservation {
-    fn grow_to(&mut self, bytes: usize, replay_limit: usize) -> Result<(), Stop> {
-        if bytes > replay_limit {
-            return Err(Stop::BodyTooLarge);
-        }
-        let more = bytes.saturating_sub(self.held.bytes());
-        let LiveRoute { state, buffer_limits, .. } = &*self.route;
-        if more > 0 && !state.buffer.try_reserve(&mut self.held, more, *buffer_limits) {
-            return Err(Stop::BufferFull);
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.route.state.buffer.release(std::mem::take(&mut self.held));
-    }
 }

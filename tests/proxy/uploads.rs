@@ -54,3 +54,77 @@ async fn an_upload_that_has_stalled_is_cut_by_the_attempt_timeout() {
     wire.late_answer().await.assert_error(502, "outcome_unknown");
     assert_eq!(started.elapsed().as_secs(), 30);
 }
+
+/// A caller's chunked request that has sent `start`, and the provider's end once that has come.
+async fn two_way(settings: &str, start: &str) -> (Seawall, Wire, Wire) {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let url = format!("upstreams: {{ api: {{ url: 'http://{address}' }} }}");
+    let seawall = Policy::new().set(&url).set(settings).start().await;
+    let mut caller = Wire::connect(seawall.address).await;
+    caller.write(seawall.post("/api/talk").chunked().head()).await.unwrap();
+    caller.write(encode_chunk(start.as_bytes())).await.unwrap();
+
+    let mut provider = Wire::new(Box::new(soon("the call", listener.accept()).await.unwrap().0));
+    provider.head().await.unwrap();
+    provider.framing = Framing::Chunked;
+    assert_eq!(provider.piece().await.unwrap().unwrap(), start);
+    (seawall, caller, provider)
+}
+
+#[tokio::test]
+async fn a_two_way_stream_takes_turns_and_may_fall_silent() {
+    let (_seawall, mut caller, mut provider) = two_way("limits: { slow_caller: 2s }", "ping").await;
+    provider.write("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n").await.unwrap();
+    assert_eq!(caller.answer_head("POST").await.unwrap().status, 200);
+    sleep(ms(2200)).await;
+    for _ in 0..3 {
+        provider.write(encode_chunk(b"pong")).await.unwrap();
+        assert_eq!(soon("a pong", caller.piece()).await.unwrap().unwrap(), "pong");
+        caller.write(encode_chunk(b"ping")).await.unwrap();
+        assert_eq!(soon("a ping", provider.piece()).await.unwrap().unwrap(), "ping");
+    }
+    caller.write(encode_chunk(b"")).await.unwrap();
+    assert_eq!(soon("the request's end", provider.piece()).await.unwrap(), None);
+    provider.write(encode_chunk(b"")).await.unwrap();
+    assert_eq!(soon("the answer's end", caller.piece()).await.unwrap(), None);
+}
+
+/// Sends the pieces a second apart.
+async fn haltingly(call: Call, pieces: &[&[u8]]) -> Answer {
+    let mut wire = call.connect().await;
+    wire.write(call.chunked().head()).await.unwrap();
+    for piece in pieces {
+        wire.write(encode_chunk(piece)).await.unwrap();
+        sleep(ms(1000)).await;
+    }
+    wire.write(encode_chunk(b"")).await.unwrap();
+    wire.late_answer().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_that_pauses_is_still_resent_if_it_fits() {
+    for (limit, expected, sends) in [("1MiB", 200, 2), ("64KiB", 503, 1)] {
+        let upstream = Upstream::in_turn([status(503), ok("")]);
+        let policy = Policy::api(&upstream, "").set(&format!("limits: {{ replay: {limit} }}"));
+        let (call, body) = (InProcess::start(&policy, &upstream).call("PUT", "/api/x"), noise(MIB));
+
+        let answer = haltingly(call, &[&body[..9], &body[9..200_000], &body[200_000..]]).await;
+        assert_eq!((answer.status, upstream.count()), (expected, sends));
+        assert!(upstream.seen().iter().all(|seen| seen.body == body));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_document_that_pauses_is_read_whole_before_it_is_sent() {
+    for (settings, target, kind) in [
+        ("", "/api/x", "application/json; charset=utf-8"),
+        ("", "/api/x", "application/x-www-form-urlencoded"),
+        (OPENAI, "/api/v1/chat/completions", "text/plain"),
+    ] {
+        let (upstream, started) = (Upstream::always(ok("")), Instant::now());
+        let call = InProcess::before(&upstream, settings).post(target).header("content-type", kind);
+        assert_eq!(haltingly(call, &[br#"{"model":"#, br#""m"}"#]).await.status, 200);
+        assert!(upstream.last().at - started >= ms(2000), "{kind}");
+    }
+}

@@ -109,11 +109,14 @@ async fn read(call: &Call, response: Response<ResponseBody>) -> Attempt {
         )));
     }
 
+    let is_two_way = head.status.is_success() && call.payload.answer_began();
     let has_body = call.method != Method::HEAD && head.status != StatusCode::NO_CONTENT;
     if has_body && head.status.is_success() && classify::is_event_stream(&head.headers) {
         return Box::pin(open_stream(call, head, body)).await;
     }
     let is_small = body.size_hint().exact().is_some_and(|size| size <= SMALL_BODY);
+    // The rest of a two-way stream's answer may wait for the caller, who waits for its start.
+    let is_held = (is_small && !is_two_way) || classify::needs_body(route, head.status);
     // Most bodies come with their head, and need no timer or copy.
     match poll_fn(|cx| Poll::Ready(Pin::new(&mut body).poll_frame(cx))).await {
         Poll::Ready(Some(Err(error))) => broken_body(route, &head, error),
@@ -130,9 +133,9 @@ async fn read(call: &Call, response: Response<ResponseBody>) -> Attempt {
             if body.is_end_stream() {
                 return Attempt::answered(head, Body::Whole(start), route);
             }
-            Box::pin(read_ahead(call, head, body, start, is_small)).await
+            Box::pin(read_ahead(call, head, body, start, is_held)).await
         }
-        Poll::Pending => Box::pin(read_ahead(call, head, body, Bytes::new(), is_small)).await,
+        Poll::Pending => Box::pin(read_ahead(call, head, body, Bytes::new(), is_held)).await,
     }
 }
 
@@ -141,11 +144,11 @@ async fn read_ahead(
     head: Parts,
     body: ResponseBody,
     start: Bytes,
-    is_small: bool,
+    is_held: bool,
 ) -> Attempt {
     let route = &call.route.policy;
     let mut flow = StreamingBody::new(call, body, &start, None);
-    if is_small || classify::needs_body(route, head.status) {
+    if is_held {
         let longest = if head.status.is_success() { MAX_HOLD } else { MAX_HOLD_OF_FAILURE };
         flow.hold(hold_until(call, longest), |flow| flow.held().len() >= classify::MAX_BODY).await;
     }
