@@ -2,6 +2,7 @@
 
 mod accept;
 mod connection;
+mod half_close;
 mod reload;
 mod service;
 mod shutdown;

@@ -21,11 +21,13 @@ use tokio::{
     time::{Sleep, sleep},
 };
 
-use super::accept::CountedConnection;
+use super::{accept::CountedConnection, half_close::HalfClosed};
 use crate::{
     net,
     proxy::{Code, Proxy, Work, response},
 };
+
+const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
 /// What a connection's socket, calls and watchdog know of each other.
 pub struct ConnectionState {
@@ -34,6 +36,8 @@ pub struct ConnectionState {
     http2: AtomicBool,
     /// Since the connection opened, or since bytes came with no call open.
     awaiting_head: AtomicBool,
+    /// No byte has been written since the latest call began, but for `100 Continue`.
+    unanswered: AtomicBool,
     /// Zero while writes go through. Each new stall has a new number.
     write_stall: AtomicU32,
     timed_out: AtomicBool,
@@ -52,6 +56,7 @@ pub struct WatchedSocket {
     stalls: u32,
     /// An answer that is not yet written holds off shutdown.
     unwritten: Option<Work>,
+    half_closed: Option<Box<HalfClosed>>,
 }
 
 pub struct Watchdog {
@@ -72,6 +77,7 @@ impl ConnectionState {
             open_calls: 0.into(),
             http2: false.into(),
             awaiting_head: true.into(),
+            unanswered: false.into(),
             write_stall: 0.into(),
             timed_out: false.into(),
             must_reset: false.into(),
@@ -89,6 +95,7 @@ impl ConnectionState {
     pub fn begin_call(self: &Arc<Self>, version: Version) -> OpenCall {
         self.open_calls.fetch_add(1, Relaxed);
         self.awaiting_head.store(false, Relaxed);
+        self.unanswered.store(version != Version::HTTP_2, Relaxed);
         self.http2.store(version == Version::HTTP_2, Relaxed);
         OpenCall { caller: Arc::clone(self), version, _work: self.proxy().workload.begin() }
     }
@@ -138,7 +145,13 @@ impl Watchdog {
 
 impl WatchedSocket {
     pub fn new(stream: TcpStream, caller: Arc<ConnectionState>) -> Self {
-        Self { stream: net::Stream::new(stream), caller, stalls: 0, unwritten: None }
+        Self {
+            stream: net::Stream::new(stream),
+            caller,
+            stalls: 0,
+            unwritten: None,
+            half_closed: None,
+        }
     }
 
     fn note_write<T>(&mut self, written: Poll<T>) -> Poll<T> {
@@ -150,6 +163,22 @@ impl WatchedSocket {
                 .store(if written.is_pending() { self.stalls } else { 0 }, Relaxed);
         }
         written
+    }
+
+    /// hyper takes the end of the caller's bytes for its leaving, so it is not told of one that
+    /// comes between a request and its answer until the answer is written or the caller is gone.
+    fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let is_open = self.caller.open_calls.load(Relaxed) > 0;
+        let may_probe = is_open && self.unwritten.is_none() && self.caller.unanswered.load(Relaxed);
+        if may_probe && self.half_closed.is_none() {
+            self.half_closed = Some(HalfClosed::new());
+        }
+        match &mut self.half_closed {
+            Some(state) if is_open || self.unwritten.is_some() => {
+                state.poll_left(cx, &mut self.stream, may_probe).map(Err)
+            }
+            _ => Poll::Ready(Ok(())),
+        }
     }
 
     fn say_too_slow(&mut self, cx: &mut Context<'_>) {
@@ -186,7 +215,11 @@ impl AsyncRead for WatchedSocket {
             self.say_too_slow(cx);
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
+        let room = buf.remaining();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        if buf.remaining() == room {
+            return self.poll_end(cx);
+        }
         // HTTP/2 sends frames between calls, and has pings to find a dead peer.
         if self.caller.open_calls.load(Relaxed) == 0 && !self.caller.speaks_http2() {
             self.caller.awaiting_head.store(true, Relaxed);
@@ -209,6 +242,14 @@ impl AsyncWrite for WatchedSocket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        let first = bufs.iter().find(|buf| !buf.is_empty()).map_or(&[][..], |buf| buf);
+        if self.caller.unanswered.load(Relaxed) && first != CONTINUE {
+            self.caller.unanswered.store(false, Relaxed);
+        }
+        if let Some(skipped @ 1..) = self.half_closed.as_mut().map(|it| it.skip(first.len())) {
+            self.caller.unanswered.store(false, Relaxed);
+            return Poll::Ready(Ok(skipped));
+        }
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
         self.note_write(written)
     }
@@ -219,6 +260,10 @@ impl AsyncWrite for WatchedSocket {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let flushed = Pin::new(&mut self.stream).poll_flush(cx);
+        // The end that was withheld can be read once the answer is out.
+        if flushed.is_ready() && self.caller.open_calls.load(Relaxed) == 0 {
+            self.half_closed.take().inspect(|_| cx.waker().wake_by_ref());
+        }
         self.note_write(flushed)
     }
 

@@ -242,3 +242,42 @@ async fn a_large_head_passes_over_http2_too() {
     let seawall = Seawall::before(&upstream, "http2: true").await;
     assert_eq!(seawall.post("/api/x").await.header("x-policy"), Some(&*policy));
 }
+
+#[tokio::test]
+async fn a_caller_that_has_only_finished_sending_is_answered() {
+    let large = noise(8 * MIB);
+    let in_pieces = chunked(200).then(wait(ms(50))).then(chunk("late")).then(end());
+    let cases = [
+        (ok("soon"), "soon".into()),
+        (wait(ms(1200)).then(in_pieces), "late".into()),
+        (ok(large.clone()), large),
+    ];
+    for (reply, expected) in cases {
+        let upstream = Upstream::always(wait(ms(200)).then(reply));
+        let seawall = Seawall::before(&upstream, "").await;
+        let mut wire = Wire::connect(seawall.address).await;
+        seawall.post("/api/x").body("x").write(&mut wire).await.unwrap();
+        wire.half_close().await;
+
+        assert_eq!(soon("the answer", wire.exactly(13)).await.unwrap(), "HTTP/1.1 200 ");
+        let (_, headers) = wire.head().await.unwrap();
+        wire.framing = Framing::of(&headers).unwrap();
+        assert!(wire.body().await.unwrap() == expected);
+        soon("the connection to close", wire.closed()).await;
+    }
+}
+
+#[tokio::test]
+async fn a_caller_that_finishes_sending_and_later_leaves_is_noticed() {
+    let upstream = Upstream::always(hold());
+    let seawall = Seawall::before(&upstream, "").await;
+    let mut wire = Wire::connect(seawall.address).await;
+    seawall.get("/api/x").write(&mut wire).await.unwrap();
+    wire.half_close().await;
+    let held = upstream.held().await;
+    soon("a probe", wire.exactly(1)).await.unwrap();
+    drop(wire);
+
+    held.abandoned().await;
+    seawall.metric_reaches("seawall_cancelled_total", 1).await;
+}

@@ -54,6 +54,12 @@ impl Stream {
         let _ = SockRef::from(&self.0.lock().socket).set_tcp_user_timeout(_timeout);
     }
 
+    /// The error of an earlier write, such as the reset that it drew.
+    pub fn take_error(&self) -> Option<io::Error> {
+        let shared = self.0.lock();
+        shared.check().err().or_else(|| shared.socket.take_error().ok().flatten())
+    }
+
     pub fn reset_on_close(&self) {
         let _ = SockRef::from(&self.0.lock().socket).set_linger(Some(Duration::ZERO));
     }

@@ -86,6 +86,11 @@ impl Wire {
         self.socket.flush().await
     }
 
+    /// Shuts down the sending side only.
+    pub async fn half_close(&mut self) {
+        self.socket.shutdown().await.unwrap();
+    }
+
     /// Makes the close, when this is dropped, a reset.
     pub fn spoil(&self) {
         let Some(tcp) = self.socket.tcp() else { return };
