@@ -6,12 +6,13 @@
 use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::stream;
 use http::{
     HeaderMap, HeaderValue, Method,
-    header::{CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING},
+    header::{CONTENT_LENGTH, CONTENT_TYPE, TRAILER, TRANSFER_ENCODING},
 };
-use http_body::Body;
-use http_body_util::BodyExt;
+use http_body::{Body, Frame};
+use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
 use serde::de::IgnoredAny;
 use tokio::time::timeout;
@@ -35,7 +36,7 @@ const MAX_OPENING_MESSAGE: usize = 64 << 10;
 pub struct ReplayBody(Content);
 
 enum Content {
-    Kept { bytes: Bytes, _reservation: Option<Reservation> },
+    Kept { bytes: Bytes, trailers: Option<Box<HeaderMap>>, _reservation: Option<Reservation> },
     Streamed(Arc<SharedUpload>),
 }
 
@@ -53,7 +54,7 @@ impl From<&Limits> for BodyLimits {
 
 impl From<Bytes> for ReplayBody {
     fn from(bytes: Bytes) -> Self {
-        Self(Content::Kept { bytes, _reservation: None })
+        Self(Content::Kept { bytes, trailers: None, _reservation: None })
     }
 }
 
@@ -84,7 +85,11 @@ impl ReplayBody {
             };
             let bytes = match piece.transpose()? {
                 // Most bodies come in one piece, which needs no copy.
-                Some(whole) if upload.copy.is_empty() && whole.len() == announced => whole,
+                Some(whole)
+                    if upload.copy.is_empty() && upload.has_ended() && whole.len() == announced =>
+                {
+                    whole
+                }
                 Some(piece) => {
                     upload.copy.reserve_exact(announced.saturating_sub(upload.copy.len()));
                     upload.copy.extend_from_slice(&piece);
@@ -92,7 +97,8 @@ impl ReplayBody {
                 }
                 None => upload.copy.into(),
             };
-            return Ok(Self(Content::Kept { bytes, _reservation: Some(upload.reservation) }));
+            let (trailers, _reservation) = (upload.trailers, Some(upload.reservation));
+            return Ok(Self(Content::Kept { bytes, trailers, _reservation }));
         }
         let shared = SharedUpload { upload: upload.into(), whole: Default::default() };
         Ok(Self(Content::Streamed(Arc::new(shared))))
@@ -135,18 +141,34 @@ impl ReplayBody {
         is_waiting == Some(true)
     }
 
-    pub(super) fn body(&self) -> RequestBody {
-        match (&self.0, self.bytes()) {
-            (Content::Streamed(shared), None) => {
-                RequestBody::Streamed(Through::new(Arc::clone(shared)).boxed_unsync())
-            }
-            (_, bytes) => RequestBody::Whole(bytes.cloned().unwrap_or_default()),
+    fn trailers(&self) -> Option<Box<HeaderMap>> {
+        match &self.0 {
+            Content::Kept { trailers, .. } => trailers.clone(),
+            Content::Streamed(shared) => shared.upload.lock().trailers.clone(),
         }
+    }
+
+    pub(super) fn body(&self) -> RequestBody {
+        if let (Content::Streamed(shared), None) = (&self.0, self.bytes()) {
+            return RequestBody::Streamed(Through::new(Arc::clone(shared)).boxed_unsync());
+        }
+        let bytes = self.bytes().cloned().unwrap_or_default();
+        let Some(trailers) = self.trailers() else { return RequestBody::Whole(bytes) };
+        let frames = [Frame::data(bytes), Frame::trailers(*trailers)].map(Ok);
+        RequestBody::Streamed(StreamBody::new(stream::iter(frames)).boxed_unsync())
     }
 
     /// Without this, hyper would send a GET of unknown length with no body at all, and an empty
     /// POST with no length, which some servers refuse with 411.
     pub(super) fn frame(&self, method: &Method, headers: &mut HeaderMap) {
+        // In HTTP/1.1, trailers follow only chunks, and hyper sends only those that were announced.
+        if let Some(trailers) = self.trailers() {
+            headers.remove(CONTENT_LENGTH);
+            headers.remove(TRAILER);
+            headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            headers.extend(trailers.keys().map(|name| (TRAILER, name.clone().into())));
+            return;
+        }
         let takes_body = || matches!(*method, Method::POST | Method::PUT | Method::PATCH);
         let (name, value) = match self.bytes() {
             None => (TRANSFER_ENCODING, "chunked"),

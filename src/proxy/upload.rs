@@ -9,12 +9,13 @@ use std::{
 };
 
 use bytes::Bytes;
+use http::HeaderMap;
 use http_body::{Body, Frame};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::{Sleep, sleep};
 
-use super::{Code, LiveRoute, ProxyError, Stop};
+use super::{Code, LiveRoute, ProxyError, Stop, headers};
 use crate::guard::Reserved;
 
 /// The most of the copy that a send is given at once while the copy may still grow.
@@ -35,6 +36,7 @@ pub(super) struct Upload {
     /// The caller had nothing more when last asked.
     pub is_idle: bool,
     pub failed: bool,
+    pub trailers: Option<Box<HeaderMap>>,
     /// Only the latest send may read on.
     sends: u32,
 }
@@ -57,6 +59,7 @@ pub(super) struct Through {
     shared: Arc<SharedUpload>,
     number: u32,
     given: usize,
+    has_ended: bool,
 }
 
 impl Upload {
@@ -71,6 +74,7 @@ impl Upload {
             stalled: None,
             is_idle: false,
             failed: false,
+            trailers: None,
             sends: 0,
         }
     }
@@ -92,7 +96,14 @@ impl Upload {
         };
         (self.stalled, self.is_idle) = (None, false);
         Poll::Ready(match frame {
-            Some(Ok(frame)) => frame.into_data().ok().map(Ok),
+            Some(Ok(frame)) => match frame.into_data() {
+                Ok(piece) => Some(Ok(piece)),
+                Err(frame) => {
+                    self.trailers = frame.into_trailers().ok().map(Box::new);
+                    self.trailers.iter_mut().for_each(|it| headers::strip_hop_by_hop(it));
+                    None
+                }
+            },
             Some(Err(_)) => {
                 // Asked again, hyper would report a clean end.
                 self.rest = None;
@@ -115,7 +126,7 @@ impl Through {
         upload.sends += 1;
         let number = upload.sends;
         drop(upload);
-        Self { shared, number, given: 0 }
+        Self { shared, number, given: 0, has_ended: false }
     }
 
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<io::Result<Bytes>>> {
@@ -162,13 +173,22 @@ impl Body for Through {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        self.get_mut().poll_piece(cx).map_ok(Frame::data)
+        let this = self.get_mut();
+        if this.has_ended {
+            return Poll::Ready(None);
+        }
+        if let Some(piece) = ready!(this.poll_piece(cx)) {
+            return Poll::Ready(Some(piece.map(Frame::data)));
+        }
+        this.has_ended = true;
+        let trailers = this.shared.upload.lock().trailers.clone();
+        Poll::Ready(trailers.map(|trailers| Ok(Frame::trailers(*trailers))))
     }
 
     /// One that is being kept is read to its very end, which completes the copy.
     fn is_end_stream(&self) -> bool {
         let upload = self.shared.upload.lock();
-        upload.is_spent && upload.copy.is_empty() && upload.has_ended()
+        upload.is_spent && upload.copy.is_empty() && upload.has_ended() && upload.trailers.is_none()
     }
 }
 

@@ -30,7 +30,7 @@ use super::{
 use crate::{
     policy::Limits,
     proxy::{Body, Port},
-    upstream::SendError,
+    upstream::{MAX_HEADERS, SendError},
 };
 
 /// Bounds what a body that streams through holds in memory, in each direction.
@@ -80,7 +80,7 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
     // Room beyond the limit on heads lets seawall refuse most of them in its own words.
     let buffer = BUFFER.max(limits.head.saturating_mul(2));
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().max_buf_size(buffer);
+    builder.http1().max_buf_size(buffer).max_headers(MAX_HEADERS);
     builder
         .http2()
         .timer(TokioTimer::new())

@@ -3,6 +3,7 @@
 mod accept;
 mod connection;
 mod half_close;
+mod refusal;
 mod reload;
 mod service;
 mod shutdown;

@@ -14,17 +14,17 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderMap, Version};
+use http::Version;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
     time::{Sleep, sleep},
 };
 
-use super::{accept::CountedConnection, half_close::HalfClosed};
+use super::{accept::CountedConnection, half_close::HalfClosed, refusal};
 use crate::{
     net,
-    proxy::{Code, Proxy, Work, response},
+    proxy::{Proxy, Work},
 };
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
@@ -180,21 +180,6 @@ impl WatchedSocket {
             _ => Poll::Ready(Ok(())),
         }
     }
-
-    fn say_too_slow(&mut self, cx: &mut Context<'_>) {
-        let refusal =
-            Code::SlowCaller.because("The request's head took longer than limits.slow_caller.");
-        let response = response::error_response(None, &mut HeaderMap::new(), refusal);
-        let body = response.body().in_hand();
-        let (status, length) = (response.status(), body.len());
-        let mut head = format!("HTTP/1.1 {status}\r\n");
-        for (name, value) in response.headers() {
-            head += &format!("{name}: {}\r\n", value.to_str().unwrap_or_default());
-        }
-        head += &format!("connection: close\r\ncontent-length: {length}\r\n\r\n");
-        let pieces = [IoSlice::new(head.as_bytes()), IoSlice::new(body)];
-        let _ = Pin::new(&mut self.stream).poll_write_vectored(cx, &pieces);
-    }
 }
 
 impl Drop for WatchedSocket {
@@ -212,7 +197,7 @@ impl AsyncRead for WatchedSocket {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.caller.timed_out.load(Relaxed) {
-            self.say_too_slow(cx);
+            let _ = Pin::new(&mut self.stream).poll_write(cx, &refusal::of_slow_head());
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
         let room = buf.remaining();
@@ -243,6 +228,12 @@ impl AsyncWrite for WatchedSocket {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let first = bufs.iter().find(|buf| !buf.is_empty()).map_or(&[][..], |buf| buf);
+        if self.caller.open_calls.load(Relaxed) == 0
+            && let Some(worded) = refusal::in_place_of(first)
+        {
+            let written = Pin::new(&mut self.stream).poll_write(cx, &worded);
+            return self.note_write(written).map_ok(|_| first.len());
+        }
         if self.caller.unanswered.load(Relaxed) && first != CONTINUE {
             self.caller.unanswered.store(false, Relaxed);
         }

@@ -25,6 +25,8 @@ use super::{
 
 /// Bounds what a body that streams through holds in memory, in each direction.
 const BUFFER: usize = 128 << 10;
+/// In one head, or in trailers. Above hyper's own 100, each head costs two unfilled allocations.
+pub const MAX_HEADERS: usize = 500;
 /// Below the 60 s after which common load balancers close an idle connection.
 const MAX_IDLE: Duration = Duration::from_secs(50);
 
@@ -75,6 +77,7 @@ impl Http1 {
         builder
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
+            .max_headers(MAX_HEADERS)
             .max_buf_size(BUFFER);
         let (sender, connection) = builder.handshake(TokioIo::new(io)).await?;
         let now = Instant::now();

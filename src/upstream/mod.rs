@@ -16,5 +16,6 @@ pub use body::{BoxError, RequestBody, ResponseBody};
 pub use client::Client;
 pub use dial::{Dial, Dialed, Io, Network, Protocols};
 pub use error::{Delivery, Fault, SendError};
+pub use http1::MAX_HEADERS;
 pub use pool::{Freshness, Pool, SendFailure};
 pub use progress::Progress;

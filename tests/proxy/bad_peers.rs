@@ -315,3 +315,23 @@ async fn the_refusal_of_a_stalled_head_has_the_usual_headers() {
     assert_eq!((answer.class(), answer.attempts()), ("permanent", 0));
     assert!(answer.header("x-correlation-id").is_some());
 }
+
+#[tokio::test]
+async fn a_head_that_cannot_be_parsed_is_refused_in_words() {
+    let upstream = Upstream::always(status(400));
+    let seawall = Seawall::before(&upstream, "").await;
+    let crowded = (0..600).fold(seawall.get("/api/x"), |call, n| call.header(&format!("x{n}"), 1));
+    for (call, status, code, words) in [
+        (seawall.get("/api/x?q=\"a\""), 400, "bad_request", "percent-encode"),
+        (seawall.get("/api/x?q=a<b"), 400, "bad_request", "percent-encode"),
+        (crowded, 431, "head_too_large", "500 headers"),
+    ] {
+        let mut wire = Wire::connect(seawall.address).await;
+        let providers = seawall.get("/api/x").on(&mut wire).await.unwrap();
+        assert_eq!((providers.status, providers.text()), (400, ""));
+
+        let answer = call.on(&mut wire).await.unwrap();
+        answer.assert_error(status, code);
+        assert!(answer.text().contains(words), "{answer:?}");
+    }
+}

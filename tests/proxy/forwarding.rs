@@ -281,3 +281,38 @@ async fn a_caller_that_finishes_sending_and_later_leaves_is_noticed() {
     held.abandoned().await;
     seawall.metric_reaches("seawall_cancelled_total", 1).await;
 }
+
+#[tokio::test]
+async fn a_requests_trailers_go_with_every_send() {
+    let cases = [(9, false, false), (9, true, false), (0, false, false), (MIB, false, true)];
+    for (size, http2, streams_through) in cases {
+        let upstream = Upstream::in_turn([status(503), ok("")]);
+        let upstream = if http2 { upstream.http2(10) } else { upstream };
+        let policy = Policy::api(&upstream, &format!("http2: {http2}"));
+        let seawall = policy.set("limits: { replay: 64KiB }").start().await;
+        let call = seawall.call("PUT", "/api/x").header("content-type", "multipart/form-data");
+        let call = if streams_through { call.header("trailer", "x-sum") } else { call };
+        let chunks = Vec::from_iter(noise(size).chunks(48 * KIB).flat_map(encode_chunk));
+        let mut wire = Wire::connect(seawall.address).await;
+        let request =
+            [call.chunked().head().as_bytes(), &chunks, b"0\r\nx-sum: 7\r\n\r\n"].concat();
+        wire.write(request).await.unwrap();
+        wire.answer("PUT").await.unwrap();
+
+        assert_eq!(upstream.count(), if streams_through { 1 } else { 2 });
+        for seen in upstream.seen() {
+            assert_eq!(only(&seen.trailers, "x-sum"), Some("7"), "{size} {http2}");
+            assert!(seen.body == noise(size));
+        }
+    }
+}
+
+#[tokio::test]
+async fn many_headers_pass_both_ways() {
+    let names = || (0..150).map(|number| format!("x-field-{number}"));
+    let upstream = Upstream::always(names().fold(ok(""), |reply, name| reply.header(&name, 1)));
+    let seawall = Seawall::before(&upstream, "").await;
+    let answer = names().fold(seawall.get("/api/x"), |call, name| call.header(&name, 2)).await;
+    assert!(names().all(|name| answer.header(&name) == Some("1")));
+    assert!(names().all(|name| upstream.last().header(&name) == Some("2")));
+}

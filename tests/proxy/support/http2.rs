@@ -21,10 +21,11 @@ pub async fn serve_http2(
         let (stage, at) = (stage.clone(), Instant::now());
         tokio::spawn(async move {
             let (head, body) = request.into_parts();
-            let (body, _) = collect(body, Some(&stage)).await.map_err(io::Error::other)?;
+            let (body, trailers) = collect(body, Some(&stage)).await.map_err(io::Error::other)?;
             let method = head.method.to_string();
             let target = head.uri.path_and_query().unwrap().to_string();
-            let seen = Seen { method, target, headers: head.headers, body, at, connection };
+            let seen =
+                Seen { method, target, headers: head.headers, body, trailers, at, connection };
             stage.play(seen, &mut Stream { respond, body: None }).await
         });
     }

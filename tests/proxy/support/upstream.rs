@@ -30,6 +30,7 @@ pub struct Seen {
     pub target: String,
     pub headers: HeaderMap,
     pub body: Bytes,
+    pub trailers: HeaderMap,
     pub at: Instant,
     /// Counted from 0, in the order accepted.
     pub connection: usize,
@@ -267,7 +268,8 @@ impl Stage {
                 body.extend_from_slice(&piece);
                 self.pace(at, body.len()).await;
             }
-            let request = Seen { method, target, headers, body: body.into(), at, connection };
+            let (body, trailers) = (body.into(), std::mem::take(&mut wire.trailers));
+            let request = Seen { method, target, headers, body, trailers, at, connection };
             self.play(request, &mut wire).await?;
         }
     }
