@@ -1,7 +1,7 @@
 # Anthropic: platform.claude.com/docs/en/api/errors
 url: https://api.anthropic.com
 hosts: [api.anthropic.com] # a batch's results_url is absolute
-identity: [header.x-api-key, header.authorization]
+identity: [header.x-api-key, header.authorization, header.anthropic-workspace-id]
 slow_after: off
 timeout: { attempt: 10m, idle: 10m, total: 10m }
 retry: { base_delay: 1s }

@@ -3,6 +3,7 @@ url: https://api.github.com
 hosts: [api.github.com, uploads.github.com] # paging links are absolute
 identity: [header.authorization]
 idempotency: { handled_by: seawall }
+hold_repeats: 90s
 code_from: [json.errors.*.type, json.errors.*.code]
 message_from: [json.message, json.errors.*.message]
 request_id_from: [header.x-github-request-id]
@@ -38,12 +39,16 @@ routes:
     throttle: { per: [credential, path] }
   - name: graphql # a write, since it may hold a mutation
     match: POST /graphql
+    hold_repeats: off # most are queries
     throttle: { per: [credential, path] }
     rules:
       - name: graphql_rate_limit
         when: { status: 200, json.errors.*.type: [RATE_LIMITED, RATE_LIMIT] }
         class: throttled
         wait: 60s
+  - name: app_token # a second one does no harm
+    match: POST /app/installations/{installation}/access_tokens
+    hold_repeats: off
   - name: markdown
     match: [POST /markdown, POST /markdown/raw]
     effect: none
@@ -84,3 +89,7 @@ examples:
     request: { method: POST, path: /markdown }
     response: { status: 502, body: { message: The server gave up. } }
     expect: { class: transient, resend: true }
+  - name: app_token
+    request: { method: POST, path: /app/installations/1/access_tokens }
+    response: { status: 201, body: { token: t } }
+    expect: { class: success }

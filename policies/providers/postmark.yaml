@@ -3,6 +3,7 @@
 url: https://api.postmarkapp.com
 identity: [header.x-postmark-server-token, header.x-postmark-account-token]
 idempotency: { handled_by: seawall }
+hold_repeats: 90s
 code_from: [header.x-pm-apierrorcode, json.ErrorCode, json.*.ErrorCode]
 message_from: [json.Message]
 own_errors:

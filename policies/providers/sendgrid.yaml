@@ -5,6 +5,7 @@ hosts: [api.sendgrid.com, api.eu.sendgrid.com]
 identity: [header.authorization, header.on-behalf-of]
 throttle: { per: [credential, path] } # each endpoint has its own limit
 idempotency: { handled_by: seawall }
+hold_repeats: 90s
 message_from: [json.errors.*.message]
 request_id_from: [header.x-message-id]
 own_errors:

@@ -8,6 +8,7 @@ timeout: { attempt: 25s, total: 25s } # the Python SDK quits at 30 s; a write th
 throttle: { per: [credential, path] } # each method has its own limit
 effect: write # any method can be called by GET, so only its name says that it reads
 idempotency: { handled_by: seawall }
+hold_repeats: 90s
 code_from: [json.error]
 request_id_from: [header.x-slack-req-id]
 own_errors: { id_header: x-slack-req-id, fields: { ok: false } }
@@ -39,6 +40,20 @@ routes:
         when: { status: 200, json.ok: false, code: [channel_not_found, not_in_channel, is_archived] }
         class: permanent
         remember: { after: 3, for: 10s, by: [path, json.channel, form.channel] }
+  - name: repeatable # a second one does no harm
+    match:
+      - /api/apps.connections.open
+      - /api/chat.delete
+      - /api/chat.update
+      - /api/conversations.join
+      - /api/conversations.mark
+      - /api/conversations.open
+      - /api/files.getUploadURLExternal
+      - /api/reactions.add
+      - /api/reactions.remove
+      - /api/views.publish
+      - /api/views.update
+    hold_repeats: off
   - name: read # the SDKs send these by POST too
     match:
       - /api/{family}.list
@@ -84,4 +99,8 @@ examples:
   - name: warning
     request: *post
     response: { status: 200, body: { ok: true, warning: missing_charset } }
+    expect: { class: success }
+  - name: repeatable
+    request: { method: POST, path: /api/chat.update }
+    response: { status: 200, body: { ok: true } }
     expect: { class: success }

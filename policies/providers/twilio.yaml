@@ -4,6 +4,7 @@ hosts: ["*.twilio.com"]
 identity: [header.authorization]
 timeout: { attempt: 25s, total: 25s } # the Node SDK quits at 30 s; a write that has been sent is not cut
 idempotency: { handled_by: seawall, account_from: [path.account] }
+hold_repeats: 90s
 code_from: [header.x-twilio-error-code, json.code, xml.TwilioResponse.RestException.Code]
 message_from: [json.message, json.detail, xml.TwilioResponse.RestException.Message]
 request_id_from: [header.twilio-request-id]

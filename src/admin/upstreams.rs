@@ -49,13 +49,16 @@ pub struct Switched {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Forget {
-    /// An idempotency key whose outcome is unknown. With none, remembered refusals are forgotten.
+    /// An idempotency key whose outcome is unknown. With none, refusals and holds are forgotten.
     pub key: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Forgotten {
     pub refusals: u64,
+    /// Unanswered writes whose repeats were being refused.
+    #[serde(default)]
+    pub holds: u64,
     pub keys: u64,
     /// With Redis, whether the other replicas have been told to forget their refusals.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -136,11 +139,12 @@ pub async fn forget(
         if let Some(fleet) = &server.fleet {
             forgotten.shared = Some(fleet.forget(&upstream.name).await);
         }
+        forgotten.holds = upstream.repeat_holds.clear(Instant::now()) as u64;
         let name = Arc::clone(&upstream.name);
         let forget = move || server.proxy.negative_cache.forget(&name, Instant::now()) as u64;
         forgotten.refusals = off_thread(forget).await?;
     }
-    let Forgotten { refusals, keys, .. } = forgotten;
-    tracing::warn!(message = "told to forget", upstream = &*upstream.name, refusals, keys, peer = %ends.peer);
+    let Forgotten { refusals, holds, keys, .. } = forgotten;
+    tracing::warn!(message = "told to forget", upstream = &*upstream.name, refusals, holds, keys, peer = %ends.peer);
     Ok(Json(forgotten))
 }

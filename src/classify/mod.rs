@@ -4,6 +4,8 @@
 //! JSON, XML and forms, times out of headers, events out of a stream. Whatever cannot be read is
 //! absent, and then the status decides.
 
+mod caller;
+mod content;
 mod decode;
 mod effect;
 mod event;

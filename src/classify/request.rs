@@ -23,7 +23,7 @@ use http::{HeaderMap, HeaderValue};
 pub struct RequestView<'a> {
     pub(super) route: &'a Route,
     pub(super) method: &'a Method,
-    target: &'a PathAndQuery,
+    pub(super) target: &'a PathAndQuery,
     pub(super) headers: &'a HeaderMap,
     pub(super) body: Option<&'a [u8]>,
     credential: OnceCell<Digest>,
@@ -84,7 +84,7 @@ impl<'a> RequestView<'a> {
         matches!(self.body.map(<[u8]>::trim_ascii_start), Some([b'{' | b'[', ..]))
     }
 
-    fn digest_of<'s>(&self, selectors: impl Iterator<Item = &'s Selector>) -> Digest {
+    pub fn digest_of<'s>(&self, selectors: impl Iterator<Item = &'s Selector>) -> Digest {
         let mut digester = Digester::new();
         for (number, selector) in selectors.enumerate() {
             match selector {

@@ -14,7 +14,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub(super) struct ForgetArgs {
-    /// Without one, every upstream's remembered refusals are forgotten
+    /// Without one, every upstream's remembered refusals and unanswered writes are forgotten
     upstream: Option<String>,
     /// Instead, free this idempotency key, whose outcome is unknown. Its next repeat is sent, so
     /// first make sure that the provider did not act
@@ -39,6 +39,7 @@ pub(super) fn run(args: &ForgetArgs) -> anyhow::Result<()> {
         let one: Forgotten = admin.post(&upstream_path(&upstream, "forget"), &order)?;
         all = Forgotten {
             refusals: all.refusals + one.refusals,
+            holds: all.holds + one.holds,
             keys: all.keys + one.keys,
             shared: all.shared.filter(|shared| !shared).or(one.shared),
         };
@@ -51,8 +52,13 @@ pub(super) fn run(args: &ForgetArgs) -> anyhow::Result<()> {
         args.key.is_none() || all.keys > 0,
         "no call with this key has an unknown outcome; a key with an answer is kept until it expires"
     );
-    args.admin.print(json!(all), |Forgotten { refusals, keys, .. }| match keys {
-        0 => format!("Forgot {}.\n", counted(refusals, "remembered refusal")),
+    args.admin.print(json!(all), |Forgotten { refusals, holds, keys, .. }| match (keys, holds) {
+        (0, 0) => format!("Forgot {}.\n", counted(refusals, "remembered refusal")),
+        (0, _) => format!(
+            "Forgot {} and {}.\n",
+            counted(refusals, "remembered refusal"),
+            counted(holds, "unanswered write")
+        ),
         _ => format!("Freed {}. The next repeat will be sent.\n", counted(keys, "key")),
     })
 }

@@ -11,7 +11,7 @@ use super::{lease::LimitTerms, state::FleetState};
 use crate::proxy::{Gate, UpstreamState};
 
 use crate::{
-    guard::{Pacer, ThrottleReport},
+    guard::{Pacer, RepeatHold, ThrottleReport},
     policy::{Canned, Timeout},
     proxy::Proxy,
     store,
@@ -42,6 +42,10 @@ pub enum PeerEventKind {
     BreakerOpened,
     Refused(Refused),
     Succeeded,
+    /// A write got no answer, or has been repeated since.
+    RepeatsHeld {
+        repeats: u32,
+    },
     LimitLow {
         terms: LimitTerms,
         level: f64,
@@ -102,6 +106,9 @@ impl PeerEvent {
                 let reply = reply.and_then(|reply| reply.into_canned());
                 proxy.negative_cache.adopt(&state.name, scope, count, until, reply, now);
                 state.note_rule_in_use(&rule.into(), until);
+            }
+            (PeerEventKind::RepeatsHeld { repeats }, Some(state)) => {
+                state.repeat_holds.insert(scope, RepeatHold { until, repeats, seen: now });
             }
             (PeerEventKind::Succeeded, Some(_)) => _ = proxy.negative_cache.succeeded(scope),
         }

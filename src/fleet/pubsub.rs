@@ -21,7 +21,7 @@ const MAX_GAP: Duration = Duration::from_millis(250);
 pub(super) enum PubSubItem {
     #[serde(rename = "news")]
     Event(PeerEvent),
-    /// The remembered refusals of this upstream.
+    /// The remembered refusals and held repeats of this upstream.
     Forget(String),
     /// The kill switches in Redis have changed.
     Switched,
@@ -104,7 +104,12 @@ impl Fleet {
         upstream.iter().for_each(|upstream| self.state.outbox.drop_refusals(upstream));
         let proxy = Arc::clone(&self.proxy);
         let forget = move || match upstream {
-            Some(upstream) => _ = proxy.negative_cache.forget(&upstream, Instant::now()),
+            Some(upstream) => {
+                proxy.negative_cache.forget(&upstream, Instant::now());
+                if let Some(upstream) = proxy.snapshot().upstream(&upstream) {
+                    upstream.state.repeat_holds.clear(Instant::now());
+                }
+            }
             None => proxy.negative_cache.clear(),
         };
         // It looks at every entry.

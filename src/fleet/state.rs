@@ -145,6 +145,10 @@ impl Peers for FleetState {
     fn succeeded(&self, upstream: &str, key: Digest) {
         self.post(upstream, key, Duration::ZERO, PeerEventKind::Succeeded);
     }
+
+    fn held_repeats(&self, upstream: &str, write: Digest, lasts: Duration, repeats: u32) {
+        self.post(upstream, write, lasts, PeerEventKind::RepeatsHeld { repeats });
+    }
 }
 
 impl LeaseRequest {

@@ -11,6 +11,7 @@ mod meter;
 mod negative_cache;
 mod pacer;
 mod pause;
+mod repeat_holds;
 
 pub use backoff::backoff;
 pub use breaker::{Admit, Breaker, BreakerOutcome, BreakerState, BreakerTicket, Transition};
@@ -22,3 +23,4 @@ pub use meter::{Allowance, Blocked, Cost, Meter};
 pub use negative_cache::NegativeCache;
 pub use pacer::{Learned, Pacer, Sent, ThrottleReport, seconds, seconds_between};
 pub use pause::PauseMeter;
+pub use repeat_holds::{RepeatHold, RepeatHolds};

@@ -44,6 +44,33 @@ defaults:
     - query.apikey
     - query.key
     - query.access_token
+    - header.* # any other may be a credential too, unless it is listed below
+  neutral_headers:
+    [
+      # The message, and the form in which its answer is wanted.
+      host, te, content-*, accept, accept-*, cache-control, pragma, priority, prefer, range, if-*,
+      idempotency-key, x-idempotency-key, date, x-date, x-amz-date, x-ms-date,
+      # The client.
+      user-agent, x-user-agent, x-requested-with, sec-fetch-*, sec-ch-*, dnt,
+      x-stainless-*, x-goog-api-client, x-amz-user-agent, x-ms-useragent,
+      # Traces.
+      traceparent, tracestate, baggage, b3, x-b3-*, uber-trace-id, ot-tracer-*, x-ot-span-context,
+      grpc-trace-bin, sentry-trace, x-datadog-*, newrelic, x-newrelic-id, x-newrelic-transaction,
+      x-amzn-trace-id, x-cloud-trace-context, elastic-apm-traceparent, x-dynatrace, x-instana-*,
+      x-honeycomb-trace, sw8, sw8-*, request-context, x-trace-id, trace-id, x-span-id,
+      # The ids of a call.
+      x-request-id, request-id, x-correlation-id, correlation-id, x-client-request-id,
+      client-request-id, x-ms-client-request-id, x-ms-correlation-request-id,
+      x-ms-return-client-request-id, x-client-trace-id, amz-sdk-invocation-id, x-request-start,
+      # Retry counts and timeouts.
+      x-retry-*, retry-*, x-retry, x-attempt, x-attempt-*, amz-sdk-request, amz-sdk-retry,
+      grpc-previous-rpc-attempts, grpc-timeout, x-timeout, request-timeout, x-request-timeout,
+      x-server-timeout,
+      # What proxies and meshes add, less what names a peer or a host.
+      via, x-forwarded-for, x-forwarded-proto, x-forwarded-port, x-real-ip, x-envoy-*, l5d-ctx-*,
+      l5d-dst-*,
+    ]
+  hold_repeats: off
   code_from: [json.error.code, json.code]
   message_from: [json.error.message, json.message]
   request_id_from: [header.x-request-id]

@@ -15,7 +15,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{LiveRoute, Priority, Proxy, ReplayBody, headers, report, tunnel::Upgrade};
+use super::{
+    LiveRoute, Priority, Proxy, ReplayBody, headers, repeats::WatchedWrite, report, tunnel::Upgrade,
+};
 use crate::{
     classify::RequestView,
     policy::Effect,
@@ -44,6 +46,8 @@ pub struct Call {
     /// The idempotency key, if the caller sent none and seawall made one.
     pub made_key: Option<HeaderValue>,
     pub priority: Priority,
+    /// It is a round of the queue, and nobody waits for it.
+    pub is_queued: bool,
     pub began: Instant,
     /// From `seawall-timeout`.
     pub timeout: Option<Duration>,
@@ -54,6 +58,8 @@ pub struct Call {
     /// The `Host` by which the caller reached seawall.
     pub(super) addressed_as: Option<HeaderValue>,
     pub send_hook: Option<Arc<dyn SendHook>>,
+    /// Present if the call's repeats are to be held, should it get no answer.
+    pub(super) watched: Option<Arc<WatchedWrite>>,
     history: Mutex<SendHistory>,
     /// How long the provider has spent taking the body, which does not count as the call's time.
     upload_time: Mutex<Duration>,
@@ -112,11 +118,13 @@ impl Call {
             id,
             made_key,
             priority: Priority::Normal,
+            is_queued: false,
             began: Instant::now(),
             timeout: None,
             user: None,
             abandoned: None,
             send_hook: None,
+            watched: None,
             history: Mutex::default(),
             upload_time: Mutex::default(),
             upgrade: None,
@@ -138,14 +146,15 @@ impl Call {
         RequestView::new(&self.route.policy, &self.method, &self.target, &self.headers, body)
     }
 
-    /// Whose call this is, to which address and by which method. Answers that seawall keeps are
+    /// Whose call this is or may be, to which address and by which method. Answers that seawall keeps are
     /// keyed under it, so that none crosses to another caller.
     pub fn identity(&self, view: &RequestView) -> Digest {
         let target = self.pool.target();
         let (upstream, address) = (&*self.route.upstream.name, target.authority.as_str());
         let (base, slash) = (&target.base_path, if self.is_bare { "" } else { "/" });
         let parts = [upstream, address, base, slash, self.host_name(), self.method.as_str()];
-        Digest::of(parts.map(str::as_bytes)).and(&view.credential().0.to_le_bytes())
+        let known = Digest::of(parts.map(str::as_bytes)).and(&view.credential().0.to_le_bytes());
+        known.mix(view.doubts())
     }
 
     pub fn effect(&self) -> Effect {
@@ -192,6 +201,11 @@ impl Call {
 
     pub(super) fn record_send(&self, result: SendResult) {
         self.history.lock().record(&self.destination(), result);
+    }
+
+    /// Whether the latest send may have been carried out, and has had no answer so far.
+    pub(super) fn set_unanswered(&self, is_unanswered: bool) {
+        self.watched.iter().for_each(|write| write.set_unanswered(is_unanswered));
     }
 
     pub fn is_upgrade(&self) -> bool {
@@ -261,8 +275,9 @@ impl Call {
         }
     }
 
-    /// The request for one attempt.
+    /// The request for one attempt, which is about to be sent.
     pub(super) fn request(&self) -> Request<RequestBody> {
+        self.set_unanswered(true);
         let mut request = Request::new(self.payload.body());
         *request.method_mut() = self.method.clone();
         let base = &self.pool.target().base_path;

@@ -15,6 +15,7 @@ mod outcome;
 mod peers;
 pub mod pipeline;
 pub mod remembered;
+pub mod repeats;
 mod replay_body;
 pub mod report;
 pub mod response;

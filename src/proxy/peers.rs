@@ -29,6 +29,9 @@ pub trait Peers: Send + Sync {
 
     /// A success has ended a run of refusals.
     fn succeeded(&self, upstream: &str, key: Digest);
+
+    /// A write got no answer, or has been repeated `repeats` times since.
+    fn held_repeats(&self, upstream: &str, write: Digest, lasts: Duration, repeats: u32);
 }
 
 /// A limit whose units come from a bucket that the replicas share.

@@ -37,7 +37,11 @@ pub fn recall(proxy: &Proxy, call: &Call) -> Option<Outcome> {
     // Judged anew, so that it follows an edit of the rules.
     let answer = ResponseView { status: reply.status, headers: &reply.headers, body: &reply.body };
     let verdict = classify::classify(&call.route.policy, &answer, SystemTime::now);
-    verdict.rule.as_ref()?.remember.as_ref()?;
+    let remember = verdict.rule.as_ref()?.remember.as_ref()?;
+    // The queue holds a refused account's calls itself, and must learn when it is mended.
+    if call.is_queued && (verdict.class == Class::Critical || remember.by.is_empty()) {
+        return None;
+    }
     call.route.state.metrics.count_shielded(Source::Memory.into());
     Some(Outcome::judged(Ok(reply.into()), verdict, Some(Source::Memory)))
 }
@@ -109,7 +113,10 @@ fn key(call: &Call, view: &RequestView, rule: &Rule, remember: &Remember) -> Opt
     }
     // The reply may be compressed, so it suits only callers that accept the same.
     let encodings = call.headers.get(ACCEPT_ENCODING).map_or(&[][..], |it| it.as_bytes());
-    let names = [&rule.name, call.target.path()].map(str::as_bytes);
+    // Where `identity` is a guess, the query may hold a credential that it does not list.
+    let is_guess = call.route.policy.doubts.unlisted;
+    let target = if is_guess { call.target.as_str() } else { call.target.path() };
+    let names = [&rule.name, target].map(str::as_bytes);
     Some(
         call.identity(view)
             .mix(Digest::of(names.into_iter().chain([encodings])))

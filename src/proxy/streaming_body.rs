@@ -17,6 +17,7 @@ use tokio::time::{Instant, Sleep, sleep_until, timeout_at};
 use super::{
     Body, Call, Code, LiveRoute,
     admission::{BreakerPermit, Permit},
+    repeats::WatchedWrite,
     report,
 };
 use crate::{
@@ -61,6 +62,7 @@ enum BodyState {
 pub(super) struct OpenAttempt {
     pub number: u32,
     pub breaker: BreakerPermit,
+    pub watched: Option<Arc<WatchedWrite>>,
     pub _permit: Permit,
 }
 
@@ -293,7 +295,8 @@ impl StreamingBody {
             (None, Some(_)) => Class::Transient,
             (None, None) => Class::Success,
         };
-        if let Some(OpenAttempt { number, mut breaker, .. }) = self.attempt.take() {
+        if let Some(OpenAttempt { number, mut breaker, watched, .. }) = self.attempt.take() {
+            watched.inspect(|write| write.body_ended(cut.is_some(), self.waiting_since));
             report::body_ended(&self.route, &self.id, self.trace.as_deref(), number, failure, cut);
             breaker.record(class, failure.and_then(|verdict| verdict.rule.as_deref()), false);
         }

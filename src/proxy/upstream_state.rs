@@ -14,7 +14,7 @@ use super::{
     remembered::RulesInUse,
 };
 use crate::{
-    guard::{BreakerState, Budget, BufferShare, Bulkhead, Limiter, Pacer},
+    guard::{BreakerState, Budget, BufferShare, Bulkhead, Limiter, Pacer, RepeatHolds},
     telemetry::UpstreamMetrics,
     util::Scopes,
 };
@@ -26,6 +26,7 @@ pub struct UpstreamState {
     pub breakers: Scopes<ScopedBreaker>,
     pub pacers: Scopes<Gate<Pacer>>,
     pub narrow_pauses: NarrowPauses,
+    pub repeat_holds: RepeatHolds,
     pub(super) limiters: Scopes<Gate<Limiter>>,
     pub(super) bulkheads: Scopes<Gate<Bulkhead>>,
     pub(super) budget: Mutex<Budget>,
@@ -56,6 +57,7 @@ impl UpstreamState {
             breakers: Scopes::default(),
             pacers: Scopes::default(),
             narrow_pauses: NarrowPauses::default(),
+            repeat_holds: RepeatHolds::default(),
             limiters: Scopes::default(),
             bulkheads: Scopes::default(),
             budget: Mutex::new(Budget::new(Instant::now())),

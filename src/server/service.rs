@@ -12,7 +12,9 @@ use hyper::body::Incoming;
 
 use crate::{
     durable::{Durable, queue},
-    proxy::{Body, Code, Port, browser, intake, pipeline, report::HungUp, response::respond},
+    proxy::{
+        Body, Code, Port, browser, intake, pipeline, repeats, report::HungUp, response::respond,
+    },
 };
 
 /// Serves the requests of one connection. Dropping a call's future cancels the call.
@@ -69,11 +71,13 @@ impl Endpoint {
             Code::Overloaded
                 .because("seawall has as many connections as limits.connections allows.")
         });
-        let call = match intake::receive(&durable.proxy, port, head, body, no_room).await {
+        let mut call = match intake::receive(&durable.proxy, port, head, body, no_room).await {
             Ok(call) => call,
             Err(response) => return response,
         };
-        if Durable::concerns(&call) {
+        if let Some(refusal) = repeats::refuse_or_watch(&mut call) {
+            respond(&call, port, refusal).await
+        } else if Durable::concerns(&call) {
             let call = Durable::share(*call);
             let hung_up = HungUp::unless_answered(&call);
             let outcome = Box::pin(durable.run(&call)).await;

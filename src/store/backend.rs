@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Time};
+use super::{Error, Time, rivals::Rivals};
 use crate::policy::Class;
 
 pub const TAKE_BYTES: usize = 8 << 20;
@@ -24,6 +24,7 @@ pub const TAKE_BYTES: usize = 8 << 20;
 pub trait Backend: Send + Sync {
     /// Takes a key that is free or has expired, and returns `None`; else says what holds it. A key
     /// whose owner is still at work never expires. Needs [`Room::NewWork`] only to take the key.
+    /// A key with no record of its own is held by any that the claim [yields to](KeyClaim::yields_to).
     async fn claim(&self, claim: KeyClaim, now: Time) -> Result<Option<Held>, Error>;
 
     /// Ends a claim, even after its owner's lease, or replaces how it ended. Does nothing if
@@ -149,10 +150,12 @@ pub struct KeyClaim {
     pub fingerprint: Hash,
     pub ticket: FencingToken,
     pub expires: Time,
+    pub rivals: Rivals,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Held {
+    pub scope: Hash,
     pub fingerprint: Hash,
     pub state: KeyState,
 }

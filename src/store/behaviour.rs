@@ -5,7 +5,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use super::{Error, Time, backend::*};
+use super::{
+    Error, Time,
+    backend::*,
+    rivals::{Reach, Rivals, fingerprint},
+};
 use crate::policy::Class;
 
 /// A place for one store, empty at first.
@@ -23,6 +27,8 @@ macro_rules! behaviour_suite {
             only_its_own_ticket_settles_a_key
             a_dead_owners_claim_is_unknown_until_it_expires
             forgetting_frees_only_unknown_keys
+            a_claim_yields_to_its_rivals_in_other_scopes
+            one_of_many_racing_rivals_wins
             a_keyed_job_is_added_once
             due_jobs_are_taken_once_in_order
             large_jobs_are_taken_a_few_at_a_time
@@ -58,11 +64,21 @@ fn at(seconds: u64) -> Time {
 
 fn claim(name: u8, scope: u8) -> KeyClaim {
     let key = KeyId { name: [name; 16], scope: [scope; 16] };
-    KeyClaim { key, fingerprint: [7; 16], ticket: FencingToken::random(), expires: at(TTL) }
+    KeyClaim {
+        key,
+        fingerprint: [7; 16],
+        ticket: FencingToken::random(),
+        expires: at(TTL),
+        rivals: Rivals::default(),
+    }
 }
 
 fn held(state: KeyState) -> Result<Option<Held>, Error> {
-    Ok(Some(Held { fingerprint: [7; 16], state }))
+    held_in(1, state)
+}
+
+fn held_in(scope: u8, state: KeyState) -> Result<Option<Held>, Error> {
+    Ok(Some(Held { scope: [scope; 16], fingerprint: [7; 16], state }))
 }
 
 fn keep(result: &'static str) -> Settlement {
@@ -134,6 +150,54 @@ pub async fn one_of_many_racing_claims_wins(site: &impl Site) {
     assert_eq!(claims.iter().filter(|it| **it == held(KeyState::Pending)).count(), 49);
 }
 
+/// A claim of name 1 by the caller `scope`.
+fn rival(scope: u8, request: u8, reach: Reach) -> KeyClaim {
+    let fingerprint = fingerprint([request; 16], [scope; 16]);
+    KeyClaim { fingerprint, rivals: Rivals { former_scope: None, reach }, ..claim(1, scope) }
+}
+
+pub async fn a_claim_yields_to_its_rivals_in_other_scopes(site: &impl Site) {
+    async fn holder(store: &dyn Backend, claim: KeyClaim, now: u64) -> Option<(u8, KeyState)> {
+        let held = store.claim(claim, at(now)).await.unwrap();
+        store.settle(claim.key, claim.ticket, Settlement::Free).await.unwrap();
+        held.map(|held| (held.scope[0], held.state))
+    }
+    let store = site.open(ROOMY, at(0)).await;
+    let (pending, kept) = (rival(1, 1, Reach::All), rival(2, 2, Reach::All));
+    for first in [pending, kept, pending] {
+        assert_eq!(store.claim(first, at(0)).await, Ok(None), "other requests are no rivals");
+    }
+    store.settle(kept.key, kept.ticket, keep("result")).await.unwrap();
+    let result = Some((2, KeyState::Kept("result".into())));
+    assert_eq!(holder(&*store, rival(9, 1, Reach::All), 0).await, Some((1, KeyState::Pending)));
+    assert_eq!(holder(&*store, rival(9, 2, Reach::All), 0).await, result);
+    for request in [1, 2] {
+        assert_eq!(holder(&*store, rival(9, request, Reach::Unknown), 0).await, None);
+    }
+    let rivals = Rivals { former_scope: Some([2; 16]), reach: Reach::None };
+    assert_eq!(holder(&*store, KeyClaim { rivals, ..claim(1, 9) }, 0).await, result);
+    let keyed = Some((rival(9, 2, Reach::All), "receipt".into()));
+    assert!(store.insert(queued("a", 0), keyed, Room::NewWork, at(0)).await.unwrap().is_some());
+    assert_eq!(take(&*store, "a", 0).await, []);
+
+    let store = succeed(site, store).await;
+    let unknown = Some((1, KeyState::Unknown));
+    assert_eq!(holder(&*store, rival(9, 1, Reach::Unknown), LEASE_OVER).await, unknown);
+    assert_eq!(holder(&*store, rival(9, 1, Reach::None), LEASE_OVER).await, None);
+    assert_eq!(holder(&*store, rival(9, 2, Reach::All), TTL).await, None, "it has expired");
+
+    // A fingerprint without parts may be of any request.
+    store.claim(claim(1, 3), at(LEASE_OVER)).await.unwrap();
+    let pending = Some((3, KeyState::Pending));
+    assert_eq!(holder(&*store, rival(9, 4, Reach::All), LEASE_OVER).await, pending);
+}
+
+pub async fn one_of_many_racing_rivals_wins(site: &impl Site) {
+    let store = site.open(ROOMY, at(0)).await;
+    let claims = (0..50).map(|scope| store.claim(rival(scope, 1, Reach::All), at(0)));
+    assert_eq!(join_all(claims).await.iter().filter(|it| **it == Ok(None)).count(), 1);
+}
+
 pub async fn only_its_own_ticket_settles_a_key(site: &impl Site) {
     let store = site.open(ROOMY, at(0)).await;
     let (first, second) = (claim(1, 1), claim(1, 1));
@@ -171,13 +235,13 @@ pub async fn forgetting_frees_only_unknown_keys(site: &impl Site) {
     }
 
     assert_eq!(store.forget([1; 16], Some([1; 16])).await, Ok(1));
-    assert_eq!(store.claim(claim(1, 2), now).await, held(KeyState::Unknown));
+    assert_eq!(store.claim(claim(1, 2), now).await, held_in(2, KeyState::Unknown));
     assert_eq!(store.forget([1; 16], None).await, Ok(2));
     for scope in 0..3 {
         assert_eq!(store.claim(claim(1, scope), now).await, Ok(None));
     }
-    assert_eq!(store.claim(claim(1, 3), now).await, held(KeyState::Kept("kept".into())));
-    assert_eq!(store.claim(claim(1, 4), now).await, held(KeyState::Pending));
+    assert_eq!(store.claim(claim(1, 3), now).await, held_in(3, KeyState::Kept("kept".into())));
+    assert_eq!(store.claim(claim(1, 4), now).await, held_in(4, KeyState::Pending));
     assert_eq!(store.claim(claim(2, 1), now).await, held(KeyState::Unknown));
 }
 

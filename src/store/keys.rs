@@ -8,16 +8,31 @@ use super::{
     Error, FencingToken, Hash, Kept, KeyId, Store, Time,
     backend::{Held, KeyClaim, KeyState, Room, Settlement},
     record::Record,
+    rivals::{Reach, Rivals, has_parts, request_part},
     with_timeout,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Key {
     pub id: KeyId,
-    /// Of all that a repeat must have in common with the first call.
+    /// Of all that a repeat must have in common with the first call: see [`super::fingerprint`].
     pub fingerprint: Hash,
     /// Counted from the end of the call.
     pub ttl: Duration,
+    #[serde(default)]
+    pub reach: Reach,
+    /// Absent from a key that release 0.1.0 stored with a job.
+    #[serde(default)]
+    pub former: Option<FormerKey>,
+}
+
+/// What release 0.1.0 would have recorded for the same call.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FormerKey {
+    pub scope: Hash,
+    pub fingerprint: Hash,
+    /// False if the call has doubtful headers that such a record says nothing of.
+    pub is_proof: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +44,10 @@ pub enum Claimed {
     Pending,
     Unknown,
     Kept(Kept),
+    /// The key was used for this request, by a caller that may or may not be this one.
+    InDoubt {
+        is_unknown: bool,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -51,6 +70,25 @@ impl Key {
             fingerprint: self.fingerprint,
             ticket,
             expires: now.plus(self.ttl),
+            rivals: Rivals { former_scope: self.former_scope(), reach: self.reach },
+        }
+    }
+
+    fn former_scope(&self) -> Option<Hash> {
+        self.former.map(|former| former.scope).filter(|scope| *scope != self.id.scope)
+    }
+
+    fn is_same_call(&self, held: &Held) -> bool {
+        let is = |scope, fingerprint| (held.scope, held.fingerprint) == (scope, fingerprint);
+        is(self.id.scope, self.fingerprint)
+            || self.former.is_some_and(|it| it.is_proof && is(it.scope, it.fingerprint))
+    }
+
+    fn may_be_same_request(&self, held: &Held) -> bool {
+        match self.former.filter(|_| !has_parts(&held.fingerprint)) {
+            // Such a fingerprint can be compared only under the credential that went into it.
+            Some(former) => held.scope != former.scope || held.fingerprint == former.fingerprint,
+            None => request_part(&held.fingerprint) == request_part(&self.fingerprint),
         }
     }
 }
@@ -107,8 +145,11 @@ impl Store {
     }
 
     /// As [`Store::forget`], for one caller's key.
-    pub async fn forget_key(&self, id: KeyId) -> Result<u64, Error> {
-        with_timeout(self.backend.forget(id.name, Some(id.scope))).await
+    pub async fn forget_key(&self, key: &Key) -> Result<(), Error> {
+        for scope in [key.id.scope].into_iter().chain(key.former_scope()) {
+            with_timeout(self.backend.forget(key.id.name, Some(scope))).await?;
+        }
+        Ok(())
     }
 
     /// Reads the backend's answer to an offer of new work.
@@ -122,12 +163,15 @@ impl Store {
             self.note_health(None);
             return Ok(Claimed::Ours);
         };
+        let is_same_call = key.is_same_call(&held);
         Ok(match held.state {
-            _ if held.fingerprint != key.fingerprint => Claimed::Conflict,
+            _ if !is_same_call && !key.may_be_same_request(&held) => Claimed::Conflict,
             KeyState::Pending => Claimed::Pending,
+            state if !is_same_call => Claimed::InDoubt { is_unknown: state == KeyState::Unknown },
             KeyState::Unknown => Claimed::Unknown,
             KeyState::Kept(sealed) => {
-                Claimed::Kept(Kept::open(&self.secret, &key.id.to_bytes(), sealed)?)
+                let id = KeyId { scope: held.scope, ..key.id };
+                Claimed::Kept(Kept::open(&self.secret, &id.to_bytes(), sealed)?)
             }
         })
     }

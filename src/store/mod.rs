@@ -12,6 +12,7 @@ mod keys;
 mod lazy;
 mod record;
 pub mod redis;
+mod rivals;
 mod seal;
 mod sqlite;
 #[cfg(test)]
@@ -29,9 +30,10 @@ pub use backend::{
 };
 pub use error::{Error, OpenError};
 pub use jobs::Job;
-pub use keys::{Claimed, Key, KeyOutcome};
+pub use keys::{Claimed, FormerKey, Key, KeyOutcome};
 pub use lazy::LazyStore;
 pub use record::{JobProgress, Kept, Round, StoredRequest, StoredResponse};
+pub use rivals::{Reach, fingerprint};
 pub use seal::{KEY_VARIABLE, MasterKey, Stamp};
 pub use time::Time;
 

@@ -50,6 +50,9 @@ pub enum Kept {
 pub struct JobProgress {
     /// A keyed hash of the credential that may read the job's state.
     pub caller: Hash,
+    /// The call's doubtful headers, each with a keyed hash of its value.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub doubtful_headers: Vec<(String, Hash)>,
     pub correlation_id: String,
     /// In the default store, the upstream's host and port when the call was accepted.
     pub address: Option<String>,

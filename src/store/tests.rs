@@ -36,7 +36,13 @@ fn files(folder: &Path) -> BTreeMap<String, Vec<u8>> {
 
 fn key(store: &Store, text: &str) -> Key {
     let id = KeyId { name: store.key_name("sms", text.as_bytes()), scope: [1; 16] };
-    Key { id, fingerprint: store.hash([MARKER.as_bytes()]), ttl: Duration::from_secs(60) }
+    Key {
+        id,
+        fingerprint: store.hash([MARKER.as_bytes()]),
+        ttl: Duration::from_secs(60),
+        reach: Reach::None,
+        former: None,
+    }
 }
 
 fn headers() -> HeaderMap {
@@ -72,6 +78,7 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
         progress: JobProgress {
             address: None,
             caller: [2; 16],
+            doubtful_headers: Vec::new(),
             correlation_id: MARKER.into(),
             expires: NOW,
             rounds: 1,

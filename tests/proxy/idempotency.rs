@@ -11,7 +11,7 @@ pub fn write(seawall: &impl Front, key: &str) -> Call {
 }
 
 /// Answers 201 with the number of the request, so that a second send shows.
-fn numbering() -> Upstream {
+pub fn numbering() -> Upstream {
     let mut count = 0;
     Upstream::with(move |_| {
         count += 1;
@@ -72,7 +72,7 @@ async fn a_key_belongs_to_one_caller_and_one_request() {
     let upstream = numbering();
     let seawall = Seawall::before(&upstream, KEYED).await;
     let callers =
-        [("authorization", "a"), ("authorization", "b"), ("cookie", "a"), ("cookie", "b")];
+        [("authorization", "a"), ("authorization", "b"), ("x-api-key", "a"), ("x-api-key", "b")];
     for _ in 0..2 {
         for (n, (name, value)) in callers.into_iter().enumerate() {
             assert_eq!(write(&seawall, "k").header(name, value).await.text(), (n + 1).to_string());

@@ -8,6 +8,7 @@
 
 mod support;
 
+mod account_faults;
 mod addressing;
 mod admin_access;
 mod bad_peers;
@@ -15,6 +16,7 @@ mod breaker;
 mod browsers;
 mod buffers;
 mod bulkhead;
+mod callers;
 mod classification;
 mod cli;
 mod connections;
@@ -29,10 +31,12 @@ mod inject;
 mod layout;
 mod old_stores;
 mod operating;
+mod panics;
 mod queue;
 mod rate_limits;
 mod reload;
 mod remembered;
+mod repeats;
 mod resending;
 mod retries;
 mod scale;

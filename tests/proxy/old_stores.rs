@@ -70,6 +70,8 @@ async fn a_redis_store_of_0_1_0_opens_whole() {
 async fn opens_whole(backend: &str, policy: Policy) {
     let upstream = Upstream::always(ok("sent now"));
     let policy = policy.set(&fs::read_to_string(fixture("policy.yaml")).unwrap());
+    // It only names the call for the mock.
+    let policy = policy.set("defaults: { neutral_headers: [x-call] }");
     let policy = policy.env("UPSTREAM", &upstream.url()).env("SEAWALL_STORE_KEY", &"1".repeat(64));
     let recording: Value =
         serde_json::from_slice(&fs::read(fixture("calls.json")).unwrap()).unwrap();
@@ -108,6 +110,15 @@ impl OldStore {
     async fn replays_kept_answers(&self) {
         for name in ["bearer", "anonymous", "cookie", "bearer-and-cookie", "account", "dedupe"] {
             assert_replay(&self.call(name).await, name);
+        }
+        // Such a record cannot say which tenant's it is, nor which request another credential made.
+        let doubtful = [
+            self.call("bearer").header("x-tenant-id", "b"),
+            self.call("bearer").header("cookie", "lb=1"),
+            without("cookie", self.call("bearer-and-cookie")).header("cookie", "lb=2"),
+        ];
+        for call in doubtful {
+            call.await.assert_error(422, "idempotency_conflict");
         }
         let alike = self.call("dedupe").body(r#"{"to":"ann","n":2}"#);
         assert_replay(&alike.await, "dedupe");
@@ -244,7 +255,7 @@ fn fixture(name: &str) -> PathBuf {
 }
 
 /// It is killed when dropped.
-async fn redis_server(folder: &Path) -> (Child, SocketAddr) {
+pub async fn redis_server(folder: &Path) -> (Child, SocketAddr) {
     // Another test may take a port between its choice and its use.
     for _ in 0..5 {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();

@@ -184,6 +184,38 @@ async fn a_crash_costs_nothing_to_the_calls_that_were_in_line() {
 }
 
 #[tokio::test]
+async fn a_crash_costs_nothing_to_the_calls_that_wait_between_sends() {
+    let cases = [
+        ("a pause", 10, status(429).header("retry-after", 25), "{}"),
+        ("a rate limit", 1, twilio_error(503, 20503), "rate_limit: { requests: 3/m, burst: 1 }"),
+        ("a backoff", 10, twilio_error(503, 20503), "retry: { base_delay: 20s }"),
+    ];
+    for (wait, texts, refusal, settings) in cases {
+        let upstream = Upstream::always(refusal);
+        let plain = "
+            { provider: twilio, queue: {}, breaker: off, timeout: { total: 5m },
+              retry: { base_delay: 1ms, budget: off } }";
+        let policy = Policy::api(&upstream, plain).upstream("api", &upstream, settings);
+        let mut seawall = policy.start().await;
+        let mut locations = Vec::new();
+        for to in 0..texts {
+            locations.push(enqueue(seawall.text_message("+1", &format!("+{to}"))).await);
+        }
+        upstream.has_seen(1).await;
+        seawall.metric_reaches("seawall_waiting", locations.len() as u32).await;
+
+        seawall.kill().await;
+        let before = upstream.count();
+        upstream.now([status(201)]);
+        seawall.restart().await;
+        for location in &locations {
+            reaches(seawall.get(location), "done").await;
+        }
+        assert_eq!(upstream.count() - before, locations.len(), "{wait}");
+    }
+}
+
+#[tokio::test]
 async fn a_shutdown_finishes_sends_and_leaves_the_rest_queued() {
     let upstream = Upstream::in_turn([hold(), ok("")]);
     let settings = "{ queue: { base_delay: 10ms }, concurrency: { max: 1 } }";

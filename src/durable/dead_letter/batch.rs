@@ -155,7 +155,7 @@ async fn revive(store: &Store, id: JobId, how: &Replay, due: Time) -> Result<boo
         request.headers.extend(how.headers.clone());
     }
     if let Some(key) = job.progress.key.filter(|_| is_unknown(&job.head)) {
-        store.forget_key(key.id).await?;
+        store.forget_key(&key).await?;
     }
     schedule::revive(&mut job, due);
     store.update(&job, FencingToken::random()).await

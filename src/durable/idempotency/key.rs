@@ -1,15 +1,19 @@
 //! Works out under which key a write is recorded, and what a repeat must have in common with it.
 
-use http::header::CONTENT_TYPE;
+use http::header::COOKIE;
 
 use crate::{
     classify::RequestView,
     durable::{Durable, whole_body},
     policy::{Dedupe, Effect, Handler, Idempotency, Route, Selector, Upstream},
     proxy::{Call, Code, ProxyError},
-    store::{Hash, Key, KeyId, Store},
+    store::{self, FormerKey, Hash, Key, KeyId, Reach, Store},
 };
-use http::HeaderMap;
+
+/// Two callers do not choose a key of this length by chance, and make the same request under it.
+const DISTINCTIVE_KEY: usize = 12;
+/// They easily do with one that is shorter than this.
+const TRIVIAL_KEY: usize = 6;
 
 enum KeySource<'c> {
     Given(&'c Idempotency, &'c [u8]),
@@ -25,6 +29,18 @@ fn source(call: &Call) -> Option<KeySource<'_>> {
     given.or(dedupe.as_deref().map(KeySource::Content)).filter(|_| call.effect() != Effect::None)
 }
 
+impl KeySource<'_> {
+    /// How far another credential's call, with this key and request, is taken for this one.
+    fn reach(&self) -> Reach {
+        match self {
+            Self::Given(_, key) if key.len() >= DISTINCTIVE_KEY => Reach::All,
+            Self::Given(_, key) if key.len() < TRIVIAL_KEY => Reach::None,
+            // One announcement to fifty workspaces is fifty calls.
+            _ => Reach::Unknown,
+        }
+    }
+}
+
 pub fn applies(call: &Call) -> bool {
     source(call).is_some()
 }
@@ -38,36 +54,53 @@ impl Durable {
             let message = format!("{} must have one value, and not an empty one.", keys.header);
             return Err(Code::BadRequest.because(message));
         }
-        let body = whole_body(call)?;
+        whole_body(call)?;
         let store = self.store.get().await?;
 
-        let (route, upstream, view) = (&*call.route.policy, &*call.route.upstream, call.view());
-        let credential = credential(store, route, &view, |_| true);
+        let (upstream, view) = (&*call.route.upstream, call.view());
         let place = [call.method.as_str(), call.host_name(), call.target.path()].map(str::as_bytes);
-        let whole = || {
-            let query = call.target.query().unwrap_or_default().as_bytes();
-            store.hash([query].into_iter().chain(without_boundary(&call.headers, body)))
-        };
         let (name, content, ttl) = match source {
             KeySource::Given(keys, text) => {
-                (store.key_name(&upstream.name, text), whole(), keys.ttl)
+                (store.key_name(&upstream.name, text), store.hash(view.content()), keys.ttl)
             }
             KeySource::Content(Dedupe { window, by }) => {
-                // Two messages that both lack a `Body` are not thereby the same message.
-                let has_all = by.iter().all(|field| view.get(field).is_some());
-                let content = if has_all { view.digest(by).0.to_le_bytes() } else { whole() };
+                let content = match by.iter().all(|field| view.get(field).is_some()) {
+                    true => view.digest(by).0.to_le_bytes(),
+                    // Two messages that both lack a `Body` are not thereby the same message.
+                    false => store.hash(view.content()),
+                };
                 let parts = [b"dedupe".as_slice(), upstream.name.as_bytes(), &content];
                 (store.hash(parts.into_iter().chain(place)), content, *window)
             }
         };
 
-        // Under its account, a key is found again after a rotation, and then fails on the fingerprint.
-        let account_from = route.idempotency.as_ref().map_or(&[][..], |keys| &keys.account_from);
-        let account = found(store, &view, account_from.iter());
-        let address = self.address_of(upstream).unwrap_or_default();
-        let scope = store.hash([&account.unwrap_or(credential)[..], address.as_bytes()]);
-        let fingerprint = store.hash([&credential[..], &content].into_iter().chain(place));
-        Ok(Some(Key { id: KeyId { name, scope }, fingerprint, ttl }))
+        // Under its account, a key is found again after a rotation.
+        let account = hash_of_fields(store, &view, view.account_parts().iter());
+        let address = self.address_of(upstream).unwrap_or_default().as_bytes();
+        let scope_of = |credential: Hash| store.hash([&account.unwrap_or(credential)[..], address]);
+        let credential = hash_of_fields(store, &view, view.trusted_parts()).unwrap_or_default();
+        let with_cookies = hash_of_fields(store, &view, view.listed_parts()).unwrap_or_default();
+        let former = FormerKey {
+            scope: scope_of(with_cookies),
+            fingerprint: store.hash([&with_cookies[..], &content].into_iter().chain(place)),
+            is_proof: view.doubtful_headers().iter().all(|name| **name == COOKIE),
+        };
+
+        let content = match source {
+            KeySource::Given(..) if view.has_credential_in_content() => {
+                store.hash(view.content_without_credential())
+            }
+            _ => content,
+        };
+        let request = [&account.unwrap_or_default()[..], address, &content];
+        let fingerprint = store::fingerprint(
+            store.hash(request.into_iter().chain(place)),
+            store.hash([&credential[..], &view.doubts().0.to_le_bytes()]),
+        );
+        let may_have_rivals = account.is_none() && call.effect() == Effect::Write;
+        let reach = if may_have_rivals { source.reach() } else { Reach::None };
+        let id = KeyId { name, scope: scope_of(credential) };
+        Ok(Some(Key { id, fingerprint, ttl, reach, former: Some(former) }))
     }
 
     /// The default store also serves this user's other policies, whose `api` may be another one. So
@@ -78,27 +111,8 @@ impl Durable {
     }
 }
 
-/// As much of a credential as a GET of a job's status can present.
-pub fn presentable(store: &Store, route: &Route, view: &RequestView) -> Hash {
-    credential(store, route, view, |part| matches!(part, Selector::Header(_) | Selector::Query(_)))
-}
-
-/// Leaves out what the policy sets: that is the same for every caller, and may be rotated.
-fn credential(
-    store: &Store,
-    route: &Route,
-    view: &RequestView,
-    counts: fn(&Selector) -> bool,
-) -> Hash {
-    let callers_own = route.identity.iter().filter(|part| match part {
-        Selector::Header(name) => !route.headers.contains_key(name),
-        part => **part != Selector::Credential,
-    });
-    found(store, view, callers_own.filter(|part| counts(part))).unwrap_or_default()
-}
-
 /// Depends only on the fields that are present, so that stored keys survive a longer list.
-fn found<'s>(
+pub fn hash_of_fields<'s>(
     store: &Store,
     view: &RequestView,
     selectors: impl Iterator<Item = &'s Selector>,
@@ -110,20 +124,4 @@ fn found<'s>(
     fields.sort_unstable();
     let parts = fields.iter().flat_map(|(name, value)| [name.as_bytes(), value]);
     (!fields.is_empty()).then(|| store.hash(parts))
-}
-
-/// A client picks a new multipart boundary each time that it sends the same form.
-fn without_boundary<'b>(headers: &HeaderMap, body: &'b [u8]) -> impl Iterator<Item = &'b [u8]> {
-    let kind = headers.get(&CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
-    let parameters = kind.and_then(|kind| kind.strip_prefix("multipart/")).unwrap_or_default();
-    let boundary = parameters.split(';').find_map(|it| it.trim().strip_prefix("boundary="));
-    let marker = boundary.map(|it| format!("--{}", it.trim_matches('"')));
-    let mut rest = Some(body);
-    std::iter::from_fn(move || {
-        let text = rest.take()?;
-        let Some(marker) = &marker else { return Some(text) };
-        let Some(at) = memchr::memmem::find(text, marker.as_bytes()) else { return Some(text) };
-        rest = Some(&text[at + marker.len()..]);
-        Some(&text[..at])
-    })
 }

@@ -2,10 +2,11 @@
 
 mod key;
 
-use std::{sync::Arc, time::Duration};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
-pub(super) use key::{applies, presentable};
+use futures_util::FutureExt;
+pub(super) use key::{applies, hash_of_fields};
 use parking_lot::Mutex;
 use tokio::{
     sync::oneshot,
@@ -22,7 +23,7 @@ use crate::{
     policy::Class,
     proxy::{Call, Code, Outcome, ProxyError, Source, pipeline, report},
     resend,
-    store::{self, Claimed, Error, FencingToken, Kept, Key, KeyId, KeyOutcome, Store},
+    store::{self, Claimed, Error, FencingToken, Kept, Key, KeyId, KeyOutcome, Reach, Store},
 };
 
 /// How often a repeat asks about a key that another replica holds.
@@ -34,8 +35,14 @@ const NO_TIME_LEFT: &str = "This call spent its time waiting for its key, so it 
     Repeat it under the same key.";
 const MAY_HAVE_HAPPENED: &str = "The provider may or may not have acted on an earlier copy of \
     this call, so it was not sent again. Check there; if it did not, use a new key.";
-const OTHER_REQUEST: &str = "This call matches an earlier one by key, but its request or \
-    credential differs. It was not sent. Use a new key for a new call.";
+const OTHER_REQUEST: &str = "This call matches an earlier one by key, but its request differs. \
+    It was not sent. Use a new key for a new call.";
+const OTHER_CALLER: &str = "An earlier call had this key and request but another credential or \
+    other headers, so this one was neither sent nor given that answer. Use a new key for a new call.";
+const ADVICE: &str = "In the policy, list a header that tells callers apart under `identity`, and \
+    one that does not under `neutral_headers`.";
+/// Of the headers in doubt, the most that an error names.
+const MAX_NAMED: usize = 8;
 
 /// This process's claims, so that repeats can sleep until one is settled.
 #[derive(Default)]
@@ -93,14 +100,16 @@ impl Durable {
                 Claimed::Kept(Kept::Queued(id)) => queue::replay(call, store.job(id, false).await?),
                 Claimed::Pending if self.claims.await_settlement(call, key.id).await => continue,
                 Claimed::Pending => refused(Code::UpstreamTimeout.because(STILL_UNDER_WAY), true),
-                Claimed::Unknown if resend::may_follow_unknown_key(call.effect()) => {
-                    store.forget_key(key.id).await?;
+                Claimed::Unknown | Claimed::InDoubt { is_unknown: true }
+                    if key.reach == Reach::None
+                        && resend::may_follow_unknown_key(call.effect()) =>
+                {
+                    store.forget_key(key).await?;
                     continue;
                 }
                 Claimed::Unknown => refused(Code::OutcomeUnknown.because(MAY_HAVE_HAPPENED), true),
-                Claimed::Conflict => {
-                    refused(Code::IdempotencyConflict.because(OTHER_REQUEST), false)
-                }
+                Claimed::InDoubt { is_unknown } => refused(in_doubt(call, is_unknown), is_unknown),
+                Claimed::Conflict => refused(conflict(call), false),
             };
         };
         call.route.state.metrics.count_shielded(Source::Replay.into());
@@ -108,11 +117,48 @@ impl Durable {
     }
 }
 
+fn in_doubt(call: &Call, is_unknown: bool) -> ProxyError {
+    let code = if is_unknown { Code::OutcomeUnknown } else { Code::IdempotencyConflict };
+    code.because(format!("{OTHER_CALLER} {}", advice(call).as_deref().unwrap_or(ADVICE)))
+}
+
+/// The earlier request may have been that of another caller, whom `identity` does not tell apart.
+fn conflict(call: &Call) -> ProxyError {
+    let advised = advice(call).map(|advice| format!("{OTHER_REQUEST} {advice}"));
+    Code::IdempotencyConflict.because(advised.unwrap_or_else(|| OTHER_REQUEST.into()))
+}
+
+/// `None` if none of the call's headers is in doubt.
+fn advice(call: &Call) -> Option<String> {
+    let names = call.view().doubtful_headers();
+    let names = Vec::from_iter(names.iter().take(MAX_NAMED).map(|name| name.as_str()));
+    (!names.is_empty()).then(|| format!("{ADVICE} In doubt here: {}.", names.join(", ")))
+}
+
 impl Claim<'_> {
     async fn send(&self, call: &Arc<Call>, keep_failure: bool, reply: oneshot::Sender<Outcome>) {
         let (claims, settled) = (&self.durable.claims.0, CancellationToken::new());
         claims.lock().insert(self.key.id, settled.clone());
 
+        let sending = AssertUnwindSafe(self.send_and_settle(call, keep_failure, reply));
+        if sending.catch_unwind().await.is_err() {
+            self.settle(KeyOutcome::Unknown, || {}).await;
+        }
+
+        // A repeat may already have claimed a key that was freed, and put its own token here.
+        settled.cancel();
+        let mut claims = claims.lock();
+        if claims.get(&self.key.id).is_some_and(CancellationToken::is_cancelled) {
+            claims.remove(&self.key.id);
+        }
+    }
+
+    async fn send_and_settle(
+        &self,
+        call: &Arc<Call>,
+        keep_failure: bool,
+        reply: oneshot::Sender<Outcome>,
+    ) {
         let mut outcome = match Instant::now() <= call.last_start() {
             true => pipeline::run(&self.durable.proxy, call).await,
             false => report::refused(call, Code::Overloaded.because(NO_TIME_LEFT)),
@@ -136,13 +182,6 @@ impl Claim<'_> {
                 self.settle(KeyOutcome::of_failure(outcome.unknown), || drop(reply.send(outcome)))
                     .await
             }
-        }
-
-        // A repeat may already have claimed a key that was freed, and put its own token here.
-        settled.cancel();
-        let mut claims = claims.lock();
-        if claims.get(&self.key.id).is_some_and(CancellationToken::is_cancelled) {
-            claims.remove(&self.key.id);
         }
     }
 

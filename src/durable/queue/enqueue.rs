@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header::LOCATION};
 
-use super::{schedule, status};
+use super::{reader, schedule, status};
 use crate::{
-    durable::{Durable, capture, idempotency, whole_body},
+    durable::{Durable, capture, whole_body},
     policy::Class,
     proxy::{Call, Code, Outcome, OwnLocation, ProxyError, Source, headers, report},
     store::{Error, Job, JobState, Key, Store, StoredRequest},
@@ -74,9 +74,10 @@ impl Durable {
             headers: call.headers.clone(),
             body: whole_body(call)?.clone(),
         };
-        let caller = idempotency::presentable(store, route, &call.view());
+        let caller = reader::credential(store, &call.view());
         let id = call.id.to_str().unwrap_or_default().to_owned();
         let mut job = schedule::accepted(&upstream.name, route, request, caller, id, self.now());
+        job.progress.doubtful_headers = reader::doubtful_headers(store, &call.view());
         job.progress.key = key;
         job.progress.address = self.address_of(upstream).map(str::to_owned);
         Ok(job)

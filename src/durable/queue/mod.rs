@@ -3,7 +3,9 @@
 //! The store holds the only copy of a job's state. A job is marked as being sent before it is
 //! sent, so a crash leaves it visibly interrupted, never silently due again.
 
+mod account_holds;
 mod enqueue;
+mod reader;
 mod round;
 pub(super) mod schedule;
 mod status;

@@ -66,7 +66,7 @@ impl Durable {
         let (route, body) = (self.proxy.route(upstream, &method, target.path()), request.body);
         let mut call =
             Call::new(&self.proxy, route, host, method, target, request.headers, body.into());
-        (call.is_bare, call.priority) = (is_bare, Priority::Low);
+        (call.is_bare, call.priority, call.is_queued) = (is_bare, Priority::Low, true);
         Some(call)
     }
 
@@ -103,6 +103,11 @@ impl Durable {
             remembered::forget(&self.proxy, call);
         }
         let mut outcome = match job.progress.key.filter(|_| job.progress.holds_key.is_none()) {
+            // As release 0.1.0 stored it, it would not find the app's later repeat.
+            Some(old) if old.former.is_none() => {
+                let key = self.key_of(call).await.ok().flatten();
+                self.send_once(call, key.unwrap_or(old), false).await
+            }
             Some(key) => self.send_once(call, key, false).await,
             None => pipeline::run(&self.proxy, call).await,
         };

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::{
     classify::RequestView,
-    durable::{Durable, capture::readable, idempotency},
+    durable::{Durable, capture::readable, queue::reader},
     policy::Class,
     proxy::{Body, Code, Outcome, Port, ProxyError, Source, browser, headers, response},
     store::{Death, Job, JobId, JobState, Round, Time},
@@ -85,7 +85,7 @@ impl Durable {
         let own = routes.iter().filter(|route| *route.name == job.head.route);
         let is_caller = own.chain(routes.first()).any(|route| {
             let view = RequestView::new(route, &head.method, target, &head.headers, None);
-            idempotency::presentable(store, route, &view) == job.progress.caller
+            reader::may_read(store, route, &view, &job.progress)
         });
         is_caller.then_some(job).ok_or_else(missing)
     }

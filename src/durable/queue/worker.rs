@@ -2,20 +2,24 @@
 //!
 //! A worker sleeps until it is woken, a send ends or its next job is due. It never polls.
 
-use std::{future, sync::Arc, time::Duration};
+use std::{future, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
+use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinSet, time::sleep};
 
 use super::{
-    RoundResult, Routed, round,
+    RoundResult, Routed,
+    account_holds::{AccountHolds, JobOrigin},
+    round,
     schedule::{self, QueueTerms},
 };
 use crate::{
     durable::Durable,
     policy::Effect,
-    proxy::Code,
+    proxy::{Call, Code},
     store::{
-        FencingToken, Job, JobHead, JobState, KeyOutcome, Store, StoredRequest, Time,
+        FencingToken, Job, JobHead, JobId, JobState, KeyOutcome, Store, StoredRequest, Time,
         retry_until_ok,
     },
 };
@@ -34,11 +38,12 @@ pub struct QueueWorker {
     upstream: String,
     durable: Arc<Durable>,
     store: Arc<Store>,
+    holds: Mutex<AccountHolds>,
 }
 
 impl QueueWorker {
     pub fn new(upstream: &str, durable: Arc<Durable>, store: Arc<Store>) -> Arc<Self> {
-        Arc::new(Self { upstream: upstream.to_owned(), durable, store })
+        Arc::new(Self { upstream: upstream.to_owned(), durable, store, holds: Mutex::default() })
     }
 
     pub async fn run(self: Arc<Self>, wake: Arc<Notify>) {
@@ -60,7 +65,7 @@ impl QueueWorker {
                     let worker = Arc::clone(&self);
                     sends.spawn(async move {
                         match job {
-                            Ok(job) => worker.process(job).await,
+                            Ok(job) => worker.process_or_recover(job).await,
                             Err(head) => worker.dead_letter(*head, ticket).await,
                         }
                         size
@@ -80,20 +85,41 @@ impl QueueWorker {
         while sends.join_next().await.is_some() {}
     }
 
+    async fn process_or_recover(&self, job: Job) {
+        let (id, ticket) = (job.head.id, job.ticket);
+        if AssertUnwindSafe(self.process(job)).catch_unwind().await.is_err() {
+            self.recover(id, ticket).await;
+        }
+    }
+
     async fn process(&self, mut job: Job) {
         let Some(request) = job.request.take() else {
             return self.dead_letter(job.head, job.ticket).await;
         };
         let turned_back = self.advance(&mut job, request).await;
+        self.save(job).await;
+        if turned_back {
+            self.durable.queue.stop.run_until_cancelled(sleep(TURNED_BACK_PAUSE)).await;
+        }
+    }
+
+    /// After a panic, as after a crash, the stored job says whether a send may have been made.
+    async fn recover(&self, id: JobId, ticket: FencingToken) {
+        let stored = retry_until_ok(|| self.store.job(id, false)).await;
+        let Some(mut job) = stored.filter(|job| job.ticket == ticket) else { return };
+        let now = self.durable.now();
+        let result = RoundResult::broken_off(&job, Code::InternalError.into(), now);
+        schedule::after_round(&mut job, result, &QueueTerms::of(None), now, fastrand::f64());
+        self.save(job).await;
+    }
+
+    async fn save(&self, mut job: Job) {
         if job.head.state == JobState::Dead {
             self.give_up_key(&mut job).await;
         }
         let version = FencingToken::random();
         if retry_until_ok(|| self.store.update(&job, version)).await {
             self.report(&job.head, &job.progress.correlation_id);
-        }
-        if turned_back {
-            self.durable.queue.stop.run_until_cancelled(sleep(TURNED_BACK_PAUSE)).await;
         }
     }
 
@@ -114,13 +140,23 @@ impl QueueWorker {
             return false;
         }
         let result = match call {
-            Some(call) => durable.round(&self.store, job, call).await,
+            Some(call) => self.round_unless_held(job, call).await,
             // A reload, or a replica with a newer policy, may yet know the upstream.
             None => RoundResult::turned_back(Code::UnknownUpstream.into(), durable.now()),
         };
         let turned_back = result.round.attempts == 0 && result.may_pass;
         schedule::after_round(job, result, &terms, durable.now(), fastrand::f64());
         turned_back
+    }
+
+    async fn round_unless_held(&self, job: &Job, call: Call) -> RoundResult {
+        let (origin, now) = (origin(job, &call), self.durable.now());
+        if let Some(hold) = self.holds.lock().hold(origin, now) {
+            return RoundResult::held(job, hold, now);
+        }
+        let result = self.durable.round(&self.store, job, call).await;
+        self.holds.lock().learn(origin, &result.round);
+        result
     }
 
     /// Before the death is recorded, so that no replay can meet the job's own claim.
@@ -160,6 +196,14 @@ impl QueueWorker {
             );
         }
     }
+}
+
+fn origin(job: &Job, call: &Call) -> JobOrigin {
+    let view = call.view();
+    let parts = view.trusted_parts().chain(view.account_parts());
+    let account = view.digest_of(parts).and(call.destination().address.as_bytes());
+    let was_refused = schedule::was_refused(job);
+    JobOrigin { job: job.head.id, account, doubts: view.doubts(), was_refused }
 }
 
 async fn until(due: Option<Time>, now: Time) {

@@ -11,6 +11,18 @@ use super::{
     selector::{Selector, Step},
 };
 
+/// Which headers may say whose call it is, or may as well change between a call and its repeat.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HeaderDoubts {
+    /// A cookie may be a session, or a load balancer's.
+    pub cookies: bool,
+    /// `identity` has `header.*`: it is a guess, and what it does not list may be a credential.
+    pub unlisted: bool,
+    /// Names that are beyond doubt.
+    pub neutral: Vec<HeaderName>,
+    pub neutral_prefixes: Vec<String>,
+}
+
 /// What a call does at the provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString, VariantNames)]
 #[serde(rename_all = "snake_case")]

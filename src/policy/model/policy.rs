@@ -7,8 +7,8 @@ use http::{HeaderMap, HeaderName, Method};
 use super::{
     blocks::{
         BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, ErrorStyle, Fallback, HarmlessKinds,
-        Idempotency, Inject, QueuePolicy, RateLimit, Retry, Secret, Target, ThrottlePolicy,
-        Timeout, Tls,
+        HeaderDoubts, Idempotency, Inject, QueuePolicy, RateLimit, Retry, Secret, Target,
+        ThrottlePolicy, Timeout, Tls,
     },
     pattern::Pattern,
     router::Router,
@@ -159,6 +159,7 @@ pub struct Route {
     /// Set on the way out.
     pub headers: Arc<HeaderMap>,
     pub identity: Arc<[Selector]>,
+    pub doubts: Arc<HeaderDoubts>,
     pub dialect: Arc<Dialect>,
     pub errors: ErrorStyle,
     pub timeout: Timeout,
@@ -169,6 +170,8 @@ pub struct Route {
     pub concurrency: Option<Owned<Concurrency>>,
     pub idempotency: Option<Arc<Idempotency>>,
     pub dedupe: Option<Arc<Dedupe>>,
+    /// How long an identical write is refused after one that got no answer.
+    pub hold_repeats: Option<Duration>,
     pub queue: Option<Arc<QueuePolicy>>,
     pub dead_letter: bool,
     pub fallbacks: Arc<[Fallback]>,

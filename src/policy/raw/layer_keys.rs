@@ -45,6 +45,8 @@ layered! {
         idempotency: ToggleBlock<IdempotencyKeys>,
         /// Answers a repeat of a recent write with the first answer.
         dedupe: OptInBlock<DedupeKeys>,
+        /// How long an identical write is refused after one, with no key, that got no answer.
+        hold_repeats: Spanned<OrOff<Duration>>,
         /// Takes calls with `Prefer: respond-async` and delivers them in the background.
         queue: OptInBlock<QueueKeys>,
         /// Keeps calls that failed for good, to be read and replayed.
@@ -55,8 +57,10 @@ layered! {
         inject: ToggleBlock<InjectKeys>,
         /// Set on every call on its way out.
         headers: OutboundHeaders,
-        /// The parts of a request that say whose call it is.
+        /// The parts of a request that say whose call it is. With `header.*`, any other header may.
         identity: Spanned<SharedList<Spanned<Selector>>>,
+        /// Headers that say nothing of whose call it is. A final `*` makes a name a prefix.
+        neutral_headers: AdditiveList<HeaderName>,
         ..connection: ConnectionKeys,
         /// `envelope` gives a provider's failures the form of seawall's own errors.
         errors: Spanned<ErrorStyle>,

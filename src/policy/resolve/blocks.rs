@@ -5,12 +5,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::uri::Authority;
+use http::{HeaderName, header::COOKIE, uri::Authority};
 
 use crate::policy::{
     model::{
-        BreakerPolicy, Concurrency, Dedupe, Dialect, EgressProxy, Example, Failures, Idempotency,
-        Inject, OwnErrors, QueuePolicy, Retry, Secret, Selector, StreamRules, Target,
+        BreakerPolicy, Concurrency, Dedupe, Dialect, EgressProxy, Example, Failures, HeaderDoubts,
+        Idempotency, Inject, OwnErrors, QueuePolicy, Retry, Secret, Selector, StreamRules, Target,
         ThrottlePolicy, Timeout, Tls,
     },
     problem::suggest,
@@ -87,7 +87,25 @@ pub(super) fn identity(selectors: &[Spanned<Selector>], reader: &mut Reader) -> 
             "`identity` says what `credential` is; name the parts, such as header.authorization",
         );
     }
-    selectors.iter().map(|selector| selector.value.clone()).collect()
+    selectors.iter().filter(|it| !is_any_header(it)).map(|it| it.value.clone()).collect()
+}
+
+pub(super) fn doubts(
+    identity: &[Spanned<Selector>],
+    neutral: &Option<AdditiveList<HeaderName>>,
+) -> HeaderDoubts {
+    let unlisted = identity.iter().any(|selector| is_any_header(selector));
+    let cookie = identity.iter().find(|it| it.value == Selector::Header(COOKIE));
+    // A preset cannot know what a load balancer adds. The user can.
+    let cookies = cookie.map_or(unlisted, |it| !it.by_user && identity.len() > 1);
+    let names = || AdditiveList::items(neutral).map(|name| &name.value);
+    let prefixes = names().filter_map(|name| name.as_str().strip_suffix('*'));
+    let neutral_prefixes = prefixes.map(str::to_owned).collect();
+    HeaderDoubts { cookies, unlisted, neutral: names().cloned().collect(), neutral_prefixes }
+}
+
+fn is_any_header(selector: &Selector) -> bool {
+    matches!(selector, Selector::Header(name) if name == "*")
 }
 
 pub(super) fn dialect(keys: &DialectKeys) -> Option<Dialect> {

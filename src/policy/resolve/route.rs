@@ -87,10 +87,12 @@ impl<'a> RouteLayers<'a> {
             timeout,
             retry,
             dead_letter,
+            hold_repeats,
             url: _,
             connection: _,
             headers: _,
             identity: _,
+            neutral_headers: _,
             dialect: _,
             throttle: _,
             breaker: _,
@@ -120,6 +122,7 @@ impl<'a> RouteLayers<'a> {
             timeout: blocks::timeout(timeout.as_ref()?),
             retry: blocks::retry(retry.as_ref()?)?,
             dead_letter: value(dead_letter)?,
+            hold_repeats: unless_off(hold_repeats),
             target: sharing.get(
                 |r| &r.target,
                 |l| (&l.url, &l.connection),
@@ -134,6 +137,11 @@ impl<'a> RouteLayers<'a> {
                 |r| &r.identity,
                 |l| &l.identity,
                 |list| Some(blocks::identity(items(list), reader)),
+            )?,
+            doubts: sharing.get(
+                |r| &r.doubts,
+                |l| (&l.identity, &l.neutral_headers),
+                |(identity, neutral)| Some(blocks::doubts(items(identity), neutral).into()),
             )?,
             dialect: sharing.get(
                 |r| &r.dialect,

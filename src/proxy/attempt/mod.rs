@@ -29,6 +29,8 @@ pub async fn until_settled(call: &Call) -> Outcome {
                 let is_paused = || admission.is_paused(call, Instant::now());
                 let on_overdue = || admission.breaker.mark_overdue();
                 let sent = exchange::run(call, log.freshness(), is_paused, on_overdue).await;
+                let is_lost = |it: &Attempt| it.result.is_err() && it.verdict.processed;
+                call.set_unanswered(sent.as_ref().is_some_and(is_lost));
                 let Some(mut attempt) = sent else {
                     drop(permit);
                     after_send(call).await;
@@ -72,7 +74,7 @@ fn succeed(call: &Call, attempt: &mut Attempt, number: u32, admission: Admission
             call.record_send(SendResult::MaybeProcessed);
         }
         breaker.close_if_probing();
-        flow.watch(OpenAttempt { number, breaker, _permit: permit });
+        flow.watch(OpenAttempt { number, breaker, watched: call.watched.clone(), _permit: permit });
         report::head_arrived(call, attempt);
         return;
     }

@@ -1,4 +1,4 @@
-//! The last good answer to each read, for each credential, in bounded memory.
+//! The last good answer to each read, for each caller, in bounded memory.
 
 use std::{sync::Arc, time::Duration};
 

@@ -5,6 +5,7 @@
 //! looks for the job: if that is there the key stands, and if its deadline has passed it is free.
 
 use bytes::Bytes;
+use hex::FromHex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -12,6 +13,7 @@ use super::{Redis, parts::script, text};
 use crate::store::{
     Error, FencingToken, Hash, JobId, KeyId, Time,
     backend::{Held, JobRow, KeyClaim, KeyState, Room, Settlement},
+    rivals::{self, MARK, MAX_NAMESAKES},
 };
 
 /// From the lease clock as last seen to the deadline for adding a key's job, in milliseconds.
@@ -24,6 +26,9 @@ struct KeyRecord {
     #[serde(with = "text")]
     ticket: i64,
     fingerprint: String,
+    /// Only in a reply that says what holds a key.
+    #[serde(default, skip_serializing)]
+    scope: String,
     #[serde(skip_deserializing)]
     expires: i64,
     /// Until it is settled.
@@ -100,16 +105,23 @@ impl Redis {
         let ours = KeyRecord {
             ticket: claim.ticket.0,
             fingerprint: hex::encode(claim.fingerprint),
+            scope: String::new(),
             expires: claim.expires.0,
             owner: enqueue.is_none().then(|| self.owner.clone()),
             enqueue,
         };
-        let mut dead = Vec::new();
-        for _ in 0..MAX_LOOKS {
+        let (mut dead, mut at_work, mut looks) = (Vec::new(), vec![self.owner.clone()], 0);
+        while looks < MAX_LOOKS + at_work.len().min(MAX_NAMESAKES) {
+            looks += 1;
             let allowance = self.parts.allowance(part, Room::NewWork);
             let args = json!({
                 "id": id(claim.key), "record": ours, "now": now.0, "dead": dead,
-                "allowance": allowance,
+                "allowance": allowance, "former_scope": claim.rivals.former_scope.map(hex::encode),
+                "rivals": {
+                    "reach": claim.rivals.reach, "most": MAX_NAMESAKES, "at_work": at_work,
+                    "mark": hex::encode(MARK),
+                    "request": hex::encode(rivals::request_part(&claim.fingerprint)),
+                },
             });
             let reply: Option<(String, Option<Bytes>)> =
                 part.run(script!("keys", "claim"), args, result.as_slice()).await?;
@@ -118,28 +130,31 @@ impl Redis {
             if record.ticket == ours.ticket {
                 return Ok(KeyTaken::Ours(record.enqueue));
             }
+            let hash = |text: &str| Hash::from_hex(text).map_err(|_| Error::Damaged);
+            let (scope, fingerprint) = (hash(&record.scope)?, hash(&record.fingerprint)?);
             let settled = result.map_or(KeyState::Unknown, KeyState::Kept);
-            let state = match (record.owner, record.enqueue) {
+            let state = match (&record.owner, record.enqueue) {
                 (Some(owner), _) => {
-                    dead = self.dead_among(vec![owner]).await?;
-                    dead.is_empty().then_some(KeyState::Pending)
+                    dead.extend(self.dead_among(vec![owner.clone()]).await?);
+                    (!dead.contains(owner)).then_some(KeyState::Pending)
                 }
                 (None, Some(enqueue)) => match self.was_added(enqueue).await? {
                     None => Some(KeyState::Pending),
                     Some(added) => {
-                        self.conclude(claim.key, record.ticket, added).await?;
+                        self.conclude(KeyId { scope, ..claim.key }, record.ticket, added).await?;
                         None
                     }
                 },
                 (None, None) => Some(settled),
             };
-            if let Some(state) = state {
-                let fingerprint = hex::FromHex::from_hex(record.fingerprint);
-                let fingerprint = fingerprint.map_err(|_| Error::Damaged)?;
-                return Ok(KeyTaken::Held(Held { fingerprint, state }));
+            match state.map(|state| Held { scope, fingerprint, state }) {
+                Some(held) if claim.yields_to(&held) => return Ok(KeyTaken::Held(held)),
+                Some(_) => at_work.extend(record.owner),
+                None => {}
             }
         }
-        Ok(KeyTaken::Held(Held { fingerprint: claim.fingerprint, state: KeyState::Pending }))
+        let (scope, fingerprint) = (claim.key.scope, claim.fingerprint);
+        Ok(KeyTaken::Held(Held { scope, fingerprint, state: KeyState::Pending }))
     }
 
     /// `None` while it still may be.

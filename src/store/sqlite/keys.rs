@@ -1,12 +1,13 @@
 //! The statements on `keys`.
 
 use bytes::Bytes;
-use rusqlite::{OptionalExtension, params};
+use rusqlite::{OptionalExtension, Row, params};
 
 use super::writer::Writer;
 use crate::store::{
     Error, FencingToken, Hash, KeyId, Time,
     backend::{Held, KeyClaim, KeyState, Room, Settlement},
+    rivals::{MAX_NAMESAKES, Reach},
 };
 
 pub enum Lookup {
@@ -17,27 +18,66 @@ pub enum Lookup {
 }
 
 pub fn look_up(writer: &Writer, claim: &KeyClaim, now: Time) -> Result<Lookup, Error> {
+    let find = |scope| find(writer, KeyId { scope, ..claim.key }, now);
+    let mut found = find(claim.key.scope)?;
+    if let (None, Some(scope)) = (&found, claim.rivals.former_scope) {
+        found = find(scope)?;
+    }
+    if found.is_none() && claim.rivals.reach != Reach::None {
+        found = rival_scope(writer, claim, now)?.map(find).transpose()?.flatten();
+    }
+    Ok(match found {
+        Some((ticket, _)) if ticket == claim.ticket => Lookup::AlreadyOurs,
+        Some((_, held)) => Lookup::Held(held),
+        None => Lookup::Free,
+    })
+}
+
+fn find(writer: &Writer, key: KeyId, now: Time) -> Result<Option<(FencingToken, Held)>, Error> {
     let mut select = writer.db.prepare_cached(
-        "SELECT ticket, fingerprint, owner IS ?2, result FROM keys
+        "SELECT substr(id, 17), fingerprint, owner IS ?2, result, ticket FROM keys
          WHERE id = ?1 AND (expires > ?3 OR owner IS ?2)",
     )?;
-    let found = select.query_row(params![claim.key.to_bytes(), writer.owner, now.0], |row| {
-        if FencingToken(row.get(0)?) == claim.ticket {
-            return Ok(Lookup::AlreadyOurs);
-        }
-        let state = match row.get::<_, Option<Vec<u8>>>(3)? {
-            Some(result) => KeyState::Kept(result.into()),
-            None if row.get(2)? => KeyState::Pending,
-            None => KeyState::Unknown,
-        };
-        Ok(Lookup::Held(Held { fingerprint: row.get(1)?, state }))
+    let found = select.query_row(params![key.to_bytes(), writer.owner, now.0], |row| {
+        Ok((FencingToken(row.get(4)?), held(row)?))
     });
-    Ok(found.optional()?.unwrap_or(Lookup::Free))
+    Ok(found.optional()?)
+}
+
+/// Reads no results, which may be large.
+fn rival_scope(writer: &Writer, claim: &KeyClaim, now: Time) -> Result<Option<Hash>, Error> {
+    let mut select = writer.db.prepare_cached(
+        "SELECT substr(id, 17), fingerprint, owner IS ?3, iif(result IS NULL, NULL, x'00')
+         FROM keys WHERE id BETWEEN ?1 AND ?2 AND (expires > ?4 OR owner IS ?3)",
+    )?;
+    let [first, last] = bounds(claim.key.name, None);
+    let namesakes = select.query_map(params![first, last, writer.owner, now.0], held)?;
+    for namesake in namesakes.take(MAX_NAMESAKES) {
+        let namesake = namesake?;
+        if claim.yields_to(&namesake) {
+            return Ok(Some(namesake.scope));
+        }
+    }
+    Ok(None)
+}
+
+fn held(row: &Row) -> rusqlite::Result<Held> {
+    let state = match row.get::<_, Option<Vec<u8>>>(3)? {
+        Some(result) => KeyState::Kept(result.into()),
+        None if row.get(2)? => KeyState::Pending,
+        None => KeyState::Unknown,
+    };
+    Ok(Held { scope: row.get(0)?, fingerprint: row.get(1)?, state })
+}
+
+/// The first and last id of a name, in one scope or all.
+fn bounds(name: Hash, scope: Option<Hash>) -> [Vec<u8>; 2] {
+    [0x00, 0xFF].map(|bound| KeyId { name, scope: scope.unwrap_or([bound; 16]) }.to_bytes())
 }
 
 /// Writes a pending key, or with a result a settled one, over any that has expired.
 pub fn put(writer: &Writer, claim: &KeyClaim, result: Option<&Bytes>) -> Result<(), Error> {
-    let KeyClaim { key, fingerprint, ticket, expires } = claim;
+    let KeyClaim { key, fingerprint, ticket, expires, .. } = claim;
     let (owner, result) = (result.is_none().then_some(writer.owner), result.map(|it| &it[..]));
     writer
         .db
@@ -89,8 +129,7 @@ pub fn settle(
 }
 
 pub fn forget(writer: &Writer, name: Hash, scope: Option<Hash>) -> Result<u64, Error> {
-    let [first, last] =
-        [0x00, 0xFF].map(|bound| KeyId { name, scope: scope.unwrap_or([bound; 16]) }.to_bytes());
+    let [first, last] = bounds(name, scope);
     let mut delete = writer.db.prepare_cached(
         "DELETE FROM keys WHERE id BETWEEN ? AND ? AND result IS NULL AND owner IS NOT ?",
     )?;

@@ -85,6 +85,7 @@ defaults:
   retry: {{ attempts: {attempts}, base_delay: 40ms }}
   throttle: {{ max_wait: {max_wait:?} }}
   stream: {{ closing_events: ['[DONE]'] }}
+  neutral_headers: [x-call]
   rules:
     - {{ name: not_processed, when: {{ code: not_processed }}, class: transient, processed: false }}
     - {{ name: hopeless, when: {{ code: hopeless }}, class: permanent, remember: {{ for: 10s }} }}

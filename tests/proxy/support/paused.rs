@@ -23,9 +23,13 @@ const PIPE_SIZE: usize = 64 * KIB;
 /// Opens a caller's connection.
 pub type Connect = Arc<dyn Fn() -> Wire + Send + Sync>;
 
+/// Runs inside the call that needs a connection to the upstream.
+pub type OnDial = Arc<dyn Fn() + Send + Sync>;
+
 pub struct InProcess {
     connect: Connect,
     api: Arc<UpstreamState>,
+    durable: Arc<Durable>,
 }
 
 impl InProcess {
@@ -36,21 +40,31 @@ impl InProcess {
 
     /// Builds the proxy and serves its connections. Whatever it dials is `upstream`.
     pub fn start(policy: &Policy, upstream: &Upstream) -> Self {
+        Self::start_with(policy, upstream, Arc::new(|| {}))
+    }
+
+    pub fn start_with(policy: &Policy, upstream: &Upstream, on_dial: OnDial) -> Self {
         let policy = in_process::parse_policy(&policy.yaml())
             .unwrap_or_else(|problems| panic!("{problems}"));
         let stage = upstream.stage.clone();
         let store = LazyStore::new(policy.store.clone());
-        let proxy = Proxy::new(policy, move |_| Box::new(Pipes(stage.clone())), None);
+        let proxy =
+            Proxy::new(policy, move |_| Box::new(Pipes(stage.clone(), on_dial.clone())), None);
         let api = proxy.snapshot().upstream("api").unwrap().state.clone();
         let port = Port { upstream: None, loopback: true };
-        let service = ProxyService::new(Durable::new(proxy, store, Time::now), port, false);
+        let durable = Durable::new(proxy, store, Time::now);
+        let service = ProxyService::new(durable.clone(), port, false);
         let connect = move || {
             let (service, (ours, theirs)) = (service.clone(), duplex(PIPE_SIZE));
             let service = service_fn(move |request| service.clone().oneshot(request));
             tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(theirs), service));
             Wire::new(Box::new(ours))
         };
-        Self { connect: Arc::new(connect), api }
+        Self { connect: Arc::new(connect), api, durable }
+    }
+
+    pub fn deliver_queued(&self) {
+        tokio::spawn(self.durable.clone().deliver_queued());
     }
 
     pub fn breaker(&self) -> &'static str {
@@ -84,11 +98,12 @@ pub async fn skip(span: Duration) {
     tokio::time::resume();
 }
 
-struct Pipes(Arc<Stage>);
+struct Pipes(Arc<Stage>, OnDial);
 
 #[async_trait]
 impl Dial for Pipes {
     async fn dial(&self, _: Protocols) -> Result<Dialed, BoxError> {
+        self.1();
         let (ours, theirs) = duplex(PIPE_SIZE);
         self.0.take_on(theirs);
         Ok(Dialed { io: Box::new(ours), http2: false })

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::account_holds::AccountHold;
 use crate::{
     guard::backoff,
     policy::{self, Class, Retry, Route},
@@ -16,6 +17,9 @@ const HOUR: Duration = Duration::from_secs(3600);
 const KEEP_DONE: Duration = Duration::from_secs(24 * 3600);
 const KEEP_DEAD: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_HISTORY: usize = 50;
+/// The bounds of the wait between two tries of an account that the provider refuses.
+const MIN_PAUSE: Duration = Duration::from_millis(250);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 /// For a replayed dead letter whose route has no `queue` block, or no longer exists.
 const UNCONFIGURED: policy::QueuePolicy = policy::QueuePolicy {
@@ -44,6 +48,20 @@ impl RoundResult {
     pub fn turned_back(error: &str, now: Time) -> Self {
         let (round, sends) = (own_round(error, 0, false, now), SendHistory::default());
         Self { round, may_pass: true, sends, may_resend: true, wait: None, answer: None }
+    }
+
+    /// For a job that was not sent, since the provider has been refusing its account.
+    pub fn held(job: &Job, AccountHold { rule, wait }: AccountHold, now: Time) -> Self {
+        let round = Round { class: Class::Critical, rule, ..own_round("held", 0, false, now) };
+        let sends = job.progress.sends.clone();
+        Self { round, may_pass: false, sends, may_resend: true, wait: Some(wait), answer: None }
+    }
+
+    /// For a round that seawall broke off. It counts, so that such a job dies in the end.
+    pub fn broken_off(job: &Job, error: &str, now: Time) -> Self {
+        let sends = job.progress.sends.clone();
+        let round = own_round(error, 1, sends.is_unknown(), now);
+        Self { round, sends, ..Self::turned_back(error, now) }
     }
 }
 
@@ -87,6 +105,7 @@ pub fn accepted(
     };
     let progress = JobProgress {
         caller,
+        doubtful_headers: Vec::new(),
         correlation_id,
         address: None,
         expires: now.plus(lifetime),
@@ -141,6 +160,11 @@ pub fn after_round(job: &mut Job, result: RoundResult, terms: &QueueTerms, now: 
     note(&mut job.progress, round, answer);
     if class == Class::Success {
         end(&mut job.head, JobState::Done, terms.keep_done, now);
+    } else if class == Class::Critical && may_resend {
+        // Someone may mend the account, and nothing is wrong with the call.
+        let since = account_faults(job).last().map_or(now, |round| round.at);
+        let delay = pause_after(now.since(since)).max(wait.unwrap_or_default());
+        requeue(job, delay.mul_f64(1.0 + chance / 4.0), now);
     } else if !may_pass || !may_resend {
         die(job, DeathReason::Refused, now);
     } else if job.progress.rounds >= terms.queue.rounds {
@@ -149,9 +173,30 @@ pub fn after_round(job: &mut Job, result: RoundResult, terms: &QueueTerms, now: 
         // A round that never reached the provider is no reason to wait longer.
         let step = if sent { job.progress.rounds } else { 1 };
         let delay = backoff(&doubling(&terms.queue), step, chance).max(wait.unwrap_or_default());
-        job.head.state = JobState::Queued;
-        job.head.at = now.plus(delay).min(job.progress.expires);
+        requeue(job, delay, now);
     }
+}
+
+/// How long to leave an account that has been refused for `lasted`. A short fault is soon seen to
+/// be over, and a long one costs few sends.
+pub fn pause_after(lasted: Duration) -> Duration {
+    (lasted / 4).clamp(MIN_PAUSE, MAX_PAUSE)
+}
+
+/// Whether the job's last send met a fault of the account.
+pub fn was_refused(job: &Job) -> bool {
+    account_faults(job).any(|round| round.attempts > 0)
+}
+
+/// The latest rounds, newest first, for as long as they are critical and follow any replay.
+fn account_faults(job: &Job) -> impl Iterator<Item = &Round> {
+    let rounds = job.progress.history.iter().rev();
+    rounds.take_while(|round| round.class == Class::Critical && round.at >= job.head.queued_at)
+}
+
+fn requeue(job: &mut Job, delay: Duration, now: Time) {
+    job.head.state = JobState::Queued;
+    job.head.at = now.plus(delay).min(job.progress.expires);
 }
 
 /// Queues a dead letter afresh, for as long as it first had. Its history stays.
@@ -175,7 +220,8 @@ fn own_round(error: &str, attempts: u32, unknown: bool, at: Time) -> Round {
 }
 
 fn note(progress: &mut JobProgress, round: Round, answer: Option<StoredResponse>) {
-    progress.rounds = progress.rounds.saturating_add((round.attempts > 0).into());
+    let counts = round.attempts > 0 && round.class != Class::Critical;
+    progress.rounds = progress.rounds.saturating_add(counts.into());
     progress.sending = false;
     progress.answer = answer.or(progress.answer.take());
 
@@ -190,7 +236,9 @@ fn note(progress: &mut JobProgress, round: Round, answer: Option<StoredResponse>
 fn die(job: &mut Job, reason: DeathReason, now: Time) {
     let JobProgress { history, sends, .. } = &job.progress;
     // What the provider said explains more than seawall's later refusals to ask again.
-    let told = history.iter().rfind(|round| round.attempts > 0 || round.status.is_some());
+    let told = history.iter().rfind(|round| {
+        round.attempts > 0 || round.status.is_some() || round.class == Class::Critical
+    });
     let last =
         if reason == DeathReason::Refused { history.last() } else { told.or(history.last()) };
     job.head.death = Some(Death {

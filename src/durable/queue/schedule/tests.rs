@@ -71,6 +71,25 @@ fn a_long_wait_is_obeyed_and_ends_in_expiry() {
 }
 
 #[test]
+fn a_fault_of_the_account_uses_up_no_rounds_and_ends_in_expiry() {
+    let (mut job, terms) = setup("queue: { rounds: 2 }");
+    let (mut now, mut sends) = (T0, 0);
+    while before_round(&mut job, &terms, true, now) {
+        let mut refused = ended(Class::Critical, 1, false);
+        refused.round.at = now;
+        after_round(&mut job, refused, &terms, now, 0.0);
+        (now, sends) = (job.head.at, sends + 1);
+    }
+    let death = job.head.death.unwrap();
+    assert_eq!((death.reason, death.class, now), (DeathReason::Expired, Class::Critical, at(3600)));
+    assert!(sends < 150, "{sends}");
+
+    let (mut job, terms) = setup("queue: {}");
+    after_round(&mut job, ended(Class::Critical, 1, true), &terms, T0, 0.0);
+    assert_eq!(reason(&job), Some(DeathReason::OutcomeUnknown));
+}
+
+#[test]
 fn an_interrupted_write_is_unknown_and_dies_unless_it_may_be_resent() {
     for may_send in [false, true] {
         let (mut job, terms) = setup("queue: {}");

@@ -29,7 +29,13 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 fn claim() -> KeyClaim {
     let key = KeyId { name: [1; 16], scope: [2; 16] };
-    KeyClaim { key, fingerprint: [7; 16], ticket: FencingToken::random(), expires: NOW.plus(HOUR) }
+    KeyClaim {
+        key,
+        fingerprint: [7; 16],
+        ticket: FencingToken::random(),
+        expires: NOW.plus(HOUR),
+        rivals: Default::default(),
+    }
 }
 
 async fn state_of_key(store: &Redis) -> Option<KeyState> {

@@ -1,10 +1,40 @@
 -- Takes a key that is free or has expired. Replies with the record that then holds it, and its
 -- result. ARGV[2] is a result to keep at once, for an enqueue.
 
+local name, rivals = args.id:sub(1, 32), args.rivals
+
+local function is_live(record)
+  return record and (record.owner or record.expires > args.now)
+end
+
+local function holder(id, record)
+  local hash, scope, result_field = place(id)
+  record.scope = scope
+  return { cjson.encode(record), record.kept and call('HGET', hash, result_field) or false }
+end
+
+local at_work = {}
+for _, owner in ipairs(rivals.at_work) do at_work[owner] = true end
+
+-- As `KeyClaim::yields_to`. A claim may be a dead owner's, until the caller has found otherwise.
+local function is_rival(record)
+  local function begins(start) return record.fingerprint:sub(1, #start) == start end
+  return (begins(rivals.request) or not begins(rivals.mark))
+    and (rivals.reach == 'all' or not record.kept and not at_work[record.owner or ''])
+end
+
 local old = read(args.id)
-if old and (old.owner or old.expires > args.now or old.ticket == args.record.ticket) then
-  local hash, _, result_field = place(args.id)
-  return { cjson.encode(old), old.kept and call('HGET', hash, result_field) or false }
+if is_live(old) or old and old.ticket == args.record.ticket then return holder(args.id, old) end
+
+local former = args.former_scope and read(name .. args.former_scope)
+if is_live(former) then return holder(name .. args.former_scope, former) end
+
+-- A record with a result has two fields.
+if rivals.reach ~= 'none' and call('HLEN', (place(name))) <= 2 * rivals.most then
+  for _, scope in ipairs(call('HKEYS', (place(name)))) do
+    local record = #scope == 32 and read(name .. scope)
+    if is_live(record) and is_rival(record) then return holder(name .. scope, record) end
+  end
 end
 
 if call('EXISTS', base .. 'void:' .. args.record.ticket) == 1 then return nil end
