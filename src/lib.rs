@@ -17,6 +17,8 @@ mod resend;
 mod server;
 mod store;
 mod telemetry;
+#[cfg(test)]
+mod tests;
 mod upstream;
 mod util;
 
@@ -24,7 +26,6 @@ mod util;
 pub mod in_process {
     pub use crate::{
         durable::Durable,
-        guard::BreakerState,
         policy::{Policy, Target, parse as parse_policy},
         proxy::{Port, Proxy, UpstreamState},
         server::ProxyService,

@@ -61,7 +61,11 @@ impl Server {
         };
         let finish = async { tokio::join!(finish, self.durable.queue.stop()) };
         tokio::select! {
-            _ = timeout(shutdown.grace, finish) => {}
+            finished = timeout(shutdown.grace, finish) => {
+                if let Some(store) = self.durable.store.opened().filter(|_| finished.is_ok()) {
+                    store.leave().await;
+                }
+            }
             _ = signals.interrupt.recv() => {}
         }
         match workload.open() as u64 {

@@ -1,6 +1,7 @@
 //! The interface that SQLite and Redis implement. `behaviour.rs` is its executable form.
 //!
-//! - **Durable and atomic.** An operation that returns `Ok` survives a crash, whole.
+//! - **Durable and atomic.** An operation that returns `Ok` survives a crash, whole. A backend
+//!   that can go back to older data makes up for that with [`rollback`](super::rollback).
 //! - **Repeatable.** An answer can be lost, so an operation run twice with the same [`FencingToken`] has
 //!   the effect of running once.
 //! - **Owned.** Each opened backend is one *owner* of the claims and sends that it starts. It stays
@@ -85,6 +86,11 @@ pub trait Backend: Send + Sync {
     /// Renews this owner's lease, requeues the sends of owners that lost theirs, and deletes a
     /// bounded number of expired keys and of jobs past `keep_until`.
     async fn maintain(&self, now: Time) -> Result<Upkeep, Error>;
+
+    /// Gives up the lease, where the end of the process does not. It is the owner's last operation.
+    async fn leave(&self) -> Result<(), Error> {
+        Ok(())
+    }
 }
 
 /// How full the store may be after a write. The steps keep room for what matters more.
@@ -267,6 +273,8 @@ pub struct JobChange {
 #[derive(Debug, Default)]
 pub struct TakenJobs {
     pub jobs: Vec<JobRow>,
+    /// Those of the jobs of which a send may be among writes that the store has lost.
+    pub suspects: Vec<JobId>,
     /// When the first of the jobs that are still queued is due.
     pub next_due: Option<Time>,
 }

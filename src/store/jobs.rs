@@ -50,7 +50,13 @@ impl Store {
         let taken = with_timeout(self.backend.take(upstream, limit, ticket, now)).await?;
         let open = |row: JobRow| {
             let head = row.head.clone();
-            self.open_job(row).map_err(|_| Box::new(head))
+            let is_suspect = taken.suspects.contains(&head.id);
+            let mut job = self.open_job(row).map_err(|_| Box::new(head))?;
+            // The lost writes may have had it sent anywhere, and under any key.
+            if is_suspect {
+                (job.progress.sending, job.progress.sends) = (true, Default::default());
+            }
+            Ok(job)
         };
         Ok((taken.jobs.into_iter().map(open).collect(), taken.next_due))
     }

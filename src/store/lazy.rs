@@ -33,6 +33,11 @@ impl LazyStore {
         Self { settings, store: SetOnce::new(), failure: Mutex::new(None) }
     }
 
+    #[cfg(test)]
+    pub fn with(settings: policy::StoreSettings, store: Store) -> Self {
+        Self { store: SetOnce::new_with(Some(Arc::new(store))), ..Self::new(settings) }
+    }
+
     /// Whether the policy relies on a store, so that seawall must not start without it.
     pub fn is_required_by(policy: &Policy) -> bool {
         let mut routes = policy.upstreams.iter().flat_map(|upstream| &upstream.routes);

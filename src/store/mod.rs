@@ -10,9 +10,12 @@ mod error;
 mod jobs;
 mod keys;
 mod lazy;
+#[cfg(test)]
+pub(crate) mod memory;
 mod record;
 pub mod redis;
 mod rivals;
+mod rollback;
 mod seal;
 mod sqlite;
 #[cfg(test)]
@@ -39,6 +42,7 @@ pub use time::Time;
 
 /// How long a caller waits for a backend that has stopped answering.
 const PATIENCE: Duration = Duration::from_secs(10);
+const LEAVE_WITHIN: Duration = Duration::from_millis(500);
 
 pub struct Store {
     backend: Box<dyn Backend>,
@@ -70,6 +74,11 @@ impl Store {
             Err(error) => Some(error),
         });
         upkeep
+    }
+
+    /// See [`Backend::leave`]. If it fails, the lease runs out by itself.
+    pub async fn leave(&self) {
+        let _ = tokio::time::timeout(LEAVE_WITHIN, self.backend.leave()).await;
     }
 
     /// Logs changes only: a full store under load would otherwise fill the log as well.

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness import Mock, Process, Prometheus, Redis, Seawall
+from harness import Mock, Process, Prometheus, Redis, Seawall, free_port, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +63,19 @@ def prometheus(keep, tmp_path_factory):
 def redis(keep, tmp_path_factory):
     def start(*flags, port=None):
         return keep(Redis(tmp_path_factory.mktemp("redis"), flags, port)).await_ready()
+
+    return start
+
+
+@pytest.fixture
+def cluster(redis):
+    def start(*flags):
+        own = ("--cluster-enabled", "yes", "--cluster-node-timeout", "2000")
+        nodes = [redis(*own, "--cluster-port", str(free_port()), *flags) for _ in range(3)]
+        addresses = [f"127.0.0.1:{node.port}" for node in nodes]
+        nodes[0].cli("--cluster", "create", *addresses, "--cluster-yes")
+        wait_until(lambda: all("state:ok" in node.cli("cluster", "info") for node in nodes))
+        return nodes
 
     return start
 

@@ -36,19 +36,6 @@ def replica(seawall, mock):
     return start
 
 
-@pytest.fixture
-def cluster(redis):
-    def start(*flags):
-        own = ("--cluster-enabled", "yes", "--cluster-node-timeout", "2000")
-        nodes = [redis(*own, "--cluster-port", str(free_port()), *flags) for _ in range(3)]
-        addresses = [f"127.0.0.1:{node.port}" for node in nodes]
-        nodes[0].cli("--cluster", "create", *addresses, "--cluster-yes")
-        wait_until(lambda: all("state:ok" in node.cli("cluster", "info") for node in nodes))
-        return nodes
-
-    return start
-
-
 def send(proxy, n, *, keyed=True, later=False):
     headers = {"Idempotency-Key": f"key-{n}"} if keyed else {}
     headers |= {"Prefer": "respond-async"} if later else {}

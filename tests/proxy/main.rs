@@ -42,7 +42,6 @@ mod retries;
 mod scale;
 mod sentry;
 mod shutdown;
-mod simulation;
 mod slow_writes;
 mod streams;
 mod telemetry;

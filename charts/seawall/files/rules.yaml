@@ -201,7 +201,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: Redis has lost data that seawall stored
-          description: Queued calls may be gone, and a repeated write may be sent again.
+          description: The replicas restore what they remember. Check whether that was all.
           runbook_url: docs/alerts.md#seawallstorelostdata
 
       # Replicas that share Redis all report the same letters, so they are not added up.

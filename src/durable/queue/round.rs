@@ -91,6 +91,7 @@ impl Durable {
         let call = Arc::new(call);
         let mut delivery = std::pin::pin!(self.deliver(job, &call));
         tokio::select! {
+            biased;
             result = &mut delivery => return result,
             () = sleep(job.progress.expires.since(self.now())) => give_up.cancel(),
         }

@@ -73,6 +73,7 @@ impl QueueWorker {
                 }
             }
             tokio::select! {
+                biased;
                 Some(first) = sends.join_next() => {
                     let others = std::iter::from_fn(|| sends.try_join_next());
                     bytes -= [first].into_iter().chain(others).flatten().sum::<usize>();

@@ -17,6 +17,7 @@ use super::{
 };
 
 #[derive(Debug)]
+#[cfg_attr(test, derive(Clone))]
 pub struct Policy {
     pub listen: SocketAddr,
     pub admin: AdminSettings,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 use super::{Redis, letters, parts::script, text};
 use crate::store::{
@@ -31,12 +31,22 @@ struct Version {
     state: u8,
     #[serde(with = "text")]
     ticket: i64,
+    /// The write that made it. The scripts set it, except in a repair.
+    #[serde(default, with = "text")]
+    version: u64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    suspect: bool,
 }
 
 impl<'a> Entry<'a> {
     fn new(head: &'a JobHead, ticket: FencingToken) -> Self {
         Self {
-            version: Version { state: head.state as u8, ticket: ticket.0 },
+            version: Version {
+                state: head.state as u8,
+                ticket: ticket.0,
+                version: 0,
+                suspect: false,
+            },
             upstream: &head.upstream,
             queued_at: head.queued_at.0,
             at: head.at.0,
@@ -64,8 +74,12 @@ impl Redis {
         });
         let head = json!(job.head).to_string();
         let blobs = blobs(&head, &job.progress, job.request.as_ref());
-        let added: bool = self.parts.jobs.run(script!("jobs", "insert"), args, &blobs).await?;
-        added.then_some(()).ok_or_else(|| Error::Failed("the call reached Redis too late".into()))
+        let (at, outcome): (_, String) =
+            self.parts.jobs.write(script!("jobs", "insert"), args, &blobs).await?;
+        if outcome == "late" {
+            return Err(Error::Failed("the call reached Redis too late".into()));
+        }
+        self.journal.note_insert(at, job, outcome == "repeat")
     }
 
     pub(super) async fn update_job(
@@ -80,7 +94,9 @@ impl Redis {
         });
         let head = json!(change.head).to_string();
         let blobs = blobs(&head, &change.progress, change.request.as_ref());
-        Ok(self.parts.jobs.run(script!("jobs", "update"), args, &blobs).await?)
+        let (at, is_written) =
+            self.parts.jobs.write(script!("jobs", "update"), args, &blobs).await?;
+        self.journal.note_update(at, from, change, is_written).map(|()| is_written)
     }
 
     pub(super) async fn take_jobs(
@@ -92,13 +108,19 @@ impl Redis {
     ) -> Result<TakenJobs, Error> {
         let args = json!({
             "upstream": upstream, "limit": limit, "bytes": TAKE_BYTES, "now": now.0,
-            "owner": self.owner, "ticket": ticket.0.to_string(),
+            "owner": self.owner(), "ticket": ticket.0.to_string(),
             "serial": self.takes.fetch_add(1, Relaxed) + 1,
         });
-        let (rows, next_due): (Vec<Fields>, Option<i64>) =
-            self.parts.jobs.run(script!("jobs", "take"), args, &[]).await?;
-        let jobs = rows.into_iter().map(read_row).collect::<Result<_, _>>()?;
-        Ok(TakenJobs { jobs, next_due: next_due.map(Time) })
+        let (at, (rows, next_due)): (_, (Vec<Fields>, Option<i64>)) =
+            self.parts.jobs.write(script!("jobs", "take"), args, &[]).await?;
+        let mut taken = TakenJobs { next_due: next_due.map(Time), ..TakenJobs::default() };
+        for fields in rows {
+            let (row, Version { version, suspect, .. }) = read_row(fields)?;
+            self.journal.note_take(at, version, &row, suspect)?;
+            taken.suspects.extend(suspect.then_some(row.head.id));
+            taken.jobs.push(row);
+        }
+        Ok(taken)
     }
 
     pub(super) async fn get_job(
@@ -108,7 +130,7 @@ impl Redis {
     ) -> Result<Option<JobRow>, Error> {
         let args = json!({ "id": id, "with_request": with_request });
         let row: Option<Fields> = self.parts.jobs.run(script!("jobs", "get"), args, &[]).await?;
-        row.map(read_row).transpose()
+        Ok(row.map(read_row).transpose()?.map(|(row, _)| row))
     }
 
     pub(super) async fn count_backlog(&self) -> Result<Vec<Backlog>, Error> {
@@ -126,15 +148,23 @@ impl Redis {
     }
 }
 
+/// A job's arguments for `restore.lua`.
+pub fn image(version: u64, row: &JobRow, suspect: bool) -> (Json, Vec<Bytes>) {
+    let mut entry = Entry::new(&row.head, row.ticket);
+    entry.version = Version { version, suspect, ..entry.version };
+    let (head, request) = (json!(row.head).to_string(), row.request.clone().unwrap_or_default());
+    (json!({ "id": row.head.id, "entry": entry }), vec![head.into(), row.progress.clone(), request])
+}
+
 fn blobs<'a>(head: &'a str, progress: &'a [u8], request: Option<&'a Bytes>) -> Vec<&'a [u8]> {
     [head.as_bytes(), progress].into_iter().chain(request.map(|it| &it[..])).collect()
 }
 
-fn read_row((entry, head, progress, request): Fields) -> Result<JobRow, Error> {
+fn read_row((entry, head, progress, request): Fields) -> Result<(JobRow, Version), Error> {
     let version: Version = serde_json::from_slice(&entry).map_err(|_| Error::Damaged)?;
     let state = JobState::from_repr(version.state).ok_or(Error::Damaged)?;
     let head = JobHead { state, ..read_head(&head)? };
-    Ok(JobRow { head, ticket: FencingToken(version.ticket), progress, request })
+    Ok((JobRow { head, ticket: FencingToken(version.ticket), progress, request }, version))
 }
 
 pub fn read_head(json: &[u8]) -> Result<JobHead, Error> {

@@ -5,15 +5,15 @@
 //! looks for the job: if that is there the key stands, and if its deadline has passed it is free.
 
 use bytes::Bytes;
-use hex::FromHex;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 use super::{Redis, parts::script, text};
 use crate::store::{
     Error, FencingToken, Hash, JobId, KeyId, Time,
     backend::{Held, JobRow, KeyClaim, KeyState, Room, Settlement},
     rivals::{self, MARK, MAX_NAMESAKES},
+    rollback::{Enqueue, Image, KeyImage, Record},
 };
 
 /// From the lease clock as last seen to the deadline for adding a key's job, in milliseconds.
@@ -37,24 +37,14 @@ struct KeyRecord {
     /// While it is provisional.
     #[serde(skip_serializing_if = "Option::is_none")]
     enqueue: Option<Enqueue>,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Enqueue {
-    pub job: JobId,
-    /// On the lease clock.
-    pub deadline: i64,
+    /// The write that made it. The scripts set it, except in a repair.
+    #[serde(default, with = "text")]
+    version: u64,
 }
 
 pub enum KeyTaken {
     Ours(Option<Enqueue>),
     Held(Held),
-}
-
-/// What a sweep of one part found.
-pub struct Swept {
-    pub has_more: bool,
-    pub was_new: bool,
 }
 
 impl Redis {
@@ -83,6 +73,10 @@ impl Redis {
             KeyTaken::Ours(Some(enqueue)) => enqueue.deadline,
         };
         let added = self.insert_job(job, room, Some(deadline)).await;
+        if added.is_ok() {
+            let part = self.parts.of_key(claim.key.name).index;
+            self.journal.confirm_enqueue(part, claim.key, claim.ticket);
+        }
         if !matches!(added, Err(Error::Unsure(_))) {
             // If this fails, the next call under the key comes to the same conclusion.
             let _ = self.conclude(claim.key, claim.ticket.0, added.is_ok()).await;
@@ -107,10 +101,11 @@ impl Redis {
             fingerprint: hex::encode(claim.fingerprint),
             scope: String::new(),
             expires: claim.expires.0,
-            owner: enqueue.is_none().then(|| self.owner.clone()),
+            owner: enqueue.is_none().then(|| self.owner().into()),
             enqueue,
+            version: 0,
         };
-        let (mut dead, mut at_work, mut looks) = (Vec::new(), vec![self.owner.clone()], 0);
+        let (mut dead, mut at_work, mut looks) = (Vec::new(), vec![self.owner().to_owned()], 0);
         while looks < MAX_LOOKS + at_work.len().min(MAX_NAMESAKES) {
             looks += 1;
             let allowance = self.parts.allowance(part, Room::NewWork);
@@ -123,16 +118,22 @@ impl Redis {
                     "request": hex::encode(rivals::request_part(&claim.fingerprint)),
                 },
             });
-            let reply: Option<(String, Option<Bytes>)> =
-                part.run(script!("keys", "claim"), args, result.as_slice()).await?;
-            let (record, result) = reply.ok_or(Error::Failed("the claim was given up".into()))?;
+            let (at, reply): (_, Option<(String, Option<Bytes>)>) =
+                part.write(script!("keys", "claim"), args, result.as_slice()).await?;
+            let (record, kept) = reply.ok_or(Error::Failed("the claim was given up".into()))?;
             let record: KeyRecord = serde_json::from_str(&record).map_err(|_| Error::Damaged)?;
             if record.ticket == ours.ticket {
-                return Ok(KeyTaken::Ours(record.enqueue));
+                let KeyClaim { key, ticket, fingerprint, expires, .. } = claim;
+                let (version, enqueue) = (record.version, record.enqueue);
+                let state =
+                    result.map_or(KeyState::Pending, |it| KeyState::Kept(it.to_vec().into()));
+                let held = Some(KeyImage { fingerprint, expires, state, enqueue });
+                let record = Record::Key { key, ticket, held };
+                self.journal.note_key(part.index, at, Image { version, record })?;
+                return Ok(KeyTaken::Ours(enqueue));
             }
-            let hash = |text: &str| Hash::from_hex(text).map_err(|_| Error::Damaged);
-            let (scope, fingerprint) = (hash(&record.scope)?, hash(&record.fingerprint)?);
-            let settled = result.map_or(KeyState::Unknown, KeyState::Kept);
+            let (scope, fingerprint) = (read_hash(&record.scope)?, read_hash(&record.fingerprint)?);
+            let settled = kept.map_or(KeyState::Unknown, KeyState::Kept);
             let state = match (&record.owner, record.enqueue) {
                 (Some(owner), _) => {
                     dead.extend(self.dead_among(vec![owner.clone()]).await?);
@@ -167,7 +168,7 @@ impl Redis {
 
     async fn conclude(&self, key: KeyId, ticket: i64, added: bool) -> Result<(), Error> {
         let args = json!({ "id": id(key), "ticket": ticket.to_string(), "added": added });
-        Ok(self.parts.of_key(key.name).run(script!("keys", "conclude"), args, &[]).await?)
+        self.parts.of_key(key.name).run(script!("keys", "conclude"), args, &[]).await
     }
 
     pub(super) async fn settle_key(
@@ -188,7 +189,10 @@ impl Redis {
             "id": id(key), "ticket": ticket.0.to_string(), "expires": expires,
             "allowance": self.parts.allowance(part, room),
         });
-        Ok(part.run(script!("keys", "settle"), args, result.as_slice()).await?)
+        let (at, fingerprint): (_, Option<String>) =
+            part.write(script!("keys", "settle"), args, result.as_slice()).await?;
+        let fingerprint = fingerprint.as_deref().map(read_hash).transpose()?;
+        self.journal.note_settlement(part.index, at, (key, ticket), how, fingerprint)
     }
 
     pub(super) async fn forget_keys(&self, name: Hash, scope: Option<Hash>) -> Result<u64, Error> {
@@ -202,32 +206,61 @@ impl Redis {
         Ok(freed + if dead.is_empty() { 0 } else { forget(dead).await?.0 })
     }
 
+    /// True if there may be more.
     pub(super) async fn sweep_keys(
         &self,
         part: usize,
         limit: usize,
         now: Time,
-    ) -> Result<Swept, Error> {
+    ) -> Result<bool, Error> {
         let sweep = |dead: Option<Vec<String>>| {
             let args = json!({ "now": now.0, "limit": limit, "dead": dead });
             let script = script!("keys", "sweep");
-            self.parts.keys[part].run::<(bool, bool, Vec<String>)>(script, args, &[])
+            self.parts.keys[part].run::<(bool, Vec<String>)>(script, args, &[])
         };
-        let (has_more, was_new, owners) = sweep(None).await?;
+        let (has_more, owners) = sweep(None).await?;
         if !owners.is_empty() {
             sweep(Some(self.dead_among(owners).await?)).await?;
         }
-        Ok(Swept { has_more, was_new })
+        Ok(has_more)
     }
 
     async fn dead_among(&self, mut owners: Vec<String>) -> Result<Vec<String>, Error> {
-        owners.retain(|owner| *owner != self.owner);
+        owners.retain(|owner| owner != self.owner());
         if owners.is_empty() {
             return Ok(owners);
         }
         let args = json!({ "owners": owners });
-        Ok(self.parts.jobs.run(script!("jobs", "dead_owners"), args, &[]).await?)
+        self.parts.jobs.run(script!("jobs", "dead_owners"), args, &[]).await
     }
+}
+
+/// A key's arguments for `restore.lua`.
+pub fn image(
+    version: u64,
+    key: KeyId,
+    ticket: FencingToken,
+    held: Option<&KeyImage>,
+    owner: &str,
+) -> (Json, Vec<Bytes>) {
+    let record = held.map(|held| KeyRecord {
+        ticket: ticket.0,
+        fingerprint: hex::encode(held.fingerprint),
+        scope: String::new(),
+        expires: held.expires.0,
+        owner: (held.state == KeyState::Pending).then(|| owner.into()),
+        enqueue: held.enqueue,
+        version,
+    });
+    let result = match held.map(|held| &held.state) {
+        Some(KeyState::Kept(result)) => result.clone(),
+        _ => Bytes::new(),
+    };
+    (json!({ "id": id(key), "ticket": ticket.0.to_string(), "record": record }), vec![result])
+}
+
+fn read_hash(text: &str) -> Result<Hash, Error> {
+    hex::FromHex::from_hex(text).map_err(|_| Error::Damaged)
 }
 
 fn id(key: KeyId) -> String {

@@ -9,12 +9,13 @@ mod keys;
 mod letters;
 mod link;
 mod parts;
+mod repair;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod upkeep;
 
-use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, atomic::AtomicU64};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -22,17 +23,20 @@ pub use link::{Heard, Link, LinkError, Script};
 use parking_lot::Mutex;
 
 use self::{
-    parts::Parts,
+    parts::{KEY_PARTS, Parts},
     upkeep::{Health, UpkeepError},
 };
-use super::{Error, MasterKey, OpenError, Time, backend::*, seal::random};
+use super::{Error, MasterKey, OpenError, Time, backend::*, rollback::Journal, seal::random};
+
+/// See [`Journal::new`]. In all, the journal takes up to 64 MiB.
+const JOURNAL_OF_JOBS: usize = 16 << 20;
+const JOURNAL_OF_KEYS: usize = 1 << 20;
 
 pub struct Redis {
     link: Link,
     parts: Parts,
     key: MasterKey,
-    /// Names this process among the replicas.
-    owner: String,
+    journal: Arc<Journal>,
     /// Numbers the takes, so that one which arrives late can be told.
     takes: AtomicU64,
     health: Mutex<Health>,
@@ -41,11 +45,13 @@ pub struct Redis {
 impl Redis {
     /// Refuses a server that answers and is unfit. One that is away is checked when it comes.
     pub async fn open(link: Link, key: MasterKey, max_size: u64) -> Result<Self, OpenError> {
+        let limits = [JOURNAL_OF_JOBS].into_iter().chain([JOURNAL_OF_KEYS; KEY_PARTS]);
+        let journal = Arc::new(Journal::new(hex::encode(random::<8>()), limits));
         let store = Self {
-            parts: Parts::new(&link, max_size),
+            parts: Parts::new(&link, &journal, max_size),
             link,
             key,
-            owner: hex::encode(random::<8>()),
+            journal,
             takes: AtomicU64::new(0),
             health: Mutex::default(),
         };
@@ -56,6 +62,11 @@ impl Redis {
             }
             Ok(_) | Err(UpkeepError::Link(_)) => Ok(store),
         }
+    }
+
+    /// Names this process among the replicas.
+    fn owner(&self) -> &str {
+        self.journal.owner()
     }
 
     fn checked(&self) -> Result<&Self, Error> {
@@ -140,19 +151,28 @@ impl Backend for Redis {
     }
 
     async fn maintain(&self, now: Time) -> Result<Upkeep, Error> {
-        self.keep_up(now).await.map_err(|trouble| Error::Failed(trouble.to_string()))
+        let upkeep = self.keep_up(now).await.map_err(|it| Error::Failed(it.to_string()))?;
+        self.journal.check_open().map(|()| upkeep)
+    }
+
+    async fn leave(&self) -> Result<(), Error> {
+        self.checked()?.end_lease().await
     }
 }
 
-/// A ticket goes to Lua as text, since Lua's numbers hold only 53 bits.
+/// Tickets and the numbers of writes go through Lua as text, which keeps all their digits.
 mod text {
+    use std::{fmt::Display, str::FromStr};
+
     use serde::{Deserialize, Deserializer, Serializer, de::Error};
 
-    pub fn serialize<S: Serializer>(ticket: &i64, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(ticket)
+    pub fn serialize<S: Serializer>(number: &impl Display, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(number)
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<i64, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
+    pub fn deserialize<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+        input: D,
+    ) -> Result<T, D::Error> {
+        String::deserialize(input)?.parse().map_err(D::Error::custom)
     }
 }

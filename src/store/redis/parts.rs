@@ -1,12 +1,19 @@
 //! The store's parts, each under a hash tag of its own, and the scripts that run in them.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use redis::{FromRedisValue, Value};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use super::{Link, LinkError, Script};
-use crate::store::{Hash, backend::Room};
+use crate::store::{
+    Error, Hash,
+    backend::Room,
+    rollback::{Admitted, JOBS, Journal, Position},
+};
 
 /// Part of the format: it decides where a key is found.
 pub const KEY_PARTS: usize = 16;
@@ -17,6 +24,7 @@ macro_rules! script {
         static SCRIPT: std::sync::LazyLock<super::Script> = std::sync::LazyLock::new(|| {
             super::Script::new(concat!(
                 include_str!("lua/common.lua"),
+                include_str!("lua/epoch.lua"),
                 include_str!(concat!("lua/", $folder, "/common.lua")),
                 "return respond(function()\n",
                 include_str!(concat!("lua/", $folder, "/", $name, ".lua")),
@@ -36,6 +44,9 @@ pub struct Parts {
 
 pub struct Part {
     link: Link,
+    journal: Arc<Journal>,
+    /// Its place in the journal.
+    pub index: usize,
     /// See `lua/common.lua`.
     declared: [String; 2],
     /// Bytes, as last heard.
@@ -43,14 +54,20 @@ pub struct Part {
 }
 
 impl Parts {
-    pub fn new(link: &Link, max_size: u64) -> Self {
-        let part = |tag: &str| Part {
+    pub fn new(link: &Link, journal: &Arc<Journal>, max_size: u64) -> Self {
+        let part = |index, tag: &str| Part {
+            journal: Arc::clone(journal),
+            index,
             link: link.clone(),
             declared: ["meta", "absent"].map(|name| link.key(format_args!("{{{tag}}}:{name}"))),
             used: AtomicU64::new(0),
         };
-        let keys = std::array::from_fn(|index| part(&format!("k{index}")));
-        Self { jobs: part("store"), keys, max_size }
+        let keys = std::array::from_fn(|index| part(JOBS + 1 + index, &format!("k{index}")));
+        Self { jobs: part(JOBS, "store"), keys, max_size }
+    }
+
+    pub fn get(&self, index: usize) -> &Part {
+        index.checked_sub(JOBS + 1).map_or(&self.jobs, |index| &self.keys[index])
     }
 
     pub fn of_key(&self, name: Hash) -> &Part {
@@ -73,18 +90,59 @@ impl Parts {
 }
 
 impl Part {
+    /// Waits for a repair, if it meets one.
     pub async fn run<T: FromRedisValue>(
         &self,
         script: &Script,
         args: Json,
         blobs: &[&[u8]],
-    ) -> Result<T, LinkError> {
-        let (used, is_full, reply): (i64, bool, Value) =
+    ) -> Result<T, Error> {
+        Ok(self.write(script, args, blobs).await?.1)
+    }
+
+    /// As [`Part::run`], with the position that the journal needs.
+    pub async fn write<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        args: Json,
+        blobs: &[&[u8]],
+    ) -> Result<(Position, T), Error> {
+        let args = &args;
+        let send = |seen| async move { Ok(self.send(script, args.clone(), blobs, seen).await?) };
+        self.journal.run(self.index, send).await
+    }
+
+    /// For a script whose `during` says when it may run.
+    pub async fn run_while_closed<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        args: Json,
+        blobs: &[&[u8]],
+    ) -> Result<(Position, T), LinkError> {
+        match self.send(script, args, blobs, self.journal.position(self.index)).await? {
+            Admitted::Ran(position, reply) => Ok((position, reply)),
+            Admitted::TurnedAway => Err(LinkError::Refused("that repair is over".into())),
+        }
+    }
+
+    /// See `respond` in `lua/epoch.lua`.
+    async fn send<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        mut args: Json,
+        blobs: &[&[u8]],
+        seen: Position,
+    ) -> Result<Admitted<T>, LinkError> {
+        args["seen"] = json!(seen);
+        let (used, status, epoch, writes, reply): (i64, u8, u64, u64, Value) =
             self.link.run(script, &self.declared, (args.to_string(), blobs)).await?;
         self.used.store(used.try_into().unwrap_or(0), Relaxed);
-        if is_full {
-            return Err(LinkError::Full);
+        match status {
+            0 => T::from_redis_value(reply)
+                .map(|reply| Admitted::Ran(Position { epoch, writes }, reply))
+                .map_err(|_| LinkError::misshapen()),
+            1 => Err(LinkError::Full),
+            _ => Ok(Admitted::TurnedAway),
         }
-        T::from_redis_value(reply).map_err(|_| LinkError::misshapen())
     }
 }

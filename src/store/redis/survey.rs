@@ -52,6 +52,10 @@ impl Survey {
         })
     }
 
+    pub fn syncs_every_write(&self) -> bool {
+        self.appendonly.iter().eq(["yes"]) && self.appendfsync.iter().eq(["always"])
+    }
+
     pub fn report(&self, address: &str) {
         let [maxmemory_policy, appendonly, appendfsync] =
             [&self.eviction, &self.appendonly, &self.appendfsync].map(|values| {
@@ -59,9 +63,11 @@ impl Survey {
                 if values.is_empty() { "unknown".into() } else { values.join(",") }
             });
         let risk = if self.appendonly.contains("no") {
-            "Redis keeps no log of writes: if it restarts, keys and queued calls are lost"
+            "Redis keeps no log of writes: after a restart, only what running replicas \
+             remember is restored"
         } else if self.appendfsync.iter().any(|value| value != "always") {
-            "Redis does not sync every write: if it crashes, the newest keys and calls may be lost"
+            "Redis does not sync every write: after a crash, only what running replicas \
+             remember is restored"
         } else if [&self.eviction, &self.appendonly, &self.appendfsync]
             .iter()
             .any(|it| it.is_empty())

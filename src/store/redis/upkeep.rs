@@ -11,11 +11,13 @@ use super::{
     LinkError, Redis,
     parts::{KEY_PARTS, script},
     survey::Survey,
+    text,
 };
-use crate::store::{Error, OpenError, Stamp, Time, Upkeep};
+use crate::store::{
+    Error, OpenError, Stamp, Time, Upkeep,
+    rollback::{self, BEAT},
+};
 
-/// Under the lease clock's longest tick, so that one replica alone keeps it in step.
-const BEAT: Duration = Duration::from_secs(2);
 const BEAT_WHILE_BEHIND: Duration = Duration::from_millis(20);
 const SURVEY_EVERY: Duration = Duration::from_secs(30);
 /// Records that one script deletes.
@@ -32,11 +34,8 @@ pub struct Health {
     trouble: Option<Error>,
     survey: Option<Survey>,
     surveyed: Option<Instant>,
-    /// Names this store among all that have been at its address.
-    birth: Option<String>,
     pub lease_clock: i64,
     has_keys_to_sweep: bool,
-    lost_data_at: Option<Time>,
 }
 
 impl Health {
@@ -50,9 +49,8 @@ impl Health {
         self.trouble.clone().map_or_else(|| self.admits_access(), Err)
     }
 
-    fn note_loss(&mut self, lost: &str, now: Time) {
-        self.lost_data_at = Some(now);
-        tracing::error!(lost, "Redis has lost data: calls may be gone, and repeats may be sent");
+    pub fn syncs_every_write(&self) -> bool {
+        self.survey.as_ref().is_some_and(Survey::syncs_every_write)
     }
 }
 
@@ -67,7 +65,11 @@ pub enum UpkeepError {
 
 #[derive(Deserialize)]
 struct Report {
-    birth: String,
+    is_open: bool,
+    #[serde(with = "text")]
+    summons: u64,
+    /// If it has changed since this replica's last beat.
+    roster: Option<Vec<String>>,
     clock: i64,
     at_maxmemory: bool,
     requeued: u64,
@@ -82,7 +84,7 @@ impl Redis {
         let upkeep = self.check_and_beat(now).await;
         let mut health = self.health.lock();
         health.trouble = upkeep.as_ref().err().map(|it| Error::Failed(it.to_string()));
-        if matches!(upkeep, Err(UpkeepError::Link(_))) {
+        if matches!(upkeep, Err(UpkeepError::Link(_))) || self.journal.check_open().is_err() {
             // What answers next may be another server.
             health.surveyed = None;
         }
@@ -101,13 +103,14 @@ impl Redis {
 
     async fn beat_and_sweep(&self, now: Time) -> Result<Upkeep, UpkeepError> {
         let report = self.beat(now).await?;
-        self.take_note(&report, now);
+        self.take_note(&report);
+        rollback::repair(self, now).await;
         let has_more = self.sweep_keys_if_due(&report, now).await || report.has_more;
         Ok(Upkeep {
             again_in: if has_more { BEAT_WHILE_BEHIND } else { BEAT },
             used: self.parts.used(),
             has_room: !report.at_maxmemory && self.parts.has_room_for(SMALL_CALL),
-            lost_data_at: self.health.lock().lost_data_at,
+            lost_data_at: self.journal.lost_data_at(),
         })
     }
 
@@ -133,9 +136,12 @@ impl Redis {
 
     async fn beat(&self, now: Time) -> Result<Report, UpkeepError> {
         let stamp = json!(self.key.stamp()).to_string();
-        let args = json!({ "stamp": stamp, "owner": self.owner, "now": now.0, "limit": SWEEP });
-        let (stamp, report): (String, Option<String>) =
-            self.parts.jobs.run(script!("jobs", "beat"), args, &[]).await?;
+        let args = json!({
+            "stamp": stamp, "owner": self.owner(), "now": now.0, "limit": SWEEP, "during": "any",
+            "last_beat": self.journal.last_beat(),
+        });
+        let (at, (stamp, report)): (_, (String, Option<String>)) =
+            self.parts.jobs.run_while_closed(script!("jobs", "beat"), args, &[]).await?;
         self.health.lock().is_ours = report.is_some();
         let Some(report) = report else {
             if let Ok(stamp) = serde_json::from_str::<Stamp>(&stamp) {
@@ -143,19 +149,21 @@ impl Redis {
             }
             return Err(OpenError::unusable(self.link.address(), "its stamp cannot be read").into());
         };
-        Ok(serde_json::from_str(&report).map_err(|_| LinkError::misshapen())?)
+        let mut report: Report =
+            serde_json::from_str(&report).map_err(|_| LinkError::misshapen())?;
+        self.journal.note_beat(at, report.is_open, report.summons, report.roster.take());
+        Ok(report)
     }
 
-    fn take_note(&self, report: &Report, now: Time) {
-        let mut health = self.health.lock();
-        match health.birth.replace(report.birth.clone()) {
-            Some(birth) if birth != report.birth => {
-                health.note_loss("everything", now);
-                health.surveyed = None;
-            }
-            _ if report.clock < health.lease_clock => health.note_loss("recent writes", now),
-            _ => {}
+    pub(super) async fn end_lease(&self) -> Result<(), Error> {
+        if !self.journal.may_leave() {
+            return Ok(());
         }
+        self.parts.jobs.run(script!("jobs", "leave"), json!({ "owner": self.owner() }), &[]).await
+    }
+
+    fn take_note(&self, report: &Report) {
+        let mut health = self.health.lock();
         health.lease_clock = report.clock;
         for (part, used) in self.parts.keys.iter().zip(report.keys_used.unwrap_or_default()) {
             part.used.store(used, Relaxed);
@@ -170,15 +178,21 @@ impl Redis {
         if !std::mem::take(&mut self.health.lock().has_keys_to_sweep) && !report.sweeps_keys {
             return false;
         }
-        let sweeps = (0..KEY_PARTS).map(|part| self.sweep_keys(part, SWEEP, now));
-        let Ok(swept) = try_join_all(sweeps).await else { return false };
-        // Sizes are noted only once every part has been swept.
-        if report.keys_used.is_some() && swept.iter().any(|part| part.was_new) {
-            self.health.lock().note_loss("the keys of a Cluster node", now);
-        }
-        let args = json!({ "used": self.parts.keys.each_ref().map(|it| it.used.load(Relaxed)) });
-        let noted = self.parts.jobs.run::<()>(script!("jobs", "note_keys_used"), args, &[]).await;
-        let has_more = noted.is_ok() && swept.iter().any(|part| part.has_more);
+        let sweep = async {
+            let swept =
+                try_join_all((0..KEY_PARTS).map(|part| self.sweep_keys(part, SWEEP, now))).await?;
+            // Sizes are noted only once every part has been swept.
+            let args =
+                json!({ "used": self.parts.keys.each_ref().map(|it| it.used.load(Relaxed)) });
+            self.parts.jobs.run::<()>(script!("jobs", "note_keys_used"), args, &[]).await?;
+            Ok::<_, Error>(swept.contains(&true))
+        };
+        let has_more = tokio::select! {
+            biased;
+            // The sweep would wait for a repair, which waits for this.
+            () = self.journal.until_closed() => false,
+            swept = sweep => swept == Ok(true),
+        };
         self.health.lock().has_keys_to_sweep = has_more;
         has_more
     }

@@ -119,7 +119,7 @@ pub fn take(
     let next_due: Option<i64> = db
         .prepare_cached("SELECT min(at) FROM jobs WHERE state < 2 AND upstream = ? AND state = 0")?
         .query_row([upstream], |row| row.get(0))?;
-    Ok(TakenJobs { jobs, next_due: next_due.map(Time) })
+    Ok(TakenJobs { jobs, suspects: Vec::new(), next_due: next_due.map(Time) })
 }
 
 pub fn update(

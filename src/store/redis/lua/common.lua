@@ -31,8 +31,3 @@ end
 local function even_at_maxmemory()
   call('HDEL', meta, '')
 end
-
-local function respond(script)
-  local reply = script() or false
-  return { used, reply == FULL and 1 or 0, reply ~= FULL and reply }
-end

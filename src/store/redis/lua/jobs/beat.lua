@@ -1,37 +1,27 @@
 -- Stamps a new store, renews an owner's lease, requeues dead owners' jobs and deletes ended ones.
--- Changes nothing in a store that bears another stamp. Replies with the stamp and a report.
+-- Replies with the stamp and a report. `respond` keeps it from a store that bears another stamp.
 --
 -- Leases run on the lease clock, which follows Redis's own but moves at most MAX_TICK from one
 -- beat of any replica to the next. So an outage or a jump of the time ends nobody's lease.
 
 local MAX_TICK, SWEEP_KEYS_EVERY, OWNERS_AT_ONCE = 3000, 2000, 4
 
-local stamp, birth, clock, ticked, keys_swept, keys_used =
-  unpack(call('HMGET', meta, 'stamp', 'birth', 'clock', 'ticked', 'keys-swept', 'keys-used'))
-if stamp and stamp ~= args.stamp then return { stamp, false } end
+local clock, ticked, keys_swept, keys_used, summons =
+  unpack(call('HMGET', meta, 'clock', 'ticked', 'keys-swept', 'keys-used', 'summons'))
 
 local time = call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 clock = clock and clock + math.max(0, math.min(now - ticked, MAX_TICK)) or now
-birth = birth or args.owner .. ':' .. time[1] .. time[2]
 
 local probe = redis.pcall('HSET', meta, 'ticked', now)
 even_at_maxmemory()
-call('HSET', meta, 'stamp', args.stamp, 'birth', birth, 'clock', clock, 'ticked', now)
-call('ZADD', owners, clock + LEASE, args.owner)
+call('HSET', meta, 'stamp', args.stamp, 'clock', clock, 'ticked', now)
+count_write()
+renew_lease(args.owner)
 
 local lapsed = call('ZRANGEBYSCORE', owners, '-inf', clock, 'LIMIT', 0, OWNERS_AT_ONCE)
 local requeued = 0
-for _, owner in ipairs(lapsed) do
-  for _, id in ipairs(call('SMEMBERS', held(owner))) do
-    local entry = read(id)
-    -- The new ticket shuts the owner out, should it only have stalled.
-    if entry then hand_over(id, entry, QUEUED, tostring(call('HINCRBY', meta, 'tickets', 1))) end
-    requeued = requeued + 1
-  end
-  call('DEL', held(owner), last_takes(owner))
-  call('ZREM', owners, owner)
-end
+for _, owner in ipairs(lapsed) do requeued = requeued + dismiss(owner) end
 
 local ended = call('ZRANGEBYSCORE', endings, '-inf', args.now, 'LIMIT', 0, args.limit)
 for _, id in ipairs(ended) do
@@ -42,10 +32,14 @@ end
 local sweeps_keys = clock >= (keys_swept or 0) + SWEEP_KEYS_EVERY
 if sweeps_keys then call('HSET', meta, 'keys-swept', clock) end
 
+local roster_changed = math.max(epoch, tonumber(call('HGET', meta, 'roster-changed')) or 0)
+
 return {
   args.stamp,
   cjson.encode({
-    birth = birth,
+    is_open = is_open(),
+    summons = summons or '0',
+    roster = roster_changed > args.last_beat and call('ZRANGE', owners, 0, -1) or nil,
     clock = clock,
     at_maxmemory = type(probe) == 'table',
     requeued = requeued,

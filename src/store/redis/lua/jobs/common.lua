@@ -67,7 +67,7 @@ local function change(id, old, new, ...)
   else
     call('UNLINK', job_key(id))
   end
-  if not (old and new and old.state == SENDING and new.state == SENDING) then
+  if not (old and new and old.state == SENDING and new.state == SENDING and old.owner == new.owner) then
     if old then leave_indexes(id, old) end
     if new then enter_indexes(id, new) end
   end
@@ -81,20 +81,29 @@ local function change(id, old, new, ...)
   account(size(new) - size(old))
 end
 
--- Writes `args.entry` with the head, the progress and perhaps the request in ARGV[2] to ARGV[4].
-local function put(old)
-  local entry, head, progress, request = args.entry, ARGV[2], ARGV[3], ARGV[4]
+local function measure(old, entry, progress, request)
   entry.progress_size = #progress
   entry.request_size = request and #request or old and old.request_size or 0
-  if entry.state == DONE then request, entry.request_size = nil, 0 end
-  if entry.state == SENDING then entry.owner = old.owner end
+  if entry.state == DONE then entry.request_size = 0 end
+end
+
+-- Without a request, keeps the one that is there.
+local function put(id, old, entry, head, progress, request)
+  measure(old, entry, progress, request)
+  local fields = { 'head', head, 'progress', progress, request and 'request', request }
+  change(id, old, entry, unpack(fields, 1, request and 6 or 4))
+  if entry.state == DONE then call('HDEL', job_key(id), 'request') end
+end
+
+-- Writes `args.entry` with the head, the progress and perhaps the request in ARGV[2] to ARGV[4].
+-- Returns FULL, or nothing.
+local function put_given(old)
+  local entry = args.entry
+  measure(old, entry, ARGV[3], ARGV[4])
   if size(entry) > size(old) and not fits(size(entry) - size(old)) then return FULL end
   if old and not args.allowance then even_at_maxmemory() end
-
-  local fields = { 'head', head, 'progress', progress, request and 'request', request }
-  change(args.id, old, entry, unpack(fields, 1, request and 6 or 4))
-  if entry.state == DONE then call('HDEL', job_key(args.id), 'request') end
-  return true
+  entry.version = count_write()
+  put(args.id, old, entry, ARGV[2], ARGV[3], ARGV[4])
 end
 
 local function hand_over(id, old, state, ticket, owner)
@@ -102,6 +111,29 @@ local function hand_over(id, old, state, ticket, owner)
   for name, value in pairs(old) do new[name] = value end
   new.state, new.ticket, new.owner = state, ticket, owner
   change(id, old, new)
+end
+
+-- The new ticket shuts the owner out, should it only have stalled. The version stays, since no
+-- journal has this change.
+local function requeue(id)
+  local entry = read(id)
+  if entry then hand_over(id, entry, QUEUED, tostring(call('HINCRBY', meta, 'tickets', 1))) end
+end
+
+local function renew_lease(owner)
+  if call('ZADD', owners, lease_clock() + LEASE, owner) == 1 then
+    call('HSET', meta, 'roster-changed', text(writes))
+  end
+end
+
+-- Returns how many jobs the owner had.
+local function dismiss(owner)
+  local ids = call('SMEMBERS', held(owner))
+  for _, id in ipairs(ids) do requeue(id) end
+  call('DEL', held(owner), last_takes(owner))
+  call('ZREM', owners, owner)
+  call('HSET', meta, 'roster-changed', count_write())
+  return #ids
 end
 
 local function row(id, with_request)

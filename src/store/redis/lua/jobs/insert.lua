@@ -1,5 +1,5 @@
--- Adds a job. Replies false if it comes after its `deadline`, when its key may have been freed.
+-- Adds a job. Replies 'late' if it comes after its `deadline`, when its key may have been freed.
 
-if read(args.id) then return true end
-if args.deadline and lease_clock() > args.deadline then return false end
-return put(nil)
+if read(args.id) then return 'repeat' end
+if args.deadline and lease_clock() > args.deadline then return 'late' end
+return put_given(nil) or 'added'

@@ -7,16 +7,25 @@ for _, id in ipairs(last.ticket == args.ticket and last.ids or {}) do
   if entry and entry.ticket == args.ticket then table.insert(ids, id) end
 end
 
+-- Whether a send of the job may be among writes that were lost and that nobody could restore.
+local function is_in_doubt(entry)
+  local below, due = unpack(call('HMGET', meta, 'doubt-below', 'doubt-due'))
+  return below and version_of(entry) < tonumber(below) and entry.at <= tonumber(due) or nil
+end
+
 -- A take that timed out may arrive after a later one, and nobody would send what it took.
 if args.serial > last.serial then
   even_at_maxmemory()
   if #ids == 0 then
     local bytes = 0
     local ready = call('ZRANGEBYSCORE', due(args.upstream), '-inf', args.now, 'LIMIT', 0, args.limit)
+    local version = #ready > 0 and count_write()
     for _, id in ipairs(ready) do
       if bytes >= args.bytes then break end
       local entry = read(id)
       if entry then
+        entry.suspect = entry.suspect or is_in_doubt(entry)
+        entry.version = version
         hand_over(id, entry, SENDING, args.ticket, args.owner)
         table.insert(ids, id)
         bytes = bytes + entry.request_size
@@ -25,7 +34,7 @@ if args.serial > last.serial then
       end
     end
     -- Whoever holds jobs must have a lease to lose, even if it has just lost one.
-    if #ids > 0 then call('ZADD', owners, lease_clock() + LEASE, args.owner) end
+    if #ids > 0 then renew_lease(args.owner) end
   end
   local this = { serial = args.serial, ticket = args.ticket, ids = ids }
   call('HSET', last_takes(args.owner), args.upstream, cjson.encode(this))

@@ -1,5 +1,7 @@
 -- Changes a job that still has the ticket `from`. Replies with whether it has the new ticket.
+-- A repeat writes again, so that the reply's position is the job's version.
 
 local old = read(args.id)
-if old and old.ticket == args.from then return put(old) end
-return old and old.ticket == args.entry.ticket
+if not (old and (old.ticket == args.from or old.ticket == args.entry.ticket)) then return false end
+if args.entry.state == SENDING then args.entry.owner = old.owner end
+return put_given(old) or true

@@ -37,7 +37,8 @@ if rivals.reach ~= 'none' and call('HLEN', (place(name))) <= 2 * rivals.most the
   end
 end
 
-if call('EXISTS', base .. 'void:' .. args.record.ticket) == 1 then return nil end
+if is_void(args.record.ticket) then return nil end
 if not fits(OVERHEAD + #(ARGV[2] or '')) then return FULL end
+args.record.version = count_write()
 write(args.id, args.record, ARGV[2], old)
 return { cjson.encode(args.record), false }

@@ -39,3 +39,14 @@ local function remove(id, record)
   call('ZREM', expiries, id)
   account(-record.size)
 end
+
+-- A claim that timed out may still be on its way, and nobody would settle it.
+local function give_up(id, record, ticket)
+  local VOID_SECONDS = 300
+  if record and record.ticket == ticket then remove(id, record) end
+  call('SET', base .. 'void:' .. ticket, '', 'EX', VOID_SECONDS)
+end
+
+local function is_void(ticket)
+  return call('EXISTS', base .. 'void:' .. ticket) == 1
+end

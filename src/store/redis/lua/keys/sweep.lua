@@ -1,5 +1,5 @@
--- Deletes expired keys. Replies with whether there may be more, whether the part had never been
--- swept, and the owners of expired claims, which stay for as long as those owners live.
+-- Deletes expired keys. Replies with whether there may be more, and the owners of expired claims,
+-- which stay for as long as those owners live.
 
 local LOOK_AGAIN_AFTER = 60000
 
@@ -18,4 +18,4 @@ for _, id in ipairs(ids) do
     table.insert(owners, record.owner)
   end
 end
-return { #ids == args.limit, call('HSETNX', meta, 'swept', 1), owners }
+return { #ids == args.limit, owners }

@@ -8,26 +8,31 @@ use http::{HeaderMap, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper::{client, server, service::service_fn};
 use hyper_util::rt::TokioIo;
-use seawall::in_process::{Durable, Port, ProxyService};
 use tokio::{
     io::duplex,
     time::{Instant, sleep, timeout},
 };
+use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::millis;
+use crate::{durable::Durable, proxy::Port, server::ProxyService};
 
 pub const CREDENTIALS: usize = 2;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub number: usize,
+    /// Tells a caller's repeats of one call apart.
+    pub copy: usize,
+    key: Option<usize>,
+    pub is_queued: bool,
     pub credential: String,
     pub method: Method,
     pub timeout: Option<Duration>,
     priority: &'static str,
     starts_after: Duration,
-    leaves_after: Duration,
+    pub leaves_after: Duration,
 }
 
 #[derive(Debug)]
@@ -60,6 +65,9 @@ impl Plan {
     pub fn healthy(number: usize, credential: usize) -> Self {
         Self {
             number,
+            copy: 0,
+            key: None,
+            is_queued: false,
             credential: format!("key-{credential}"),
             method: Method::GET,
             timeout: None,
@@ -69,13 +77,25 @@ impl Plan {
         }
     }
 
+    pub fn write(number: usize, key: Option<usize>, is_queued: bool) -> Self {
+        let (method, starts_after) = (Method::POST, Duration::ZERO);
+        Self { method, key, is_queued, starts_after, ..Self::healthy(number, number % CREDENTIALS) }
+    }
+
     fn request(&self) -> Request<Full<Bytes>> {
         let mut request = Request::builder()
             .method(&self.method)
             .uri("/main/thing")
             .header("authorization", &self.credential)
             .header("x-call", self.number)
+            .header("x-correlation-id", self.copy)
             .header("seawall-priority", self.priority);
+        if let Some(key) = self.key {
+            request = request.header("idempotency-key", key);
+        }
+        if self.is_queued {
+            request = request.header("prefer", "respond-async");
+        }
         if let Some(timeout) = self.timeout {
             request = request.header("seawall-timeout", format!("{timeout:?}"));
         }
@@ -90,14 +110,14 @@ impl Seen {
     }
 }
 
-pub async fn call(durable: Arc<Durable>, plan: Plan) -> Seen {
+pub async fn call(durable: Arc<Durable>, plan: Plan, killed: CancellationToken) -> Seen {
     sleep(plan.starts_after).await;
     let (ours, theirs) = duplex(4096);
     let service = ProxyService::new(durable, Port { upstream: None, loopback: true }, false);
     let service = service_fn(move |request| service.clone().oneshot(request));
-    tokio::spawn(
-        server::conn::http1::Builder::new().serve_connection(TokioIo::new(theirs), service),
-    );
+    let serving =
+        server::conn::http1::Builder::new().serve_connection(TokioIo::new(theirs), service);
+    tokio::spawn(killed.run_until_cancelled_owned(serving));
     let (mut sender, connection) =
         client::conn::http1::handshake(TokioIo::new(ours)).await.unwrap();
     let connection = tokio::spawn(connection);

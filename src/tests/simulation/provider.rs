@@ -5,13 +5,17 @@ use std::{io, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use fastrand::Rng;
 use parking_lot::Mutex;
-use seawall::in_process::{BoxError, Dial, Dialed, Protocols, Target};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, duplex},
     time::{Instant, sleep, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::millis;
+use crate::{
+    policy::Target,
+    upstream::{BoxError, Dial, Dialed, Protocols},
+};
 
 /// Every whole body ends with this.
 pub const END: &str = "[DONE]\n\n";
@@ -39,11 +43,24 @@ pub struct Arrival {
     pub at: Instant,
     pub spare: bool,
     pub call: usize,
+    pub copy: usize,
+    /// The process that sent it.
+    pub life: usize,
     pub credential: String,
     pub key: String,
     pub act: Act,
+    pub carried_out: bool,
     /// When the wait for an answer ended, and whether seawall was still there to get it.
     pub ended: Option<(Instant, bool)>,
+}
+
+/// Which the provider has. The narrower kinds make calls wait and go again.
+#[derive(Clone, Copy, Debug)]
+pub enum Faults {
+    All,
+    /// Lost replies, and calls that are turned away.
+    Passing,
+    Unprocessed,
 }
 
 pub struct Provider(Mutex<State>);
@@ -51,12 +68,37 @@ pub struct Provider(Mutex<State>);
 struct State {
     rng: Rng,
     fault_rate: f64,
+    faults: Faults,
+    /// The primary, and the spare.
+    honours_keys: [bool; 2],
     arrivals: Vec<Arrival>,
 }
 
 struct Line {
     provider: Arc<Provider>,
     spare: bool,
+    life: usize,
+    killed: CancellationToken,
+}
+
+impl State {
+    /// A provider that honours a key acts once under it, and does not then refuse what it has done.
+    fn receive(&mut self, mut arrival: Arrival) -> (usize, Arrival) {
+        let is_same = |it: &Arrival| {
+            (it.call, it.spare, &it.key) == (arrival.call, arrival.spare, &arrival.key)
+        };
+        let is_repeat = self.honours_keys[usize::from(arrival.spare)]
+            && !arrival.key.is_empty()
+            && self.arrivals.iter().any(|it| it.carried_out && is_same(it));
+        if is_repeat && arrival.act == Act::Refuse {
+            arrival.act = Act::Succeed;
+        }
+        let has_effect =
+            arrival.act.may_have_had_effect() && (arrival.act != Act::Fail || self.rng.bool());
+        arrival.carried_out = has_effect && !is_repeat;
+        self.arrivals.push(arrival.clone());
+        (self.arrivals.len() - 1, arrival)
+    }
 }
 
 impl Act {
@@ -66,14 +108,20 @@ impl Act {
 }
 
 impl Provider {
-    pub fn new(mut rng: Rng) -> Arc<Self> {
+    pub fn new(mut rng: Rng, faults: Faults, honours_keys: [bool; 2]) -> Arc<Self> {
         let fault_rate = rng.choice([0.1, 0.5, 0.9]).unwrap();
-        let state = State { rng, fault_rate, arrivals: Vec::new() };
+        let state = State { rng, fault_rate, faults, honours_keys, arrivals: Vec::new() };
         Arc::new(Self(Mutex::new(state)))
     }
 
-    pub fn dial(self: &Arc<Self>, target: &Target) -> Box<dyn Dial> {
-        Box::new(Line { provider: Arc::clone(self), spare: target.authority == "spare" })
+    pub fn dial(
+        self: &Arc<Self>,
+        target: &Target,
+        life: usize,
+        killed: &CancellationToken,
+    ) -> Box<dyn Dial> {
+        let (spare, killed) = (target.authority == "spare", killed.clone());
+        Box::new(Line { provider: Arc::clone(self), spare, life, killed })
     }
 
     pub fn recover(&self) {
@@ -85,12 +133,12 @@ impl Provider {
     }
 
     fn pick(&self) -> (Act, Duration) {
-        let State { rng, fault_rate, .. } = &mut *self.0.lock();
+        let State { rng, fault_rate, faults, .. } = &mut *self.0.lock();
         if *fault_rate == 0.0 {
             return (Act::Succeed, Duration::ZERO);
         }
         let wait = Some(millis(rng, &[100, 1000, 5000, 100_000]));
-        let faults = [
+        let all = [
             Act::Fail,
             Act::Fail,
             Act::FailUnprocessed,
@@ -107,11 +155,22 @@ impl Provider {
             Act::StreamAnError,
         ];
         let good = [Act::Succeed, Act::Succeed, Act::SucceedAndClose, Act::Stream];
-        let acts: &[Act] = if rng.f64() < *fault_rate { &faults } else { &good };
+        let busy = [Act::Close, Act::FailUnprocessed, Act::Throttle(wait), Act::Throttle(wait)];
+        let acts: &[Act] = match faults {
+            _ if rng.f64() >= *fault_rate => &good,
+            Faults::All => &all,
+            Faults::Passing => &busy,
+            Faults::Unprocessed => &busy[1..],
+        };
         (*rng.choice(acts).unwrap(), millis(rng, &[0, 0, 7, 153, 911]))
     }
 
-    async fn serve(self: Arc<Self>, pipe: DuplexStream, spare: bool) -> io::Result<()> {
+    async fn serve(
+        self: Arc<Self>,
+        pipe: DuplexStream,
+        spare: bool,
+        life: usize,
+    ) -> io::Result<()> {
         let mut pipe = BufReader::new(pipe);
         while let Some(head) = read_request(&mut pipe).await? {
             let (act, delay) = self.pick();
@@ -119,13 +178,20 @@ impl Provider {
                 (header(&head, "authorization"), header(&head, "idempotency-key"));
             let call = header(&head, "x-call").parse().unwrap();
             let (credential, key) = (credential.to_owned(), key.to_owned());
-            let arrival =
-                Arrival { at: Instant::now(), spare, call, credential, key, act, ended: None };
-            let index = {
-                let mut state = self.0.lock();
-                state.arrivals.push(arrival.clone());
-                state.arrivals.len() - 1
-            };
+            let copy = header(&head, "x-correlation-id").parse().unwrap();
+            let (at, carried_out, ended) = (Instant::now(), false, None);
+            let (index, arrival) = self.0.lock().receive(Arrival {
+                at,
+                spare,
+                call,
+                copy,
+                life,
+                credential,
+                key,
+                act,
+                carried_out,
+                ended,
+            });
             let delay = if act == Act::Hang { Duration::MAX } else { delay };
             let gone = timeout(delay, pipe.fill_buf()).await.is_ok();
             self.0.lock().arrivals[index].ended = Some((Instant::now(), !gone));
@@ -150,7 +216,8 @@ impl Dial for Line {
             return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
         }
         let (ours, theirs) = duplex(4096);
-        tokio::spawn(Arc::clone(&self.provider).serve(theirs, self.spare));
+        let serving = Arc::clone(&self.provider).serve(theirs, self.spare, self.life);
+        tokio::spawn(self.killed.clone().run_until_cancelled_owned(serving));
         Ok(Dialed { io: Box::new(ours), http2: false })
     }
 }

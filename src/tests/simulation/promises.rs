@@ -1,17 +1,17 @@
 //! What must be true of every schedule, judged by what the callers and the provider saw.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use http::Method;
-use seawall::in_process::BreakerState;
 use tokio::time::Instant;
 
 use super::{
     Played,
     caller::{Plan, Seen},
     policy::Settings,
-    provider::{Act, Arrival, END},
+    provider::{Act, Arrival, END, Provider},
 };
+use crate::{guard::BreakerState, proxy::Proxy};
 
 /// Timers fire on the next millisecond.
 const SLACK: Duration = Duration::from_millis(10);
@@ -24,6 +24,10 @@ macro_rules! ensure {
         }
     };
 }
+pub(super) use ensure;
+
+pub const PATHS: &str = "memory stale default failover proxy unknown caller_left \
+                         attempts unsafe_to_resend deadline circuit_open rate_limited overloaded";
 
 pub fn check(played: &Played) -> Result<(), String> {
     let arrivals = played.provider.arrivals();
@@ -209,61 +213,57 @@ fn nothing_leaked(played: &Played) -> Result<(), String> {
             seen.header("seawall-class") == "success" && seen.header("seawall-source").is_empty();
         ensure!(is_fresh, "a provider that is well again is still not reached: {seen:?}");
     }
-    ensure!(played.proxy.buffered_bytes() == 0, "a buffer leaked");
     for upstream in played.proxy.snapshot().upstreams() {
         let state = &upstream.state;
-        ensure!(state.in_flight.get() + state.waiting.get() == 0, "a call is still counted");
         ensure!(
             state.breaker_state(Instant::now()) != BreakerState::Open,
             "a breaker is stuck open"
         );
+    }
+    holds_nothing(&played.proxy)
+}
+
+pub fn holds_nothing(proxy: &Proxy) -> Result<(), String> {
+    ensure!(proxy.buffered_bytes() == 0, "a buffer leaked");
+    for upstream in proxy.snapshot().upstreams() {
+        let state = &upstream.state;
+        ensure!(state.in_flight.get() + state.waiting.get() == 0, "a call is still counted");
     }
     Ok(())
 }
 
 pub fn describe(played: &Played, start: Instant) -> String {
     let settings = played.settings.iter().map(|settings| format!("{settings:?}"));
-    let calls = played.calls.iter().map(|(plan, seen)| {
-        let head = seen.head.as_ref().map(|(at, status, headers)| (*at - start, status, headers));
-        let left = seen.left.map(|at| at - start);
-        format!(
-            "{plan:?}\n    began {:?}, left {left:?}, {head:?} {:?}",
-            seen.began - start,
-            seen.body
-        )
-    });
-    let sends = played.provider.arrivals().into_iter().map(
-        |Arrival { at, spare, call, act, ended, .. }| {
-            let ended = ended.map(|(at, answered)| (at - start, answered));
-            format!("{:?}: call {call}, spare {spare}, {act:?}, ended {ended:?}", at - start)
-        },
-    );
-    Vec::from_iter(settings.chain(calls).chain(sends)).join("\n")
+    let calls = played.calls.iter().map(|(plan, seen)| describe_call(plan, seen, start));
+    Vec::from_iter(settings.chain(calls).chain(describe_sends(&played.provider, start))).join("\n")
 }
 
-/// How often each path was taken: a promise about something that never happened proves nothing.
-#[derive(Debug, Default)]
-pub struct Coverage(BTreeMap<String, u64>);
+pub fn describe_call(plan: &Plan, seen: &Seen, start: Instant) -> String {
+    let head = seen.head.as_ref().map(|(at, status, headers)| (*at - start, status, headers));
+    let left = seen.left.map(|at| at - start);
+    format!("{plan:?}\n    began {:?}, left {left:?}, {head:?} {:?}", seen.began - start, seen.body)
+}
 
-impl Coverage {
-    pub fn add(&mut self, played: &Played) {
-        for (_, seen) in &played.calls {
-            let words = ["seawall-source", "seawall-stopped", "seawall-outcome"]
-                .map(|name| seen.header(name));
-            let left = seen.left.map(|_| "caller_left");
-            for word in
-                words.into_iter().filter(|word| !word.is_empty()).chain(left).chain(["calls"])
-            {
-                *self.0.entry(word.to_owned()).or_default() += 1;
-            }
-        }
-    }
+pub fn describe_sends(provider: &Provider, start: Instant) -> impl Iterator<Item = String> {
+    provider.arrivals().into_iter().map(move |send| {
+        let Arrival { at, spare, call, copy, life, act, ended, .. } = send;
+        let (at, ended) = (at - start, ended.map(|(at, answered)| (at - start, answered)));
+        format!(
+            "{at:?}: call {call}, copy {copy}, life {life}, spare {spare}, {act:?}, ended {ended:?}"
+        )
+    })
+}
 
-    pub fn assert_everything_happened(&self) {
-        let paths = "memory stale default failover proxy unknown caller_left \
-                     attempts unsafe_to_resend deadline circuit_open rate_limited overloaded";
-        for path in paths.split(' ') {
-            assert!(self.0.contains_key(path), "no call ended by {path}");
-        }
-    }
+/// Those of [`PATHS`] that the schedule took.
+pub fn paths(played: &Played) -> Vec<String> {
+    let of_call = |(_, seen): &(Plan, Seen)| {
+        let words =
+            ["seawall-source", "seawall-stopped", "seawall-outcome"].map(|it| seen.header(it));
+        let words = words.into_iter().filter(|word| !word.is_empty());
+        let no_room = seen.body.iter().filter(|it| it.contains("overloaded")).map(|_| "overloaded");
+        Vec::from_iter(
+            words.chain(no_room).chain(seen.left.map(|_| "caller_left")).map(str::to_owned),
+        )
+    };
+    played.calls.iter().flat_map(of_call).collect()
 }

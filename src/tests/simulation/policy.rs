@@ -1,11 +1,11 @@
 //! Random policies.
 
-use std::time::Duration;
+use std::{cell::RefCell, collections::HashMap, time::Duration};
 
 use fastrand::Rng;
-use seawall::in_process::{Policy, parse_policy};
 
 use super::millis;
+use crate::policy::{self, Policy};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -98,6 +98,20 @@ upstreams:
     {others}
 "
         );
-        parse_policy(&yaml).unwrap_or_else(|problems| panic!("{problems}\n{yaml}"))
+        parse(yaml)
     }
+}
+
+/// Parsing would be half the cost of a schedule.
+pub fn parse(yaml: String) -> Policy {
+    thread_local! {
+        static PARSED: RefCell<HashMap<String, Policy>> = RefCell::default();
+    }
+    let parse = |yaml: &String| policy::parse(yaml).unwrap_or_else(|it| panic!("{it}\n{yaml}"));
+    PARSED.with_borrow_mut(|parsed| {
+        if parsed.len() > 2000 {
+            parsed.clear();
+        }
+        parsed.entry(yaml).or_insert_with_key(parse).clone()
+    })
 }

@@ -1,0 +1,1 @@
+-- The steps of a repair that are the same in every part.

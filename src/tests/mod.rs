@@ -1,0 +1,3 @@
+//! Tests of the whole library that need its private parts.
+
+mod simulation;
