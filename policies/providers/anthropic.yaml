@@ -7,7 +7,7 @@ timeout: { attempt: 10m, idle: 10m, total: 10m }
 retry: { base_delay: 1s }
 breaker: { per: [json.model] }
 throttle:
-  per: [credential, json.model]
+  per: [credential, json.model, json.speed] # fast mode has limits of its own
   limit_headers:
     - counts: requests
       limit: anthropic-ratelimit-requests-limit
@@ -37,11 +37,11 @@ rules:
   - name: bad_key
     when: { status: 401 }
     class: critical
-    remember: { after: 3, for: 10s, by: [] }
+    remember: { after: 3, for: auto, by: [] }
   - name: billing
     when: { status: 402 }
     class: critical
-    remember: &per_model { after: 3, for: 10s, by: [path, json.model] }
+    remember: &per_model { after: 3, for: auto, by: [path, json.model] }
   - name: spend_limit # a 429 of the same type as a throttle
     when: { code: [enforced_spend_limit_reached, billing_error] }
     class: critical

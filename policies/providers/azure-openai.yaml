@@ -30,11 +30,11 @@ rules:
   - name: bad_key
     when: { status: 401 }
     class: critical
-    remember: { after: 3, for: 10s, by: [path, json.model] }
+    remember: { after: 3, for: auto, by: [path, json.model] }
   - name: no_credit
     when: { code: insufficient_quota }
     class: critical
-    remember: { after: 3, for: 10s, by: [path, json.model] }
+    remember: { after: 3, for: auto, by: [path, json.model] }
   - name: content_filter
     when: { code: [content_filter, content_policy_violation] }
     class: business

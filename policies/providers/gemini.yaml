@@ -18,7 +18,7 @@ rules:
   - name: daily_quota # out until midnight Pacific, though it offers a short delay
     when: { status: 429, json.error.details.*.violations.*.quotaId: { contains: [PerDay, Daily] } }
     class: critical
-    remember: &per_model { after: 3, for: 10s, by: [path, json.model, json.tools] }
+    remember: &per_model { after: 3, for: auto, by: [path, json.model, json.tools] }
   - name: no_quota # the plan does not include this model
     when: { status: 429, message: "limit: 0" }
     class: critical
@@ -29,7 +29,7 @@ rules:
   - name: bad_key
     when: { status: 4xx, code: [API_KEY_INVALID, UNAUTHENTICATED] }
     class: critical
-    remember: { after: 3, for: 10s, by: [] }
+    remember: { after: 3, for: auto, by: [] }
   - name: region_or_billing
     when: { status: 400, code: FAILED_PRECONDITION }
     class: critical

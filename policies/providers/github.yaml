@@ -15,37 +15,48 @@ rules:
     when: { status: [403, 429], message: [secondary rate, abuse detection] }
     class: throttled
     wait: 60s
+    pause: [credential]
   - name: rate_limit
+    when: &core { status: [403, 429], header.x-ratelimit-remaining: 0, header.x-ratelimit-resource: core }
+    class: throttled
+    wait: 60s
+    pause: [credential]
+  - name: separate_rate_limit # search, GraphQL and a few more
     when: { status: [403, 429], header.x-ratelimit-remaining: 0 }
     class: throttled
     wait: 60s
+    pause: [path]
   - name: asked_to_wait
     when: { status: 403, header.retry-after: { present: true } }
     class: throttled
     wait: 60s
+    pause: [credential]
   - name: too_many_requests
     when: { status: 429 }
     class: throttled
     wait: 60s
+    pause: [credential]
   - name: bad_token
     when: { status: 401 }
     class: critical
-    remember: { after: 3, for: 10s, by: [] }
+    remember: { after: 3, for: auto, by: [] }
 
-# Search and GraphQL have limits of their own.
+# Search and GraphQL go on while the core limit is spent.
 routes:
   - name: search
     match: GET /search/{*kind}
-    throttle: { per: [credential, path] }
+    rules:
+      - &apart { name: rate_limit, when: *core, class: throttled, wait: 60s, pause: [path] }
   - name: graphql # a write, since it may hold a mutation
     match: POST /graphql
     hold_repeats: off # most are queries
-    throttle: { per: [credential, path] }
     rules:
+      - *apart
       - name: graphql_rate_limit
         when: { status: 200, json.errors.*.type: [RATE_LIMITED, RATE_LIMIT] }
         class: throttled
         wait: 60s
+        pause: [path]
   - name: app_token # a second one does no harm
     match: POST /app/installations/{installation}/access_tokens
     hold_repeats: off
@@ -55,12 +66,19 @@ routes:
 
 examples:
   - name: rate_limit
+    request: { method: GET, path: /user }
+    response:
+      status: 403
+      headers: { retry-after: 45, x-ratelimit-remaining: 0, x-ratelimit-resource: core }
+      body: { message: The limit is spent. }
+    expect: { class: throttled, rule: rate_limit, resend: false, wait: 45s }
+  - name: search_rate_limit
     request: { method: GET, path: /search/code }
     response:
       status: 403
       headers: { date: "Tue, 01 Sep 2026 12:00:00 GMT", x-ratelimit-remaining: 0, x-ratelimit-reset: 1788264045 }
       body: { message: The limit is spent. }
-    expect: { class: throttled, rule: rate_limit, resend: false, wait: 45s }
+    expect: { class: throttled, rule: separate_rate_limit, resend: false, wait: 45s }
   - name: secondary_rate_limit
     request: &issue { method: POST, path: /repos/acme/app/issues }
     response: { status: 403, body: { message: A secondary rate limit was hit. } }

@@ -43,11 +43,11 @@ rules:
         - billing_not_active
         - billing_hard_limit_reached
     class: critical
-    remember: { after: 3, for: 10s, by: [path, json.model, form.model] }
+    remember: { after: 3, for: auto, by: [path, json.model, form.model] }
   - name: bad_key
     when: { status: 401 }
     class: critical
-    remember: { after: 3, for: 10s, by: [path, json.model, form.model] }
+    remember: { after: 3, for: auto, by: [path, json.model, form.model] }
   - name: region_not_served
     when: { code: unsupported_country_region_territory }
     class: critical
@@ -57,10 +57,10 @@ rules:
   - name: request_too_large # above the whole limit for a minute; coded like any throttle
     when: { status: 429, message: Request too large }
     class: permanent
-  - name: no_flex_capacity # the other service tiers carry on
+  - name: no_flex_capacity # shared capacity, which a slower pace does not help
     when: { status: 429, code: resource_unavailable }
     class: throttled
-    pause: [json.model, json.service_tier]
+    pause: off
   - name: rate_limit
     when: { code: [rate_limit_exceeded, rate_limit_error, slow_down] }
     class: throttled
@@ -130,6 +130,10 @@ examples:
       headers: { retry-after: 2 }
       body: { error: { code: rate_limit_exceeded, message: Slow down. } }
     expect: { class: throttled, rule: rate_limit, resend: true, wait: 2s }
+  - name: bare_rate_limit
+    request: *chat
+    response: { status: 429 }
+    expect: { class: throttled, resend: true }
   - name: no_flex_capacity
     request: *chat
     response: { status: 429, body: { error: { code: resource_unavailable, message: No capacity. } } }

@@ -14,19 +14,19 @@ rules:
   - name: inactive_recipient # suppressed on one stream, until someone lifts it
     when: { code: 406 }
     class: permanent
-    remember: { after: 3, for: 10s, by: [json.To, json.Cc, json.Bcc, json.MessageStream] }
+    remember: { after: 3, for: auto, by: [json.To, json.Cc, json.Bcc, json.MessageStream] }
     user_message: We cannot send email to this address.
   - name: bad_token
     when: { code: 10 }
     class: critical
-    remember: { after: 3, for: 10s, by: [] }
+    remember: { after: 3, for: auto, by: [] }
   - name: unauthorized
     when: { status: 401 }
     class: critical
   - name: sending_not_allowed
     when: { code: [405, 413] }
     class: critical
-    remember: { after: 3, for: 10s, by: [path, json.MessageStream] }
+    remember: { after: 3, for: auto, by: [path, json.MessageStream] }
   - name: approval_pending # not remembered: mail to the account's own domain still goes
     when: { code: 412 }
     class: critical

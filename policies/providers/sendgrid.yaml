@@ -15,15 +15,15 @@ rules:
   - name: no_credit
     when: { message: Maximum credits exceeded }
     class: critical
-    remember: { after: 3, for: 10s, by: [path, body] } # a mail to fewer people may still fit
+    remember: { after: 3, for: auto, by: [path, body] } # a mail to fewer people may still fit
   - name: bad_key
     when: { status: 401 }
     class: critical
-    remember: { after: 3, for: 10s, by: [] }
+    remember: { after: 3, for: auto, by: [] }
   - name: unverified_sender # one From address, not the account
     when: { status: 403, json.errors.*.field: from }
     class: permanent
-    remember: { after: 3, for: 10s, by: [json.from.email, json.personalizations.*.from.email] }
+    remember: { after: 3, for: auto, by: [json.from.email, json.personalizations.*.from.email] }
 
 routes:
   - name: send

@@ -5,7 +5,6 @@ sdk_path: /api/
 hosts: [slack.com, files.slack.com]
 identity: [header.authorization, form.token, header.cookie]
 timeout: { attempt: 25s, total: 25s } # the Python SDK quits at 30 s; a write that has been sent is not cut
-throttle: { per: [credential, path] } # each method has its own limit
 effect: write # any method can be called by GET, so only its name says that it reads
 idempotency: { handled_by: seawall }
 hold_repeats: 90s
@@ -15,15 +14,16 @@ own_errors: { id_header: x-slack-req-id, fields: { ok: false } }
 
 rules:
   - name: rate_limit
-    when: { status: [200, 429], json.ok: false, code: [ratelimited, rate_limited] }
+    when: &limited { status: [200, 429], json.ok: false, code: [ratelimited, rate_limited] }
     class: throttled
+    pause: [path] # each method has its own limit, and Slack may disable an app that presses on
   - name: bad_token
     when:
       status: [200, 4xx]
       json.ok: false
       code: [invalid_auth, not_authed, account_inactive, token_revoked, token_expired]
     class: critical
-    remember: { after: 3, for: 10s, by: [path, json.token] }
+    remember: { after: 3, for: auto, by: [path, json.token] }
   - name: server_error # may have partly succeeded
     when: { status: [200, 5xx], json.ok: false, code: [internal_error, fatal_error, service_unavailable] }
     class: transient
@@ -34,12 +34,15 @@ rules:
 routes:
   - name: post
     match: [/api/chat.postMessage, /api/chat.postEphemeral, /api/chat.meMessage]
-    throttle: { per: [credential, path, json.channel, form.channel] } # about one a second in each channel
     rules:
+      - name: rate_limit # about one a second in each channel
+        when: *limited
+        class: throttled
+        pause: [path, json.channel, form.channel]
       - name: channel_closed # until the app is invited, or the channel is restored
         when: { status: 200, json.ok: false, code: [channel_not_found, not_in_channel, is_archived] }
         class: permanent
-        remember: { after: 3, for: 10s, by: [path, json.channel, form.channel] }
+        remember: { after: 3, for: auto, by: [path, json.channel, form.channel] }
   - name: repeatable # a second one does no harm
     match:
       - /api/apps.connections.open

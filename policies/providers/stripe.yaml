@@ -48,7 +48,7 @@ rules:
   - name: bad_key
     when: { status: 401 }
     class: critical
-    remember: { after: 3, for: 10s, by: [path, form.client_secret, form.client_id] }
+    remember: { after: 3, for: auto, by: [path, form.client_secret, form.client_id] }
   - name: account_not_usable
     when: { code: [api_key_expired, platform_api_key_expired, testmode_charges_only] }
     class: critical

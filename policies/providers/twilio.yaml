@@ -27,7 +27,7 @@ rules:
   - name: opted_out # until they text START
     when: { code: 21610 }
     class: permanent
-    remember: &per_pair { after: 3, for: 10s, by: [form.To, form.From, form.MessagingServiceSid] }
+    remember: &per_pair { after: 3, for: auto, by: [form.To, form.From, form.MessagingServiceSid] }
     user_message: This phone number has opted out of our messages.
   - name: no_route
     when: { code: 21612 }
@@ -36,7 +36,7 @@ rules:
   - name: recipient_not_enabled # geo permissions, or a trial account
     when: { code: [21408, 21608] }
     class: permanent
-    remember: &per_recipient { after: 3, for: 10s, by: [form.To, form.Channel] }
+    remember: &per_recipient { after: 3, for: auto, by: [form.To, form.Channel] }
   - name: verification_blocked # landline, country, suspected fraud
     when: { code: [60205, 60605, 60410] }
     class: permanent
@@ -63,7 +63,7 @@ rules:
   - name: account_inactive
     when: { code: [10001, 20005] }
     class: critical
-    remember: &per_account { after: 3, for: 10s, by: [] }
+    remember: &per_account { after: 3, for: auto, by: [] }
   - name: daily_limit # a 429 that lasts for hours
     when: { code: 63038 }
     class: critical

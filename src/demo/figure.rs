@@ -34,6 +34,8 @@ enum FigureKind {
     Refused,
     Duplicates,
     Seconds,
+    /// The time that half of the calls took at most.
+    MedianSeconds,
     /// The time that the provider's rate needs for what it accepted, over the time taken.
     PercentOfRate,
     BreakerOpenings,
@@ -59,6 +61,11 @@ impl Figure {
             FigureKind::Duplicates => served.duplicates as f64,
             FigureKind::Seconds => {
                 calls.iter().map(|c| c.ended).max().unwrap_or_default().as_secs_f64()
+            }
+            FigureKind::MedianSeconds => {
+                let mut times = Vec::from_iter(calls.iter().map(|call| call.ended - call.began));
+                times.sort();
+                times.get(times.len() / 2).map_or(f64::NAN, |time| time.as_secs_f64())
             }
             FigureKind::PercentOfRate => {
                 scene.provider.throttle.as_ref().map_or(f64::NAN, |throttle| {
@@ -97,6 +104,7 @@ impl Figure {
             FigureKind::Seconds | FigureKind::PercentServed | FigureKind::PercentOfRate => {
                 format!("{value:.1}")
             }
+            FigureKind::MedianSeconds => format!("{value:.2}"),
             _ => format!("{value:.0}"),
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::{HeaderName, Request};
+use http::{HeaderName, Method, Request};
 use http_body_util::{BodyExt, Full};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
@@ -77,17 +77,20 @@ impl LoadGenerator<'_> {
     }
 
     async fn send(&self, number: usize) -> anyhow::Result<(bool, usize)> {
-        let App { request, marked_body, .. } = self.app;
+        let App { request, marked_path, marked_body, .. } = self.app;
         let prompt = "word ".repeat(fastrand::Rng::with_seed(number as u64).usize(40..360));
         let fill =
             |text: &str| text.replace("{n}", &number.to_string()).replace("{prompt}", &prompt);
-        let body = marked_body.as_ref().filter(|_| self.app.is_marked(number));
+        let is_marked = self.app.is_marked(number);
+        let path = marked_path.as_ref().filter(|_| is_marked).unwrap_or(&request.path);
+        let body = marked_body.as_ref().filter(|_| is_marked).or(request.body.as_ref());
 
-        let mut head = Request::post(format!("{}{}", self.base, request.path));
+        let method = if body.is_some() { Method::POST } else { Method::GET };
+        let mut head = Request::builder().method(method).uri([self.base, &fill(path)].concat());
         for (name, value) in &request.headers {
             head = head.header(name, fill(value));
         }
-        let body = fill(body.unwrap_or(&request.body));
+        let body = body.map(|body| fill(body)).unwrap_or_default();
         let request = head.header(CALL_NUMBER, number).body(body.into())?;
         let (head, body) = self.client.request(request).await?.into_parts();
         body.collect().await?;

@@ -4,7 +4,7 @@
 //! that it measures crosses real sockets on loopback.
 
 mod figure;
-pub(crate) mod limit;
+mod limit;
 mod load;
 mod provider;
 mod scene;
@@ -14,6 +14,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::Context;
 pub use figure::Figure;
 use figure::Observations;
+pub use limit::{Change, FakeLimiter, ProviderLimit, Shape};
 use provider::FakeProvider;
 pub use scene::Scene;
 use serde_json::json;
@@ -64,15 +65,18 @@ impl<'a> Stage<'a> {
         let url = format!("http://{}", front(shielded.local_addr()?).await?);
         let bare_front = front(bare.local_addr()?).await?;
         let state = tempfile::tempdir().context("cannot make a temporary folder")?;
+        let with_preset = json!({ "provider": scene.preset, "url": url });
+        let preset = policy::parse(&json!({ "upstreams": { UPSTREAM: with_preset } }).to_string())?;
+        let preset = preset.upstream(UPSTREAM).context("the upstream is missing")?;
+        let upstream = if scene.url_only { json!({ "url": url }) } else { with_preset };
         let policy = json!({
             "listen": ANY_PORT,
             "admin": { "listen": ANY_PORT },
             "workers": 1,
             "store": { "path": state.path().join("state") },
-            "upstreams": { UPSTREAM: { "provider": scene.preset, "url": url } },
+            "upstreams": { UPSTREAM: upstream },
         });
         let policy = policy::parse(&policy.to_string())?;
-        let preset = policy.upstream(UPSTREAM).context("the upstream is missing")?;
         let bare = FakeProvider::start(bare, scene, preset, seed)?;
         let shielded = FakeProvider::start(shielded, scene, preset, seed)?;
         let (server, _admin_port) = Server::start(policy).await?;

@@ -14,6 +14,9 @@ pub struct Scene {
     pub story: String,
     /// Gives seawall its policy, and the fake provider its replies and header names.
     pub(super) preset: String,
+    /// seawall is given only the `url`.
+    #[serde(default)]
+    pub(super) url_only: bool,
     pub(super) app: App,
     pub(super) provider: Behaviour,
     pub figures: Vec<Figure>,
@@ -29,18 +32,19 @@ pub(super) struct App {
     /// So many calls in every ten are marked, for a fault or a figure to single out.
     #[serde(default)]
     pub marked_in_ten: usize,
+    pub marked_path: Option<String>,
     pub marked_body: Option<String>,
     #[serde(default)]
     pub repeats_failures: bool,
 }
 
-/// A POST. In headers and the body, `{n}` is the call's number; `{prompt}` is 200 to 1,800 bytes.
+/// A POST, or with no body a GET. `{n}` is the call's number; `{prompt}` is 200 to 1,800 bytes.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RequestTemplate {
     pub path: String,
     pub headers: BTreeMap<String, String>,
-    pub body: String,
+    pub body: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

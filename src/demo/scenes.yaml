@@ -112,3 +112,30 @@
   figures:
     - { count: faulted, label: sends while it is down, at_most: 45 }
     - { count: failed_after_fault, label: calls failed after it is back, at_most: 49 }
+
+- name: Shared capacity
+  story: One send in five gets a bare 429, whatever the rate. 1,000 calls at 100 a second.
+  preset: openai
+  app: { calls: 1000, per_second: 100, request: *chat }
+  provider:
+    latency: 250ms
+    fault: { example: bare_rate_limit, share: 0.2 }
+  figures:
+    - { count: failed, label: calls failed, at_most: 18 }
+    - { count: median_seconds, label: seconds for the median call, at_most: 0.4 }
+
+- name: Dead endpoint
+  story: One endpoint gets 500s, and has 6 reads in 10. 1,000 at 100 a second, and only `url` is set.
+  preset: openai
+  url_only: true
+  app:
+    calls: 1000
+    per_second: 100
+    request: { path: "/users/{n}", headers: { authorization: Bearer demo } }
+    marked_in_ten: 6
+    marked_path: "/reports/{n}"
+  provider:
+    fault: { example: server_error, marked_only: true }
+  figures:
+    - { count: unmarked_failed, label: other endpoint's calls failed, at_most: 0 }
+    - { count: faulted, label: sends to the dead one, at_most: 150 }

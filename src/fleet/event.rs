@@ -11,7 +11,7 @@ use super::{lease::LimitTerms, state::FleetState};
 use crate::proxy::{Gate, UpstreamState};
 
 use crate::{
-    guard::{Pacer, RepeatHold, ThrottleReport},
+    guard::{Footprint, Pacer, RefusalRun, RepeatHold},
     policy::{Canned, Timeout},
     proxy::Proxy,
     store,
@@ -22,7 +22,8 @@ use crate::{
 const RELEASE_GAP: Duration = Duration::from_millis(10);
 const MAX_RELEASE: Duration = Duration::from_secs(1);
 
-/// Replicas of different releases exchange these: add to them, and change nothing.
+/// Replicas of different releases exchange these: each passes over the kinds that it does not know,
+/// so add a kind and change none.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PeerEvent {
     pub upstream: String,
@@ -36,8 +37,8 @@ pub struct PeerEvent {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PeerEventKind {
-    /// With no report under `throttle.learn: false`.
-    Pause(Option<ThrottleReport>),
+    /// Nothing gets through a pacer, of the calls that the footprint covers.
+    Stalled(Footprint),
     NarrowPause,
     BreakerOpened,
     Refused(Refused),
@@ -84,12 +85,11 @@ impl PeerEvent {
                 fleet.lease(scope, terms, now).update(|leased| leased.lease.see(now, level));
             }
             (_, None) => {}
-            (PeerEventKind::Pause(report), Some(state)) => {
+            (PeerEventKind::Stalled(footprint), Some(state)) => {
                 let pacer = state.pacers.get_or_make(scope, now, || Gate::new(Pacer::default()));
                 pacer.update(|pacer| {
-                    report.iter().for_each(|report| pacer.overhear(now, until, report));
                     if pacer.paused_until(now) < Some(until) {
-                        pacer.pause(now, in_turn());
+                        pacer.pause(now, in_turn(), footprint);
                     }
                 });
                 pacer.turn_away_hopeless(now);
@@ -103,9 +103,10 @@ impl PeerEvent {
                 }
             }
             (PeerEventKind::Refused(Refused { rule, count, reply }), Some(state)) => {
-                let reply = reply.and_then(|reply| reply.into_canned());
-                proxy.negative_cache.adopt(&state.name, scope, count, until, reply, now);
-                state.note_rule_in_use(&rule.into(), until);
+                let answer = reply.and_then(|reply| reply.into_canned());
+                let run = RefusalRun { count, answer, lasts: until - now };
+                state.note_rule_in_use(&rule.into(), run.counts_until(now));
+                proxy.negative_cache.adopt(&state.name, scope, run, now);
             }
             (PeerEventKind::RepeatsHeld { repeats }, Some(state)) => {
                 state.repeat_holds.insert(scope, RepeatHold { until, repeats, seen: now });

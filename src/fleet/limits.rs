@@ -1,12 +1,10 @@
-//! Takes leases to their buckets and shares to their counts, many to a command.
+//! Takes leases to their buckets, many to a command.
 
 use std::{
     sync::{Arc, LazyLock},
     time::Duration,
 };
 
-use redis::ToRedisArgs;
-use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
@@ -14,19 +12,16 @@ use super::{
     Fleet,
     event::{PeerEvent, PeerEventKind},
     lease::Grant,
-    share::{QuotaShare, ScopeUsage},
     state::LeaseRequest,
 };
 use crate::store::redis::Script;
 
 static LIMITS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("limits.lua")));
-static SHARES: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("shares.lua")));
 
 /// Keeps a script, during which Redis serves nobody else, to a few milliseconds.
 const MAX_BATCH: usize = 256;
 /// Between commands, so that a flood of scopes makes them larger rather than more.
 const LEASE_GAP: Duration = Duration::from_millis(2);
-const SHARE_GAP: Duration = Duration::from_millis(20);
 
 impl Fleet {
     pub(super) async fn renew_leases(self: Arc<Self>) {
@@ -34,7 +29,7 @@ impl Fleet {
             let requests = self.state.next_lease_requests(MAX_BATCH).await;
             let keys = Vec::from_iter(requests.iter().map(|it| self.scope_key("limit", it.scope)));
             let asks = json!(Vec::from_iter(requests.iter().map(|it| it.ask))).to_string();
-            let mut grants = self.run_batch::<(Grant, bool)>(&LIMITS, &keys, asks).await;
+            let mut grants = self.ask_buckets(&keys, asks).await.into_iter();
             let now = Instant::now();
             for request in requests {
                 let grant = grants.next();
@@ -44,21 +39,6 @@ impl Fleet {
                 request.answer(grant.map(|(grant, _)| grant), now);
             }
             sleep(LEASE_GAP).await;
-        }
-    }
-
-    pub(super) async fn count_shares(self: Arc<Self>) {
-        loop {
-            let (shares, now) = (self.state.next_shares(MAX_BATCH).await, Instant::now());
-            let keys_of = |scope| ["users", "calls"].map(|kind| self.scope_key(kind, scope));
-            let keys = Vec::from_iter(shares.iter().flat_map(|(scope, _)| keys_of(*scope)));
-            let calls = Vec::from_iter(shares.iter().map(|(_, share)| share.lock().report(now)));
-            let args = (self.id, QuotaShare::MEMORY, calls);
-            let usages = self.run_batch::<ScopeUsage>(&SHARES, &keys, args).await;
-            for ((_, share), usage) in shares.iter().zip(usages) {
-                share.lock().counted(now, usage);
-            }
-            sleep(SHARE_GAP).await;
         }
     }
 
@@ -73,17 +53,11 @@ impl Fleet {
     }
 
     /// One answer for each scope, or none at all.
-    async fn run_batch<T: DeserializeOwned>(
-        &self,
-        script: &Script,
-        keys: &[String],
-        args: impl ToRedisArgs + Send + Sync,
-    ) -> std::vec::IntoIter<T> {
+    async fn ask_buckets(&self, keys: &[String], asks: String) -> Vec<(Grant, bool)> {
         if keys.is_empty() {
-            return Default::default();
+            return Vec::new();
         }
-        let reply: Option<String> = self.track_health(self.link.run(script, keys, args).await);
-        let answers = reply.and_then(|reply| serde_json::from_str::<Vec<T>>(&reply).ok());
-        answers.unwrap_or_default().into_iter()
+        let reply: Option<String> = self.track_health(self.link.run(&LIMITS, keys, asks).await);
+        reply.and_then(|reply| serde_json::from_str(&reply).ok()).unwrap_or_default()
     }
 }

@@ -11,7 +11,6 @@ mod lease;
 mod limits;
 mod outbox;
 mod pubsub;
-mod share;
 mod state;
 
 use std::sync::{
@@ -63,7 +62,6 @@ impl Fleet {
         tokio::spawn(Arc::clone(&fleet).keep_beating());
         tokio::spawn(Arc::clone(&fleet).publish_events());
         tokio::spawn(Arc::clone(&fleet).renew_leases());
-        tokio::spawn(Arc::clone(&fleet).count_shares());
         Ok(fleet)
     }
 

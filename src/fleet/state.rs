@@ -9,7 +9,6 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
@@ -17,13 +16,12 @@ use super::{
     event::{EncodedReply, PeerEvent, PeerEventKind, Refused},
     lease::{Ask, Due, Grant, Lease, LimitTerms},
     outbox::EventOutbox,
-    share::QuotaShare,
 };
 use crate::{
-    guard::{Allowance, Blocked, Cost, Meter, ThrottleReport},
+    guard::{Blocked, Cost, Footprint, Meter, RefusalRun},
     policy::RateLimit,
-    proxy::{Gate, Peers, RefusalRun, SharedLimit},
-    util::{Digest, Forgettable, Scopes},
+    proxy::{Gate, Peers, SharedLimit},
+    util::{Digest, Scopes},
 };
 
 /// However short `throttle.max_wait` is, a call may wait out [`Lease::ANSWER_WITHIN`].
@@ -34,8 +32,6 @@ pub struct FleetState {
     pub outbox: EventOutbox,
     leases: Scopes<Gate<ScheduledLease>>,
     context: Arc<LeaseContext>,
-    shares: Scopes<Mutex<QuotaShare>>,
-    shares_due: DueSet,
 }
 
 /// What every lease needs to reach.
@@ -81,12 +77,6 @@ impl FleetState {
         scopes.into_iter().filter_map(request).collect()
     }
 
-    /// Waits until some shares have calls to report.
-    pub async fn next_shares(&self, most: usize) -> Vec<(Digest, Arc<Mutex<QuotaShare>>)> {
-        let scopes = self.shares_due.next(most).await;
-        scopes.into_iter().filter_map(|scope| Some((scope, self.shares.get(scope)?))).collect()
-    }
-
     pub(super) fn lease(
         &self,
         scope: Digest,
@@ -110,22 +100,8 @@ impl Peers for FleetState {
         self.lease(scope, LimitTerms::of(limit), now)
     }
 
-    fn share_out(&self, scope: Digest, allowances: &mut [Allowance], now: Instant) {
-        if allowances.is_empty() {
-            return;
-        }
-        let is_short = QuotaShare::is_short(allowances);
-        let share = match is_short {
-            true => Some(self.shares.get_or_make(scope, now, || Mutex::new(QuotaShare::new(now)))),
-            false => self.shares.get(scope),
-        };
-        let Some(mut share) = share.as_deref().map(Mutex::lock) else { return };
-        self.shares_due.list(scope, share.answered(now, is_short), now);
-        share.narrow(allowances);
-    }
-
-    fn paused(&self, upstream: &str, scope: Digest, lasts: Duration, why: Option<ThrottleReport>) {
-        self.post(upstream, scope, lasts, PeerEventKind::Pause(why));
+    fn paused(&self, upstream: &str, scope: Digest, lasts: Duration, footprint: Footprint) {
+        self.post(upstream, scope, lasts, PeerEventKind::Stalled(footprint));
     }
 
     fn paused_narrowly(&self, upstream: &str, scope: Digest, lasts: Duration) {
@@ -136,10 +112,10 @@ impl Peers for FleetState {
         self.post(upstream, scope, Duration::ZERO, PeerEventKind::BreakerOpened);
     }
 
-    fn refused(&self, upstream: &str, key: Digest, lasts: Duration, run: RefusalRun) {
-        let (rule, reply) = (run.rule.to_owned(), run.reply.map(EncodedReply::new));
+    fn refused(&self, upstream: &str, key: Digest, rule: &str, run: RefusalRun) {
+        let (rule, reply) = (rule.to_owned(), run.answer.map(EncodedReply::new));
         let refused = Refused { rule, count: run.count, reply };
-        self.post(upstream, key, lasts, PeerEventKind::Refused(refused));
+        self.post(upstream, key, run.lasts, PeerEventKind::Refused(refused));
     }
 
     fn succeeded(&self, upstream: &str, key: Digest) {
@@ -198,15 +174,13 @@ impl Meter for ScheduledLease {
 }
 
 impl SharedLimit for ScheduledLease {
+    fn refund(&mut self, cost: Cost) {
+        self.with_lease(Instant::now(), |lease| lease.refund(cost));
+    }
+
     fn plan_wait(&mut self, now: Instant, wanted: Instant, latest: Instant) -> Instant {
         let deadline = wanted.max(now + MIN_WAIT).min(latest);
         self.lease.patience = deadline.duration_since(now);
         deadline
-    }
-}
-
-impl Forgettable for Mutex<QuotaShare> {
-    fn is_at_rest(&self, now: Instant) -> bool {
-        self.lock().is_over(now)
     }
 }

@@ -26,7 +26,7 @@ mod tests {
         multiplier: 2.0,
         max_delay: Duration::from_secs(30),
         jitter: 0.25,
-        budget: None,
+        budget: crate::policy::RetryBudget::Off,
         risk_duplicates: false,
     };
 

@@ -1,14 +1,24 @@
 //! The retry budget: retries are earned by first sends, so failure cannot multiply traffic.
+//!
+//! A written share counts every retry. `auto` counts only those that fail, as gRPC's retry
+//! throttling does: retries that succeed are no storm.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
+
+use crate::policy::RetryBudget;
 
 /// Earned retries expire after one to two periods, so a calm hour cannot fund a retry storm.
 const PERIOD: Duration = Duration::from_secs(10);
 /// Retries that need no earning, for bursts and quiet callers.
 const RESERVE: f64 = 100.0;
 const RESERVE_REFILL: f64 = 10.0;
+/// Under `auto`, what a first send earns, and a retry that succeeds.
+const AUTO_SHARE: f64 = 0.1;
+const SUCCESS_EARNS: f64 = 3.0;
+/// Successes may take far longer than failures, so a retry in flight lends this much meanwhile.
+const IN_FLIGHT_LENDS: f64 = 2.0;
 
 #[derive(Debug)]
 pub struct Budget {
@@ -23,19 +33,56 @@ impl Budget {
         Self { period_start: now, earned: 0.0, earned_before: 0.0, reserve: RESERVE }
     }
 
-    pub fn earn(&mut self, now: Instant, share: f64) {
+    pub fn first_send(&mut self, now: Instant, policy: RetryBudget) {
         self.advance(now);
-        self.earned += share;
+        self.earned += if let RetryBudget::Share(share) = policy { share } else { AUTO_SHARE };
     }
 
-    pub fn try_spend(&mut self, now: Instant) -> bool {
+    /// Whether a call that has been sent `sends` times may go again.
+    pub fn allows_retry(
+        &mut self,
+        now: Instant,
+        policy: RetryBudget,
+        sends: u32,
+        retries_in_flight: usize,
+    ) -> bool {
         self.advance(now);
-        let balances = [&mut self.earned_before, &mut self.earned, &mut self.reserve];
-        balances
-            .into_iter()
-            .find(|balance| **balance >= 1.0)
-            .map(|balance| *balance -= 1.0)
-            .is_some()
+        let balance = self.earned_before + self.earned + self.reserve;
+        match policy {
+            RetryBudget::Off => true,
+            RetryBudget::Share(share) => {
+                let allows = share > 0.0 && balance >= 1.0;
+                if allows {
+                    self.spend();
+                }
+                allows
+            }
+            // A call that has failed twice is the likelier to be hopeless, so it gives way first.
+            RetryBudget::Auto => {
+                let needed = if sends > 1 { RESERVE / 2.0 } else { 1.0 };
+                balance + IN_FLIGHT_LENDS * retries_in_flight as f64 >= needed
+            }
+        }
+    }
+
+    pub fn retry_ended(&mut self, now: Instant, policy: RetryBudget, has_failed: bool) {
+        self.advance(now);
+        match policy {
+            RetryBudget::Auto if has_failed => self.spend(),
+            RetryBudget::Auto => self.earned += SUCCESS_EARNS,
+            _ => {}
+        }
+    }
+
+    /// Takes first from what lapses soonest. A debt lapses as earnings do.
+    fn spend(&mut self) {
+        if self.earned_before >= 1.0 {
+            self.earned_before -= 1.0;
+        } else if self.earned < 1.0 && self.reserve >= 1.0 {
+            self.reserve -= 1.0;
+        } else {
+            self.earned -= 1.0;
+        }
     }
 
     fn advance(&mut self, now: Instant) {
@@ -55,15 +102,17 @@ impl Budget {
 mod tests {
     use super::*;
 
+    const QUARTER: RetryBudget = RetryBudget::Share(0.25);
+
     fn spend_all(budget: &mut Budget, now: Instant) -> usize {
-        std::iter::from_fn(|| budget.try_spend(now).then_some(())).count()
+        std::iter::from_fn(|| budget.allows_retry(now, QUARTER, 1, 0).then_some(())).count()
     }
 
     #[test]
     fn allows_the_share_of_first_sends_plus_the_reserve() {
         let now = Instant::now();
         let mut budget = Budget::new(now);
-        (0..1000).for_each(|_| budget.earn(now, 0.25));
+        (0..1000).for_each(|_| budget.first_send(now, QUARTER));
         assert_eq!(spend_all(&mut budget, now), 350);
     }
 
@@ -72,8 +121,28 @@ mod tests {
         let now = Instant::now();
         let mut budget = Budget::new(now);
         spend_all(&mut budget, now);
-        (0..1000).for_each(|_| budget.earn(now, 0.25));
+        (0..1000).for_each(|_| budget.first_send(now, QUARTER));
         assert_eq!(spend_all(&mut budget, now + 3 * PERIOD), 30);
         assert_eq!(spend_all(&mut budget, now + 100 * PERIOD), 100);
+    }
+
+    /// The retries that 1,000 failed first sends get, when every so many of those succeeds.
+    fn retries_under_auto(succeeds_every: usize) -> usize {
+        let (now, mut retries) = (Instant::now(), 0);
+        let mut budget = Budget::new(now);
+        for _ in 0..1000 {
+            budget.first_send(now, RetryBudget::Auto);
+            if budget.allows_retry(now, RetryBudget::Auto, 1, 0) {
+                retries += 1;
+                budget.retry_ended(now, RetryBudget::Auto, retries % succeeds_every != 0);
+            }
+        }
+        retries
+    }
+
+    #[test]
+    fn auto_stops_only_retries_that_fail() {
+        assert_eq!(retries_under_auto(3), 1000);
+        assert!((199..=200).contains(&retries_under_auto(usize::MAX)));
     }
 }

@@ -2,17 +2,31 @@
 //!
 //! Half of it is split evenly between the upstreams and half is common, so that an upstream
 //! whose calls are stuck cannot leave another without retries.
+//!
+//! Within an upstream that is short of room, credentials share by a dynamic threshold (Choudhury
+//! and Hahne): one may take more only while it holds less than some multiple of what is free.
 
+use std::collections::hash_map::Entry;
 use std::sync::{
     Arc,
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use crate::util::Digest;
+
+/// A lone credential thus leaves a ninth of the room.
+const MAX_HELD_PER_FREE: usize = 8;
 
 /// One upstream's use of the budget.
 #[derive(Debug)]
 pub struct BufferShare {
     own: AtomicUsize,
     common: Arc<AtomicUsize>,
+    /// By credential, what was taken while room was short.
+    holdings: Mutex<HashMap<Digest, usize>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +40,7 @@ pub struct BufferLimits {
 pub struct Reserved {
     own: usize,
     common: usize,
+    holding: Option<(Digest, usize)>,
 }
 
 impl BufferLimits {
@@ -43,15 +58,21 @@ impl Reserved {
 impl BufferShare {
     /// `common` counts what all upstreams together hold beyond their own shares.
     pub fn new(common: Arc<AtomicUsize>) -> Self {
-        Self { own: AtomicUsize::new(0), common }
+        Self { own: AtomicUsize::new(0), common, holdings: Mutex::default() }
+    }
+
+    /// An empty reservation. While there is plenty of room, nobody asks whose it is.
+    pub fn begin(&self, limits: BufferLimits, credential: impl FnOnce() -> Digest) -> Reserved {
+        let is_short = self.own_bytes() > limits.own / 2;
+        Reserved { holding: is_short.then(|| (credential(), 0)), ..Reserved::default() }
     }
 
     /// Adds `bytes` to `held`, or changes nothing.
     pub fn try_reserve(&self, held: &mut Reserved, bytes: usize, limits: BufferLimits) -> bool {
         let own = take_up_to(&self.own, bytes, limits.own);
         let common = take_up_to(&self.common, bytes - own, limits.common);
-        if own + common < bytes {
-            self.release(Reserved { own, common });
+        if own + common < bytes || !self.try_hold(held, bytes, limits) {
+            self.release(Reserved { own, common, holding: None });
             return false;
         }
         held.own += own;
@@ -59,7 +80,29 @@ impl BufferShare {
         true
     }
 
+    fn try_hold(&self, held: &mut Reserved, bytes: usize, limits: BufferLimits) -> bool {
+        let Some((credential, counted)) = &mut held.holding else { return true };
+        let used = self.own_bytes() + self.common.load(Relaxed);
+        let free = (limits.own + limits.common).saturating_sub(used);
+        let mut holdings = self.holdings.lock();
+        let holding = holdings.entry(*credential).or_default();
+        let is_fair = *holding <= free.saturating_mul(MAX_HELD_PER_FREE);
+        if is_fair {
+            *holding += bytes;
+            *counted += bytes;
+        }
+        is_fair
+    }
+
     pub fn release(&self, held: Reserved) {
+        if let Some((credential, bytes)) = held.holding
+            && let Entry::Occupied(mut holding) = self.holdings.lock().entry(credential)
+        {
+            *holding.get_mut() -= bytes;
+            if *holding.get() == 0 {
+                holding.remove();
+            }
+        }
         for (used, bytes) in [(&self.own, held.own), (&*self.common, held.common)] {
             if bytes > 0 {
                 used.fetch_sub(bytes, Relaxed);

@@ -2,7 +2,7 @@
 //! caller moves.
 //!
 //! GCRA is a token bucket kept as one number, the theoretical arrival time: the instant at which
-//! the bucket is full again. Only governor writes it. This module reads it to predict waits.
+//! the bucket is full again. This module reads it to predict waits, and winds it back for a refund.
 
 use std::{
     num::NonZeroU32,
@@ -83,6 +83,14 @@ impl Limiter {
             interval,
             promised: None,
         }
+    }
+
+    /// For a call that was not sent after all.
+    pub fn refund(&mut self, cost: Cost) {
+        let time = self.time_for(self.units(cost).into());
+        self.arrival_time
+            .0
+            .store(self.arrival_time.get().saturating_sub(time.into()).into(), Relaxed);
     }
 
     fn full_at(&self) -> Instant {

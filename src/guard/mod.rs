@@ -2,6 +2,7 @@
 //! randomness are arguments, so every decision can be tested exactly.
 
 mod backoff;
+mod blame;
 mod breaker;
 mod budget;
 mod buffer;
@@ -14,13 +15,15 @@ mod pause;
 mod repeat_holds;
 
 pub use backoff::backoff;
+pub use blame::{Footprint, Trait, Traits};
+use blame::{MAX_PRESUMED_SHARE, MIN_RUN, chance_of_run};
 pub use breaker::{Admit, Breaker, BreakerOutcome, BreakerState, BreakerTicket, Transition};
 pub use budget::Budget;
 pub use buffer::{BufferLimits, BufferShare, Reserved};
 pub use bulkhead::Bulkhead;
 pub use limiter::Limiter;
 pub use meter::{Allowance, Blocked, Cost, Meter};
-pub use negative_cache::NegativeCache;
-pub use pacer::{Learned, Pacer, Sent, ThrottleReport, seconds, seconds_between};
+pub use negative_cache::{NegativeCache, RefusalRun};
+pub use pacer::{Learned, Pacer, Sent, Throttle, seconds, seconds_between};
 pub use pause::PauseMeter;
 pub use repeat_holds::{RepeatHold, RepeatHolds};

@@ -1,7 +1,8 @@
 //! A negative cache: refusals that the provider would only repeat, kept in bounded memory.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use quick_cache::{Weighter, sync::Cache};
 use tokio::time::Instant;
 
@@ -11,15 +12,41 @@ use crate::{
 };
 
 const CAPACITY: u64 = 32 << 20;
+/// With `for: auto`, a refusal is remembered for this many times as long as it has been coming,
+/// within these bounds. So a brief fault, as of a key that is just being issued, ends at once.
+const GROWTH: u32 = 5;
+const MIN_AUTO: Duration = Duration::from_millis(750);
+const MAX_AUTO: Duration = Duration::from_secs(10);
+/// With `for: auto`, repeats that come further apart do no harm, and go to the provider.
+const MAX_GAP: Duration = Duration::from_secs(1);
 
 pub struct NegativeCache {
     entries: Cache<Digest, Arc<CachedRefusal>, RefusalWeighter>,
+}
+
+/// Refusals of one request with no success between.
+#[derive(Clone)]
+pub struct RefusalRun {
+    pub count: u32,
+    /// Present once repeats are to be answered with it, for as long as it `lasts`.
+    pub answer: Option<Canned>,
+    pub lasts: Duration,
+}
+
+impl RefusalRun {
+    pub fn counts_until(&self, now: Instant) -> Instant {
+        now + self.lasts + MAX_AUTO
+    }
 }
 
 struct CachedRefusal {
     upstream: Arc<str>,
     /// Refusals with no success between.
     count: u32,
+    first_at: Instant,
+    last_repeat: Mutex<Instant>,
+    answer_until: Instant,
+    /// When the count is forgotten.
     until: Instant,
     /// Kept once `count` is high enough.
     answer: Option<Canned>,
@@ -41,11 +68,17 @@ impl Default for NegativeCache {
 }
 
 impl NegativeCache {
-    pub fn recall(&self, key: Digest, now: Instant) -> Option<Canned> {
-        self.live(key, now)?.answer.clone()
+    pub fn recall(&self, key: Digest, rule: &Remember, now: Instant) -> Option<Canned> {
+        let entry = self.live(key, now).filter(|entry| now < entry.answer_until)?;
+        let mut last_repeat = entry.last_repeat.lock();
+        if rule.lasts.is_none() && now > *last_repeat + MAX_GAP {
+            return None;
+        }
+        *last_repeat = now;
+        entry.answer.clone()
     }
 
-    /// Counts a refusal. True when it is the one from which repeats are answered locally.
+    /// Counts a refusal.
     pub fn refused(
         &self,
         upstream: &Arc<str>,
@@ -53,38 +86,32 @@ impl NegativeCache {
         rule: &Remember,
         answer: impl FnOnce() -> Canned,
         now: Instant,
-    ) -> bool {
-        let count = self.count(key, now).saturating_add(1);
-        let answer = (count >= rule.after).then(answer);
+    ) -> RefusalRun {
+        let earlier = self.live(key, now);
+        let count = earlier.as_ref().map_or(1, |earlier| earlier.count.saturating_add(1));
+        let span = earlier.map_or(Duration::ZERO, |earlier| now - earlier.first_at);
+        let lasts = rule.lasts.unwrap_or((span * GROWTH).clamp(MIN_AUTO, MAX_AUTO));
+        let run = RefusalRun { count, lasts, answer: (count >= rule.after).then(answer) };
+        self.adopt(upstream, key, run.clone(), now);
+        run
+    }
+
+    /// Takes in a run, which may be another replica's, unless this replica's is longer.
+    pub fn adopt(&self, upstream: &Arc<str>, key: Digest, run: RefusalRun, now: Instant) {
+        let earlier = self.live(key, now);
+        if earlier.as_ref().is_some_and(|earlier| earlier.count > run.count) {
+            return;
+        }
         let entry = CachedRefusal {
             upstream: Arc::clone(upstream),
-            count,
-            until: now + rule.lasts,
-            answer,
+            count: run.count,
+            first_at: earlier.map_or(now, |earlier| earlier.first_at),
+            last_repeat: Mutex::new(now),
+            answer_until: now + run.lasts,
+            until: run.counts_until(now),
+            answer: run.answer,
         };
         self.entries.insert(key, Arc::new(entry));
-        count == rule.after
-    }
-
-    /// Adopts another replica's count, unless this replica's is higher.
-    pub fn adopt(
-        &self,
-        upstream: &Arc<str>,
-        key: Digest,
-        count: u32,
-        until: Instant,
-        answer: Option<Canned>,
-        now: Instant,
-    ) {
-        if count >= self.count(key, now) {
-            let entry = CachedRefusal { upstream: Arc::clone(upstream), count, until, answer };
-            self.entries.insert(key, Arc::new(entry));
-        }
-    }
-
-    /// The refusals with no success between.
-    pub fn count(&self, key: Digest, now: Instant) -> u32 {
-        self.live(key, now).map_or(0, |entry| entry.count)
     }
 
     /// True if that ended a run of refusals.
@@ -106,7 +133,9 @@ impl NegativeCache {
     /// The refusals that are being answered locally, by upstream.
     pub fn counts(&self, now: Instant) -> HashMap<Arc<str>, usize> {
         let mut counts = HashMap::new();
-        for (_, entry) in self.entries.iter().filter(|(_, e)| e.answer.is_some() && now < e.until) {
+        for (_, entry) in
+            self.entries.iter().filter(|(_, e)| e.answer.is_some() && now < e.answer_until)
+        {
             *counts.entry(Arc::clone(&entry.upstream)).or_default() += 1;
         }
         counts
@@ -119,17 +148,15 @@ impl NegativeCache {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     const KEY: Digest = Digest(1);
     const TEN_SECONDS: Duration = Duration::from_secs(10);
+    const RULE: Remember = Remember { lasts: Some(TEN_SECONDS), by: Vec::new(), after: 3 };
 
     fn refuse(cache: &NegativeCache, now: Instant) {
-        let rule = Remember { lasts: TEN_SECONDS, by: Vec::new(), after: 3 };
         let answer = || Canned::copy_of(http::StatusCode::BAD_REQUEST, &Default::default(), b"no");
-        cache.refused(&"texts".into(), KEY, &rule, answer, now);
+        cache.refused(&"texts".into(), KEY, &RULE, answer, now);
     }
 
     #[test]
@@ -138,11 +165,11 @@ mod tests {
         (0..2).for_each(|_| refuse(&cache, now));
         cache.succeeded(KEY);
         (0..2).for_each(|_| refuse(&cache, now));
-        assert!(cache.recall(KEY, now).is_none());
+        assert!(cache.recall(KEY, &RULE, now).is_none());
 
         refuse(&cache, now);
-        assert_eq!(cache.recall(KEY, now).unwrap().body, "no");
-        assert!(cache.recall(KEY, now + TEN_SECONDS).is_none());
+        assert_eq!(cache.recall(KEY, &RULE, now).unwrap().body, "no");
+        assert!(cache.recall(KEY, &RULE, now + TEN_SECONDS).is_none());
     }
 
     #[test]
@@ -150,6 +177,6 @@ mod tests {
         let (cache, now) = (NegativeCache::default(), Instant::now());
         (0..3).for_each(|_| refuse(&cache, now));
         assert_eq!([cache.forget("mail", now), cache.forget("texts", now)], [0, 1]);
-        assert!(cache.recall(KEY, now).is_none());
+        assert!(cache.recall(KEY, &RULE, now).is_none());
     }
 }

@@ -26,8 +26,8 @@ impl PauseMeter {
         self.next = self.next.max(until);
     }
 
-    pub fn holds(&self, now: Instant) -> bool {
-        now < self.until
+    pub fn paused_until(&self, now: Instant) -> Option<Instant> {
+        Some(self.until).filter(|&until| now < until)
     }
 
     /// When a pause that ends at `until` stops spacing calls out.

@@ -17,9 +17,9 @@ defaults:
     multiplier: 2
     max_delay: 30s
     jitter: 25%
-    budget: 30%
+    budget: auto
     risk_duplicates: false
-  breaker: { failures: auto, failure_rate: 50%, min_calls: 20, window: 60s, open_for: auto }
+  breaker: { failures: auto, failure_rate: off, min_calls: 20, window: 60s, open_for: auto }
   concurrency: { max: 10000, max_waiting: 20000 }
   throttle:
     learn: true

@@ -32,7 +32,7 @@ pub use call::{Call, SendHook};
 pub use error::{Code, ProxyError};
 pub use live::{LiveRoute, LiveUpstream, Proxy, Snapshot};
 pub use outcome::{FailedAttempt, Outcome, Source, Stop};
-pub use peers::{Peers, RefusalRun, SharedLimit};
+pub use peers::{Peers, SharedLimit};
 pub use replay_body::ReplayBody;
 pub use response::OwnLocation;
 pub use upstream_state::UpstreamState;

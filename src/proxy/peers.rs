@@ -6,8 +6,8 @@ use tokio::time::Instant;
 
 use super::Gate;
 use crate::{
-    guard::{Allowance, Meter, ThrottleReport},
-    policy::{Canned, RateLimit},
+    guard::{Cost, Footprint, Meter, RefusalRun},
+    policy::RateLimit,
     util::Digest,
 };
 
@@ -15,17 +15,13 @@ pub trait Peers: Send + Sync {
     /// This replica's part of a configured limit.
     fn limit(&self, scope: Digest, limit: &RateLimit, now: Instant) -> Arc<Gate<dyn SharedLimit>>;
 
-    /// Counts an answer, and cuts the room that it reports down to this replica's share.
-    fn share_out(&self, scope: Digest, allowances: &mut [Allowance], now: Instant);
-
-    /// There is no report under `throttle.learn: false`.
-    fn paused(&self, upstream: &str, scope: Digest, lasts: Duration, why: Option<ThrottleReport>);
+    fn paused(&self, upstream: &str, scope: Digest, lasts: Duration, footprint: Footprint);
 
     fn paused_narrowly(&self, upstream: &str, scope: Digest, lasts: Duration);
 
     fn breaker_opened(&self, upstream: &str, scope: Digest);
 
-    fn refused(&self, upstream: &str, key: Digest, lasts: Duration, run: RefusalRun);
+    fn refused(&self, upstream: &str, key: Digest, rule: &str, run: RefusalRun);
 
     /// A success has ended a run of refusals.
     fn succeeded(&self, upstream: &str, key: Digest);
@@ -36,14 +32,9 @@ pub trait Peers: Send + Sync {
 
 /// A limit whose units come from a bucket that the replicas share.
 pub trait SharedLimit: Meter<Receipt = ()> + Send {
+    /// For a call that was not sent after all.
+    fn refund(&mut self, cost: Cost);
+
     /// Says until when a call should wait for units: about `wanted`, and never after `latest`.
     fn plan_wait(&mut self, now: Instant, wanted: Instant, latest: Instant) -> Instant;
-}
-
-/// Refusals of one request with no success between.
-pub struct RefusalRun<'a> {
-    pub rule: &'a str,
-    pub count: u32,
-    /// Present once repeats are to be answered with it.
-    pub reply: Option<Canned>,
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::{Body, Call, Outcome, Proxy, RefusalRun, Source, UpstreamState, report};
+use super::{Body, Call, Outcome, Proxy, Source, UpstreamState, report};
 use crate::{
     classify::{self, RequestView, ResponseView},
     policy::{Canned, Class, Remember, Rule, Selector},
@@ -33,7 +33,7 @@ pub struct RulesInUse {
 pub fn recall(proxy: &Proxy, call: &Call) -> Option<Outcome> {
     let reply = keys_in_use(call)
         .into_iter()
-        .find_map(|key| proxy.negative_cache.recall(key, Instant::now()))?;
+        .find_map(|(key, rule)| proxy.negative_cache.recall(key, rule, Instant::now()))?;
     // Judged anew, so that it follows an edit of the rules.
     let answer = ResponseView { status: reply.status, headers: &reply.headers, body: &reply.body };
     let verdict = classify::classify(&call.route.policy, &answer, SystemTime::now);
@@ -49,7 +49,10 @@ pub fn recall(proxy: &Proxy, call: &Call) -> Option<Outcome> {
 pub fn learn(proxy: &Proxy, call: &Call, outcome: &Outcome) {
     let state = &call.route.state;
     if outcome.class == Class::Success {
-        for key in keys_in_use(call).into_iter().filter(|&key| proxy.negative_cache.succeeded(key))
+        for key in keys_in_use(call)
+            .into_iter()
+            .map(|(key, _)| key)
+            .filter(|&key| proxy.negative_cache.succeeded(key))
         {
             state.peers.iter().for_each(|peers| peers.succeeded(&state.name, key));
         }
@@ -60,22 +63,20 @@ pub fn learn(proxy: &Proxy, call: &Call, outcome: &Outcome) {
     {
         let now = Instant::now();
         let copy = || Canned::copy_of(reply.status(), reply.headers(), body);
-        if proxy.negative_cache.refused(&state.name, key, remember, copy, now) {
-            report::remembered(call, rule, remember.lasts);
+        let run = proxy.negative_cache.refused(&state.name, key, remember, copy, now);
+        if run.count == remember.after {
+            report::remembered(call, rule, run.lasts);
         }
-        state.note_rule_in_use(&rule.name, now + remember.lasts);
+        state.note_rule_in_use(&rule.name, run.counts_until(now));
         if let Some(peers) = &state.peers {
-            let cache = &proxy.negative_cache;
-            let (count, reply) = (cache.count(key, now), cache.recall(key, now));
-            let run = RefusalRun { rule: &rule.name, count, reply };
-            peers.refused(&state.name, key, remember.lasts, run);
+            peers.refused(&state.name, key, &rule.name, run);
         }
     }
 }
 
 /// Has the provider asked about this call again, whatever it said before.
 pub fn forget(proxy: &Proxy, call: &Call) {
-    keys_in_use(call).into_iter().for_each(|key| _ = proxy.negative_cache.succeeded(key));
+    keys_in_use(call).into_iter().for_each(|(key, _)| _ = proxy.negative_cache.succeeded(key));
 }
 
 impl UpstreamState {
@@ -87,7 +88,7 @@ impl UpstreamState {
     }
 }
 
-fn keys_in_use(call: &Call) -> SmallVec<[Digest; 2]> {
+fn keys_in_use(call: &Call) -> SmallVec<[(Digest, &Remember); 2]> {
     let in_use = &call.route.state.remembering;
     if !in_use.any.load(Relaxed) {
         return SmallVec::new();
@@ -100,7 +101,8 @@ fn keys_in_use(call: &Call) -> SmallVec<[Digest; 2]> {
         rules.filter(|rule| rule.remember.is_some() && until.contains_key(&rule.name)).collect()
     };
     let view = call.view();
-    rules.into_iter().filter_map(|rule| key(call, &view, rule, rule.remember.as_ref()?)).collect()
+    let rules = rules.into_iter().filter_map(|rule| Some((rule, rule.remember.as_ref()?)));
+    rules.filter_map(|(rule, it)| Some((key(call, &view, rule, it)?, it))).collect()
 }
 
 /// `None` when the call lacks what the rule goes by, or its body cannot be read.

@@ -69,7 +69,7 @@ impl ReplayBody {
         }
         let size = body.size_hint();
         let announced = usize::try_from(size.lower()).unwrap_or(usize::MAX);
-        let reservation = Reservation::new(Arc::clone(&call.route), limits.replay);
+        let reservation = Reservation::new(call, limits.replay);
         let mut upload = Upload::new(body, limits.slow_caller, reservation);
         let mut may_be_two_way = size.exact().is_none() && !needs_whole_body(call);
         loop {

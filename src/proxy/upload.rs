@@ -15,7 +15,7 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::{Sleep, sleep};
 
-use super::{Code, LiveRoute, ProxyError, Stop, headers};
+use super::{Call, Code, LiveRoute, ProxyError, Stop, headers};
 use crate::guard::Reserved;
 
 /// The most of the copy that a send is given at once while the copy may still grow.
@@ -193,8 +193,10 @@ impl Body for Through {
 }
 
 impl Reservation {
-    pub fn new(route: Arc<LiveRoute>, replay_limit: usize) -> Self {
-        Self { route, held: Reserved::default(), replay_limit }
+    pub fn new(call: &Call, replay_limit: usize) -> Self {
+        let route = Arc::clone(&call.route);
+        let held = route.state.buffer.begin(route.buffer_limits, || call.view().credential());
+        Self { route, held, replay_limit }
     }
 
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), Stop> {

@@ -36,6 +36,7 @@ pub struct UpstreamState {
     pub(super) peers: Option<Arc<dyn Peers>>,
     pub waiting: Gauge,
     pub in_flight: Gauge,
+    pub(super) retries_in_flight: Gauge,
 }
 
 #[derive(Default)]
@@ -66,6 +67,7 @@ impl UpstreamState {
             peers,
             waiting: Gauge::default(),
             in_flight: Gauge::default(),
+            retries_in_flight: Gauge::default(),
         }
     }
 
@@ -75,16 +77,15 @@ impl UpstreamState {
             Switch::Open => BreakerState::Open,
             Switch::Closed => BreakerState::Closed,
             Switch::Auto => {
-                let positions =
-                    self.breakers.iter().map(|scope| scope.breaker.lock().position(now));
-                positions.max().unwrap_or(BreakerState::Closed)
+                let states = self.breakers.iter().map(|scope| scope.breaker.lock().state(now));
+                states.max().unwrap_or(BreakerState::Closed)
             }
         }
     }
 
     pub fn paused_scopes(&self, now: Instant) -> usize {
         let paused = |pacer: &Arc<Gate<Pacer>>| pacer.read(|p| p.paused_until(now)).is_some();
-        self.pacers.iter().filter(paused).count() + self.narrow_pauses.count(now)
+        self.pacers.iter().filter(paused).count() + self.narrow_pauses.ends(now).count()
     }
 }
 

@@ -47,11 +47,11 @@ pub fn explain(upstream: &Upstream, request: &ExampleRequest, response: &Canned)
     let to = Destination { upstream: &upstream.name, address, route, effect, headers: &headers };
     let time_left = time_to_start(route, effect, route.timeout.total);
     let clock = CallClock { sends: 1, age: Duration::ZERO, time_left };
-    let wait = verdict.wait.unwrap_or(route.retry.base_delay.min(route.retry.max_delay));
+    let backoff = route.retry.base_delay.min(route.retry.max_delay);
     Explanation {
         route: Arc::clone(route),
         effect,
-        resend: retry(&SendHistory::default(), &to, &verdict, wait, clock),
+        resend: retry(&SendHistory::default(), &to, &verdict, backoff, clock).map(drop),
         class: verdict.class,
         rule: verdict.rule,
         wait: hint,

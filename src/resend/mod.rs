@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     classify::Verdict,
-    policy::{Class, Effect, Handler, Idempotency, Route},
+    policy::{Class, Effect, Handler, Idempotency, Pause, Route},
 };
 
 /// A caller would rather hear of a longer wait than sit through it.
@@ -165,14 +165,14 @@ impl Destination<'_> {
     }
 }
 
-/// Whether a live call goes again after the send that got `verdict`, once `wait` has passed.
+/// Whether a live call goes again after the send that got `verdict`, and after what wait.
 pub fn retry(
     history: &SendHistory,
     to: &Destination,
     verdict: &Verdict,
-    wait: Duration,
+    backoff: Duration,
     clock: CallClock,
-) -> Result<(), Obstacle> {
+) -> Result<Duration, Obstacle> {
     if !verdict.retryable {
         let may_pass = matches!(verdict.class, Class::Transient | Class::Throttled);
         return Err(if may_pass { Obstacle::NotRetryable } else { Obstacle::Final });
@@ -181,14 +181,22 @@ pub fn retry(
     history.record(to, SendResult::of(verdict, true));
     let is_throttle = verdict.class == Class::Throttled;
     let max_hint = if is_throttle { to.route.throttle.max_wait } else { MAX_HINT };
+    let fits = |wait| wait <= max_hint && wait < clock.time_left;
+    // A limit's reset may be when it is full again, long after it has room for one call. So only
+    // the last attempt waits for it, unless a rule says that the provider wants a pause.
+    let is_certain = verdict.rule.as_ref().is_some_and(|rule| matches!(rule.pause, Pause::By(_)));
+    let is_last = clock.sends + 1 >= to.route.retry.attempts;
+    let is_optional = verdict.wait_is_refill && !is_certain;
+    let hint = verdict.wait.filter(|&wait| !is_optional || wait < backoff || is_last && fits(wait));
+    let wait = hint.unwrap_or(backoff);
     if !history.allows(to, clock.age) {
         Err(Obstacle::Unsafe)
     } else if clock.sends >= to.route.retry.attempts && !is_poll(to, verdict) {
         Err(Obstacle::Attempts)
-    } else if verdict.wait > Some(max_hint) || wait >= clock.time_left {
+    } else if hint > Some(max_hint) || wait >= clock.time_left {
         Err(Obstacle::Wait)
     } else {
-        Ok(())
+        Ok(wait)
     }
 }
 

@@ -123,15 +123,15 @@ def test_calls_outlive_redis_at_their_share_and_sharing_resumes(fleet, server, r
     assert timed_calls(replicas, 30) > 2
 
 
-def test_a_throttle_pauses_its_credential_on_every_replica(fleet, mock):
+def test_a_run_of_throttles_pauses_its_credential_on_every_replica(fleet, mock):
     first, second = fleet(2, **ONE_ATTEMPT)
-    mock.on("GET /x", Reply(429, headers={"retry-after": "25"}), Reply(200))
-    assert get(first, authorization="a").status_code == 429
-    await_metric(second, "seawall_paused", 1)
+    mock.on("GET /x", Reply(429))
 
-    held = get(second, authorization="a", **{"seawall-timeout": "1s"})
-    assert (held.json()["error"]["code"], len(mock.requests)) == ("rate_limited", 1)
-    assert get(second, authorization="b").status_code == 200
+    def is_paused_on_the_other():
+        assert get(first, authorization="a").status_code == 429
+        return second.metric("seawall_paused") == 1
+
+    wait_until(is_paused_on_the_other)
 
 
 def test_a_narrow_pause_stays_narrow(fleet, mock):
@@ -186,7 +186,8 @@ def test_a_success_on_one_replica_clears_a_refusal_on_all(fleet, mock):
 
 def test_an_open_breaker_elsewhere_only_makes_a_replica_quicker_to_open(fleet, mock):
     apart = {"name": "slow", "match": "GET /slow", "breaker": "off"}
-    broken, healthy, failing = fleet(3, routes=[apart], **ONE_ATTEMPT)
+    busy = {"name": "busy", "when": {"status": 429}, "class": "throttled", "pause": ["path"]}
+    broken, healthy, failing = fleet(3, routes=[apart], rules=[busy], **ONE_ATTEMPT)
     get(healthy), get(failing)
     mock.on("GET /down", Reply(503))
     for _ in range(5):

@@ -103,3 +103,16 @@ async fn a_call_that_is_always_refused_holds_up_no_other() {
         assert_eq!(done["history"].as_array().unwrap().len(), 1);
     }
 }
+
+#[tokio::test]
+async fn an_account_that_waits_for_its_limit_holds_up_no_others_call() {
+    let upstream = Upstream::always(status(201));
+    let limit = "upstreams: { api: { rate_limit: { requests: 1/s, per: [credential] }, \
+                 throttle: { max_wait: 10min }, timeout: { total: 10min } } }";
+    let seawall = Policy::api(&upstream, QUEUED_TEXTS).set(limit).start().await;
+    together((0..300).map(|to| later(text(&seawall, "busy", to)))).await;
+    let quiet = enqueue(text(&seawall, "quiet", 0)).await;
+
+    reaches(seawall.get(&quiet).bearer("quiet"), "done").await;
+    assert!(upstream.count() < 200, "{}", upstream.count());
+}

@@ -65,7 +65,7 @@ async fn many_large_uploads_to_a_slow_reader_stay_within_one_budget() {
 async fn paused_prompts_that_fill_the_budget_leave_other_upstreams_their_retries() {
     let (llm, stripe) =
         (Upstream::always(throttle(25_000)), Upstream::in_turn([status(503), ok("{}")]));
-    let policy = Policy::api(&stripe, STRIPE).upstream("llm", &llm, "");
+    let policy = Policy::api(&stripe, STRIPE).upstream("llm", &llm, PAUSES);
     let seawall = policy.set("limits: { replay: 1MiB, buffer: 4MiB }").start().await;
     seawall.get("/llm/x").header("seawall-timeout", "10s").await;
     let mut prompts = Vec::new();
@@ -75,6 +75,21 @@ async fn paused_prompts_that_fill_the_budget_leave_other_upstreams_their_retries
 
     let answer = seawall.charge().body(noise(KIB)).await;
     assert_eq!((answer.status, answer.attempts()), (200, 2));
+}
+
+#[tokio::test]
+async fn one_credentials_paused_prompts_leave_room_for_anothers_keyed_write() {
+    let upstream = Upstream::in_turn([throttle(25_000), ok("{}")]);
+    let policy = Policy::api(&upstream, PAUSES).set("upstreams: { api: { idempotency: on } }");
+    let seawall = policy.set("limits: { replay: 1MiB, buffer: 4MiB }").start().await;
+    seawall.get("/api/x").bearer("a").header("seawall-timeout", "10s").await;
+    let mut prompts = Vec::new();
+    for size in (0..=19).rev().flat_map(|power| [1 << power; 8]) {
+        prompts.push(seawall.line_up(seawall.post("/api/x").bearer("a").body(noise(size))).await);
+    }
+
+    let write = seawall.post("/api/x").bearer("b").header("idempotency-key", "k").body("{}");
+    assert_eq!(write.await.status, 200);
 }
 
 #[tokio::test]

@@ -149,19 +149,6 @@ async fn a_locked_stripe_object_is_retried_alone() {
 }
 
 #[tokio::test]
-async fn a_stripe_throttle_pauses_the_account() {
-    let reason = ("stripe-rate-limited-reason", "global-rate");
-    let throttled = error(429, "rate_limit", "Slow down").header(reason.0, reason.1);
-    let upstream = Upstream::in_turn([throttled.header("retry-after", 25), ok("{}")]);
-    let seawall = Seawall::before(&upstream, STRIPE).await;
-    let soon = |call: Call, key| call.bearer(key).header("seawall-timeout", "10s");
-
-    assert_eq!(soon(seawall.charge(), "a").await.class(), "throttled");
-    soon(seawall.get("/api/v1/customers"), "a").await.assert_error(429, "rate_limited");
-    assert_eq!(soon(seawall.charge(), "b").await.status, 200);
-}
-
-#[tokio::test]
 async fn the_providers_own_retry_hint_is_obeyed() {
     let hint = |code, retry| error(code, "x", "y").header("stripe-should-retry", retry);
     let upstream = Upstream::in_turn([hint(500, false), hint(400, true), ok("{}")]);

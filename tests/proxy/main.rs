@@ -26,6 +26,7 @@ mod durability;
 mod errors;
 mod fallback;
 mod forwarding;
+mod harmless;
 mod idempotency;
 mod inject;
 mod layout;

@@ -79,7 +79,7 @@ async fn one_critical_error_among_successes_and_refusals_is_the_reason_given() {
 #[tokio::test]
 async fn status_shows_a_pause_a_refused_edit_and_what_needs_a_restart() {
     let upstream = Upstream::always(throttle(600_000));
-    let policy = Policy::api(&upstream, "{ retry: { attempts: 1 }, throttle: { max_wait: 20m } }");
+    let policy = Policy::api(&upstream, PAUSES);
     let seawall = policy.start().await;
     seawall.get("/api/x").await;
     seawall.reload(&policy.set("workers: 1")).await;

@@ -125,7 +125,8 @@ async fn a_call_that_also_waits_for_a_slot_is_charged_once() {
 #[tokio::test]
 async fn calls_that_a_pause_held_up_do_not_leave_in_a_bunch() {
     let upstream = Upstream::in_turn([throttle(1000), ok("")]);
-    let settings = "{ rate_limit: { requests: 5/s, burst: 1 }, retry: off }";
+    let settings =
+        &format!("{{ rate_limit: {{ requests: 5/s, burst: 1 }}, retry: off, {PAUSES} }}");
     let seawall = Seawall::before(&upstream, settings).await;
     seawall.get("/api/x").await;
     together(vec![seawall.get("/api/x"); 4]).await;
@@ -140,7 +141,7 @@ async fn one_keys_refused_calls_do_not_use_up_a_shared_limit() {
     ];
     for (limits, first) in limits {
         let upstream = Upstream::in_turn([first, ok("")]);
-        let seawall = Seawall::before(&upstream, limits).await;
+        let seawall = Seawall::before(&upstream, &format!("{{ {limits}, {PAUSES} }}")).await;
         let call = |key| seawall.get("/api/x").bearer(key).header("seawall-timeout", "10s");
         for _ in 0..5 {
             call("greedy").await;

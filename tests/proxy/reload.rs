@@ -31,7 +31,7 @@ async fn streams_buckets_breakers_pauses_and_memory_survive_an_unrelated_edit() 
     let policy = Policy::api(&upstream, rule)
         .upstream("limited", &upstream, "rate_limit: { requests: 1/h }")
         .upstream("broken", &upstream, "breaker: { failures: 1, open_for: 1h }")
-        .upstream("paused", &upstream, "timeout: { total: 5s }")
+        .upstream("paused", &upstream, &format!("{{ timeout: {{ total: 5s }}, {PAUSES} }}"))
         .set("defaults: { retry: off }");
     let seawall = policy.start().await;
     let stream = seawall.get("/api/stream").open().await;

@@ -56,15 +56,14 @@ async fn no_retry_comes_before_the_time_that_the_provider_asked_for() {
 }
 
 #[tokio::test]
-async fn a_wait_that_cannot_fit_is_answered_at_once_and_its_pause_is_capped() {
+async fn a_wait_that_cannot_fit_is_answered_at_once_and_holds_no_other_call() {
     for wait in ["86400", &"9".repeat(30)] {
         let upstream = Upstream::in_turn([status(429).header("retry-after", wait), ok("")]);
         let seawall = Seawall::before(&upstream, "throttle: { max_wait: 300ms }").await;
 
         let answer = seawall.get("/api/x").await;
         assert_eq!((answer.header("retry-after"), answer.attempts()), (Some(wait), 1));
-        eventually("the pause to end", async || seawall.get("/api/x").await.status == 200).await;
-        assert!(upstream.gaps()[0] >= ms(300));
+        assert_eq!(seawall.get("/api/x").await.status, 200);
     }
 }
 

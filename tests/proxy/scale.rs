@@ -9,7 +9,9 @@ use crate::support::*;
 #[tokio::test]
 async fn ten_thousand_waiting_calls_cost_no_polling_and_bounded_memory() {
     let upstream = Upstream::always(throttle(600_000));
-    let settings = "{ retry: off, throttle: { max_wait: 1h }, timeout: { total: 2h } }";
+    let settings = &format!(
+        "{{ retry: off, throttle: {{ max_wait: 1h }}, timeout: {{ total: 2h }}, {PAUSES} }}"
+    );
     let seawall = Seawall::before(&upstream, settings).await;
     seawall.get("/api/x").await;
     let before = seawall.peak_memory();

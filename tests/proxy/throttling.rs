@@ -1,6 +1,20 @@
-//! One throttle pauses the calls in its scope, and no others.
+//! A throttle pauses the calls that a rule or the evidence speaks for, and no others.
 
 use crate::support::*;
+
+/// Makes calls until their throttles have shown that nothing gets through.
+async fn until_refused(call: impl Fn() -> Call) {
+    for _ in 0..20 {
+        if hurried(call()).await.source().is_some() {
+            return;
+        }
+    }
+    panic!("every call was sent");
+}
+
+fn chat(seawall: &InProcess, model: &str) -> Call {
+    seawall.post("/api/v1/chat/completions").json(json!({ "model": model }))
+}
 
 /// Too little time to wait out a pause of 25 s, and plenty for anything else.
 fn hurried(call: Call) -> Call {
@@ -10,7 +24,7 @@ fn hurried(call: Call) -> Call {
 #[tokio::test]
 async fn nothing_is_sent_during_a_pause_and_then_calls_leave_gradually() {
     let upstream = Upstream::in_turn([throttle(1000), wait(ms(50)).then(ok(""))]);
-    let seawall = Seawall::before(&upstream, "retry: off").await;
+    let seawall = Seawall::before(&upstream, &format!("{{ retry: off, {PAUSES} }}")).await;
     assert_eq!(seawall.get("/api/first").await.status, 429);
     let answers = together(vec![seawall.get("/api/x"); 50]).await;
 
@@ -23,7 +37,8 @@ async fn nothing_is_sent_during_a_pause_and_then_calls_leave_gradually() {
 #[tokio::test]
 async fn paused_calls_leave_in_the_order_that_they_came() {
     let upstream = Upstream::in_turn([hold(), ok("")]);
-    let seawall = Seawall::before(&upstream, "concurrency: { max: 1 }").await;
+    let seawall =
+        Seawall::before(&upstream, &format!("{{ concurrency: {{ max: 1 }}, {PAUSES} }}")).await;
     let mut calls = vec![seawall.get("/api/0").spawn()];
     let first = upstream.held().await;
     for n in 1..8 {
@@ -41,7 +56,7 @@ async fn paused_calls_leave_in_the_order_that_they_came() {
 #[tokio::test]
 async fn the_longest_wait_asked_for_holds() {
     let upstream = Upstream::always(hold());
-    let seawall = Seawall::before(&upstream, "retry: off").await;
+    let seawall = Seawall::before(&upstream, &format!("{{ retry: off, {PAUSES} }}")).await;
     let first = (seawall.get("/api/x").spawn(), upstream.held().await);
     let second = (seawall.get("/api/x").spawn(), upstream.held().await);
     for ((call, held), wait) in [(first, 25_000), (second, 1)] {
@@ -51,21 +66,22 @@ async fn the_longest_wait_asked_for_holds() {
     hurried(seawall.get("/api/x")).await.assert_error(429, "rate_limited");
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_call_that_cannot_make_its_deadline_is_told_when_to_return() {
     let upstream = Upstream::always(throttle(25_000));
-    let seawall = Seawall::before(&upstream, OPENAI).await;
-    let started = Instant::now();
-    hurried(seawall.chat("m")).await;
+    let seawall = InProcess::before(&upstream, OPENAI);
+    until_refused(|| chat(&seawall, "m")).await;
+    let sent = upstream.count();
 
-    for call in [hurried(seawall.chat("m")), seawall.chat("m").header("x-stainless-timeout", 5)] {
+    for call in [hurried(chat(&seawall, "m")), chat(&seawall, "m").header("x-stainless-timeout", 5)]
+    {
         let answer = call.await;
         answer.assert_error(429, "rate_limited");
         assert_eq!((answer.class(), answer.attempts()), ("throttled", 0));
-        assert!((25 - started.elapsed().as_secs()..=27).contains(&answer.retry_after()));
+        assert!((25..=27).contains(&answer.retry_after()));
     }
-    assert_eq!(upstream.count(), 1);
-    assert_eq!(seawall.metric(r#"seawall_shielded_total{reason="rate_limited"}"#).await, 2.0);
+    assert_eq!(upstream.count(), sent);
+    assert_eq!(seawall.metric(r#"seawall_shielded_total{reason="rate_limited"}"#), 3.0);
 }
 
 #[tokio::test]
@@ -77,17 +93,17 @@ async fn an_sdks_own_timeout_limits_waiting_but_cuts_no_call() {
     assert!(answers.iter().all(|answer| answer.status == 200), "{answers:?}");
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn another_key_or_model_notices_nothing_of_a_throttle() {
-    let upstream = Upstream::in_turn([throttle(25_000), ok("{}")]);
-    let seawall = Seawall::before(&upstream, OPENAI).await;
-    let chat = |key, model| hurried(seawall.chat(model).bearer(key));
-    chat("a", "big").await;
+    let upstream = Upstream::always(throttle(25_000));
+    let seawall = InProcess::before(&upstream, OPENAI);
+    let chat = |key, model| hurried(chat(&seawall, model).bearer(key));
+    until_refused(|| chat("a", "big")).await;
+    upstream.now([ok("{}")]);
 
-    chat("a", "big").await.assert_error(429, "rate_limited");
     assert_eq!(chat("b", "big").await.status, 200);
     assert_eq!(chat("a", "small").await.status, 200);
-    assert_eq!(seawall.metric("seawall_paused").await, 1.0);
+    chat("a", "big").await.assert_error(429, "rate_limited");
 }
 
 #[tokio::test]
@@ -116,11 +132,12 @@ async fn one_senders_full_queue_pauses_that_sender_only() {
 }
 
 #[tokio::test]
-async fn with_the_shared_pause_off_a_throttle_delays_only_its_own_call() {
-    let upstream = Upstream::in_turn([throttle(25_000), ok("")]);
+async fn with_throttling_off_a_throttle_delays_only_its_own_call() {
+    let upstream = Upstream::always(throttle(25_000));
     let seawall = Seawall::before(&upstream, "throttle: off").await;
-    assert_eq!(hurried(seawall.get("/api/x")).await.status, 429);
-    assert_eq!(hurried(seawall.get("/api/x")).await.status, 200);
+    for _ in 0..30 {
+        assert_eq!(hurried(seawall.get("/api/x")).await.source(), None);
+    }
 }
 
 #[tokio::test]
@@ -130,18 +147,4 @@ async fn a_healthy_upstream_is_not_held_back() {
     let _calls = tokio::spawn(together(vec![seawall.chat("m"); 100]));
     upstream.has_seen(100).await;
     assert_eq!(seawall.metric("seawall_waiting").await, 0.0);
-}
-
-#[tokio::test]
-async fn limit_headers_slow_calls_down_before_the_first_refusal() {
-    let allowance = |remaining| {
-        let reply = ok("").header("x-ratelimit-limit", 2).header("x-ratelimit-reset", 1);
-        reply.header("x-ratelimit-remaining", remaining)
-    };
-    let upstream = Upstream::in_turn([allowance(1), allowance(0)]);
-    let seawall = Seawall::before(&upstream, "").await;
-    for _ in 0..3 {
-        assert_eq!(seawall.get("/api/x").await.status, 200);
-    }
-    assert!(upstream.gaps()[1] >= ms(300), "{:?}", upstream.gaps());
 }

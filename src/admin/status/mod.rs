@@ -151,7 +151,7 @@ fn tripped(state: &UpstreamState, now: Instant) -> Vec<Tripped> {
         let (reason, next_probe) = breaker.trouble(now)?;
         Some(Tripped {
             label: scope.label.clone(),
-            state: breaker.position(now),
+            state: breaker.state(now),
             reason: reason.to_string(),
             probe_in_ms: (next_probe - now).as_millis() as u64,
         })
@@ -161,14 +161,15 @@ fn tripped(state: &UpstreamState, now: Instant) -> Vec<Tripped> {
 }
 
 fn throttles(state: &UpstreamState, now: Instant) -> Vec<Throttle> {
-    let mut throttles = Vec::from_iter(state.pacers.iter().filter_map(|gate| {
-        let (until, learned) = gate.read(|pacer| (pacer.paused_until(now), pacer.learned(now)));
-        (until.is_some() || learned != Learned::default()).then(|| Throttle {
-            paused_for_ms: until.map(|until| (until - now).as_millis() as u64),
-            requests_per_second: learned.requests_per_second,
-            tokens_per_second: learned.tokens_per_second,
-            concurrency: learned.concurrency,
-        })
+    let pacers =
+        state.pacers.iter().map(|gate| gate.read(|it| (it.paused_until(now), it.learned(now))));
+    let pauses = state.narrow_pauses.ends(now).map(|until| (Some(until), Learned::default()));
+    let held = pacers.chain(pauses).filter(|it| *it != (None, Learned::default()));
+    let mut throttles = Vec::from_iter(held.map(|(until, learned)| Throttle {
+        paused_for_ms: until.map(|until| (until - now).as_millis() as u64),
+        requests_per_second: learned.requests_per_second,
+        tokens_per_second: learned.tokens_per_second,
+        concurrency: learned.concurrency,
     }));
     throttles.sort_by_key(|throttle| Reverse(throttle.paused_for_ms));
     throttles

@@ -160,7 +160,7 @@ fn only_what_cannot_be_reversed_is_remembered_at_once_or_for_long() {
     for upstream in presets().values() {
         for rule in upstream.routes.iter().flat_map(|route| &route.dialect.rules) {
             let Some(remember) = &rule.remember else { continue };
-            let is_cautious = remember.after >= 3 && remember.lasts <= Duration::from_secs(10);
+            let is_cautious = remember.after >= 3 && remember.lasts.is_none();
             let is_lasting = matches!(&*rule.name, "invalid_number" | "not_a_mobile");
             assert_ne!(is_cautious, is_lasting, "{}", rule.name);
         }

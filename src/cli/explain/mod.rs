@@ -86,7 +86,9 @@ fn as_text(found: &Explanation) -> String {
     let rule = found.rule.as_deref();
     let remember = rule.and_then(|rule| rule.remember.as_ref()).map(|remember| {
         let by = remember.by.iter().map(|selector| format!(", {selector}")).collect::<String>();
-        let (lasts, after) = (format_duration(remember.lasts), remember.after);
+        let lasts =
+            remember.lasts.map_or("a few seconds".into(), |it| format_duration(it).to_string());
+        let after = remember.after;
         format!("for {lasts} from refusal {after}, by credential, method, path{by}")
     });
     let lines = [

@@ -5,6 +5,7 @@
 
 mod account_holds;
 mod enqueue;
+mod places;
 mod reader;
 mod round;
 pub(super) mod schedule;

@@ -6,11 +6,16 @@ use std::{future, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::{sync::Notify, task::JoinSet, time::sleep};
+use tokio::{
+    sync::Notify,
+    task::JoinSet,
+    time::{Instant, sleep},
+};
 
 use super::{
     RoundResult, Routed,
     account_holds::{AccountHolds, JobOrigin},
+    places::{PLACES, Places},
     round,
     schedule::{self, QueueTerms},
 };
@@ -24,8 +29,6 @@ use crate::{
     },
 };
 
-/// Jobs in line or being sent at once.
-const MAX_SENDS: usize = 64;
 /// No more jobs are taken while the bodies of those under way hold this much.
 const MAX_BYTES: usize = 16 << 20;
 /// How long a job that seawall itself turned back keeps its place. Behind an open breaker, a long
@@ -39,11 +42,18 @@ pub struct QueueWorker {
     durable: Arc<Durable>,
     store: Arc<Store>,
     holds: Mutex<AccountHolds>,
+    places: Places,
 }
 
 impl QueueWorker {
     pub fn new(upstream: &str, durable: Arc<Durable>, store: Arc<Store>) -> Arc<Self> {
-        Arc::new(Self { upstream: upstream.to_owned(), durable, store, holds: Mutex::default() })
+        Arc::new(Self {
+            upstream: upstream.to_owned(),
+            durable,
+            store,
+            holds: Mutex::default(),
+            places: Places::default(),
+        })
     }
 
     pub async fn run(self: Arc<Self>, wake: Arc<Notify>) {
@@ -51,8 +61,8 @@ impl QueueWorker {
         let mut bytes = 0;
         while !self.durable.queue.stop.is_cancelled() {
             let mut next_due = None;
-            if sends.len() < MAX_SENDS && bytes < MAX_BYTES {
-                let (limit, ticket) = (MAX_SENDS - sends.len(), FencingToken::random());
+            if sends.len() < PLACES && bytes < MAX_BYTES {
+                let (limit, ticket) = (PLACES - sends.len(), FencingToken::random());
                 let jobs;
                 (jobs, next_due) = retry_until_ok(|| {
                     self.store.take(&self.upstream, limit, ticket, self.durable.now())
@@ -141,7 +151,14 @@ impl QueueWorker {
             return false;
         }
         let result = match call {
-            Some(call) => self.round_unless_held(job, call).await,
+            Some(call) => {
+                let (origin, waiting) = (origin(job, &call), call.route.state.waiting.get());
+                let Some(_place) = self.places.take(origin.account, waiting, Instant::now()) else {
+                    schedule::make_way(job, durable.now());
+                    return true;
+                };
+                self.round_unless_held(job, origin, call).await
+            }
             // A reload, or a replica with a newer policy, may yet know the upstream.
             None => RoundResult::turned_back(Code::UnknownUpstream.into(), durable.now()),
         };
@@ -150,8 +167,8 @@ impl QueueWorker {
         turned_back
     }
 
-    async fn round_unless_held(&self, job: &Job, call: Call) -> RoundResult {
-        let (origin, now) = (origin(job, &call), self.durable.now());
+    async fn round_unless_held(&self, job: &Job, origin: JobOrigin, call: Call) -> RoundResult {
+        let now = self.durable.now();
         if let Some(hold) = self.holds.lock().hold(origin, now) {
             return RoundResult::held(job, hold, now);
         }

@@ -221,6 +221,18 @@ impl Lease {
         self.seen = Level { units: level, at: now };
     }
 
+    /// For a call that was not sent after all. Units that were already reported stay with this
+    /// replica, like any that it holds.
+    pub fn refund(&mut self, cost: Cost) {
+        let units = self.terms.units(cost);
+        if let Some(spare) = &mut self.spare {
+            spare.units += units;
+        }
+        let unreported = units.min(self.owed);
+        self.owed -= unreported;
+        self.held += if self.spare.is_some() { 0.0 } else { units - unreported };
+    }
+
     fn pay(&mut self, now: Instant, call: f64) -> Result<(), Instant> {
         if self.held + ROUNDING >= call {
             let ripe_at = self.ripens(now, call);

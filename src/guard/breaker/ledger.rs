@@ -1,12 +1,16 @@
-//! Calls' outcomes in the order sent.
+//! Recent calls and their outcomes, in the order sent.
 //!
 //! Errors come back in milliseconds and completions in seconds, so in the order of arrival a flaky
 //! upstream looks dead. Here a call still in flight breaks a run of failures.
 
 use std::collections::VecDeque;
 
+use crate::guard::{Footprint, Trait, Traits};
+
+/// The ended calls that are kept, and how far a run is followed in each direction.
+const HISTORY: usize = 256;
 /// A call that this many later ones have passed no longer takes part in runs.
-const MAX_MARKS: usize = 16_384;
+const MAX_ENTRIES: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BreakerOutcome {
@@ -16,90 +20,141 @@ pub enum BreakerOutcome {
     Failed,
     /// Says nothing of the upstream's health, such as a 400 or a caller that left.
     Neutral,
+    /// As neutral, but failures on either side of it are not in a row.
+    Throttled,
 }
 
-/// Failures in a row, with no success sent after them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
+struct LedgerEntry {
+    traits: Traits,
+    /// `None` while its first attempt is in flight.
+    outcome: Option<BreakerOutcome>,
+    /// Failed sends that no trip accounts for.
+    failures: u8,
+}
+
+/// Calls of one scope that failed in a row, with no success sent after them.
+#[derive(Debug, Default)]
 pub(super) struct Run {
+    /// The first call's number.
     pub first: u64,
-    pub failing: u32,
+    pub calls: u32,
+    /// Those of the calls that have no attempt left.
     pub failed: u32,
+    /// The traits of each failed send.
+    pub sends: Vec<Traits>,
+    pub is_of_one_resource: bool,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
-    /// `None` is a call whose first attempt is in flight.
-    marks: VecDeque<Option<BreakerOutcome>>,
-    /// The number of the call in `marks[0]`.
+    entries: VecDeque<LedgerEntry>,
+    /// The number of the call in `entries[0]`.
     front: u64,
-    /// Failed calls in a row just before `front`.
-    failed_before: u32,
-    /// The last-sent call that succeeded. Failures sent before it start no run.
-    last_success: Option<u64>,
+    last_failure: Option<u64>,
     pub open_calls: u32,
 }
 
+impl LedgerEntry {
+    fn has_ended(&self) -> bool {
+        !matches!(self.outcome, None | Some(BreakerOutcome::Failing))
+    }
+
+    fn breaks_run(&self) -> bool {
+        matches!(self.outcome, None | Some(BreakerOutcome::Success | BreakerOutcome::Throttled))
+    }
+
+    fn is_in_run(&self) -> bool {
+        self.failures > 0
+            && matches!(self.outcome, Some(BreakerOutcome::Failing | BreakerOutcome::Failed))
+    }
+}
+
 impl Ledger {
-    pub fn begin(&mut self) -> u64 {
-        if self.marks.len() == MAX_MARKS {
-            self.drop_front();
+    /// Keeps room for a run of `min_calls`.
+    pub fn begin(&mut self, traits: Traits, min_calls: u32) -> u64 {
+        while self.entries.len() >= HISTORY.max(2 * min_calls as usize).min(MAX_ENTRIES)
+            && (self.entries.len() == MAX_ENTRIES || self.entries[0].has_ended())
+        {
+            self.entries.pop_front();
+            self.front += 1;
         }
-        self.marks.push_back(None);
+        self.entries.push_back(LedgerEntry { traits, outcome: None, failures: 0 });
         self.open_calls += 1;
-        self.front + self.marks.len() as u64 - 1
+        self.next_call() - 1
     }
 
-    /// Marks a call, and gives the run that a failure belongs to.
-    pub fn mark(&mut self, call: u64, outcome: BreakerOutcome) -> Run {
-        if outcome != BreakerOutcome::Failing {
-            self.open_calls -= 1;
-        }
-        if outcome == BreakerOutcome::Success {
-            self.last_success = self.last_success.max(Some(call));
-        }
-        let Some(at) = call.checked_sub(self.front).map(|at| at as usize) else {
-            return Run::default();
-        };
-        self.marks[at] = Some(outcome);
-        let is_failure = matches!(outcome, BreakerOutcome::Failing | BreakerOutcome::Failed);
-        let run = if is_failure && Some(call) > self.last_success {
-            self.run_around(at)
-        } else {
-            Run::default()
-        };
-        while !matches!(self.marks.front(), None | Some(None | Some(BreakerOutcome::Failing))) {
-            self.drop_front();
-        }
-        run
+    pub fn next_call(&self) -> u64 {
+        self.front + self.entries.len() as u64
     }
 
-    pub fn forget_run(&mut self) {
-        self.failed_before = 0;
+    pub fn len(&self) -> usize {
+        self.entries.len().min(HISTORY)
     }
 
-    fn drop_front(&mut self) {
-        match self.marks.pop_front().flatten() {
-            Some(BreakerOutcome::Failed) => self.failed_before += 1,
-            Some(BreakerOutcome::Neutral) => {}
-            _ => self.failed_before = 0,
-        }
-        self.front += 1;
+    pub fn has_failure(&self) -> bool {
+        self.last_failure >= Some(self.front)
     }
 
-    fn run_around(&self, at: usize) -> Run {
-        let ends_run =
-            |mark: &Option<BreakerOutcome>| matches!(mark, None | Some(BreakerOutcome::Success));
-        let start = self.marks.range(..at).rposition(ends_run).map_or(0, |end| end + 1);
-        let failed = if start == 0 { self.failed_before } else { 0 };
-        let mut run = Run { first: self.front + start as u64, failing: 0, failed };
-        for mark in self.marks.range(start..) {
-            match mark {
-                Some(BreakerOutcome::Failing) => run.failing += 1,
-                Some(BreakerOutcome::Failed) => run.failed += 1,
-                Some(BreakerOutcome::Neutral) => {}
-                Some(BreakerOutcome::Success) | None => break,
-            }
+    /// `failed_send` is false when the call only gave up, or a trip accounts for its failure.
+    pub fn mark(&mut self, call: u64, traits: Traits, outcome: BreakerOutcome, failed_send: bool) {
+        self.open_calls -= u32::from(outcome != BreakerOutcome::Failing);
+        if failed_send {
+            self.last_failure = self.last_failure.max(Some(call));
         }
-        run
+        if let Some(entry) = self.index(call).and_then(|index| self.entries.get_mut(index)) {
+            let failures = entry.failures.saturating_add(failed_send.into());
+            *entry = LedgerEntry { traits, outcome: Some(outcome), failures };
+        }
+    }
+
+    /// Takes the failures that a trip now accounts for out of later runs and rates.
+    pub fn explain(&mut self, footprint: &Footprint) {
+        let covered = self.entries.iter_mut().filter(|entry| footprint.covers(&entry.traits));
+        covered.for_each(|entry| entry.failures = 0);
+    }
+
+    /// The run around a call, among those that share the traits of `scope` with it, if it has
+    /// `min_calls` calls.
+    pub fn run(&self, call: u64, scope: &[Trait], min_calls: u32) -> Option<Run> {
+        let at = self.index(call)?;
+        let traits = self.entries.get(at)?.traits;
+        let in_scope = |(_, entry): &(usize, &LedgerEntry)| entry.traits.may_share(&traits, scope);
+        let numbered = || self.entries.iter().enumerate();
+        let reach = HISTORY.max(2 * min_calls as usize);
+        let goes_on = |(_, entry): &(usize, &LedgerEntry)| !entry.breaks_run();
+        let before = numbered().take(at).rev().take(reach).filter(in_scope).take_while(goes_on);
+        let after = numbered().skip(at).take(reach).filter(in_scope).take_while(goes_on);
+        let members = before.chain(after).filter(|(_, entry)| entry.is_in_run());
+        if (members.clone().count() as u32) < min_calls {
+            return None;
+        }
+        let mut later = numbered().skip(at).filter(in_scope);
+        if later.any(|(_, entry)| entry.outcome == Some(BreakerOutcome::Success)) {
+            return None;
+        }
+        let mut run =
+            Run { first: call, is_of_one_resource: scope == [Trait::Resource], ..Run::default() };
+        for (index, entry) in members {
+            run.first = run.first.min(self.front + index as u64);
+            run.calls += 1;
+            run.failed += u32::from(entry.has_ended());
+            run.sends.extend(std::iter::repeat_n(entry.traits, entry.failures.into()));
+        }
+        Some(run)
+    }
+
+    /// Of the sends before a run in one scope, how many failed and how many there were.
+    pub fn record_before(&self, run: &Run, traits: &Traits, scope: &[Trait]) -> (u64, u64) {
+        let earlier = self.entries.range(..self.index(run.first).unwrap_or(0)).rev().take(HISTORY);
+        let in_scope = earlier.filter(|entry| entry.traits.may_share(traits, scope));
+        in_scope.fold((0, 0), |(failed, sent), entry| {
+            let failures = u64::from(entry.failures);
+            (failed + failures, sent + failures + u64::from(entry.breaks_run()))
+        })
+    }
+
+    fn index(&self, call: u64) -> Option<usize> {
+        call.checked_sub(self.front).map(|index| index as usize)
     }
 }

@@ -1,15 +1,19 @@
 //! The circuit breaker.
 //!
+//! It refuses only the calls that a run of failures speaks for: those of one credential, endpoint,
+//! model or resource, or all of them once many have failed. Each such belief is a [`Trip`], which
+//! one success ends. A written `failures` or `failure_rate` stays exact, and trips it for all.
+//!
 //! A call counts once, however many attempts it makes, so one poison request cannot open it. But
 //! waiting for calls to run out of attempts would let seconds of traffic hit a dead upstream, and
-//! opening on first attempts would fail every caller in a blip. So between closed and open it is
-//! *suspect*: enough calls in a row are failing, and some are still retrying. While it is suspect,
-//! a few probes go and other calls keep to their backoff schedule. One success closes it; it opens
-//! when those calls have failed for good.
+//! opening on first attempts would fail every caller in a blip. So a trip begins as *suspect*: a
+//! few probes go, and other calls keep to their backoff schedule. It opens when enough calls have
+//! failed for good.
 
 mod ledger;
 #[cfg(test)]
 mod tests;
+mod trip;
 mod window;
 
 use std::{fmt, time::Duration};
@@ -18,22 +22,30 @@ pub use ledger::BreakerOutcome;
 use ledger::{Ledger, Run};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
+use trip::{Phase, Trip};
 use window::Window;
 
-use crate::policy::{self, Failures};
+use super::{Footprint, MIN_RUN, Trait, Traits, chance_of_run};
+use crate::policy::{BreakerPolicy, Failures};
 
-const AUTO_FAILURES: std::ops::RangeInclusive<u32> = 5..=20;
-/// Replaces `AUTO_FAILURES` for a while after another replica's breaker has opened.
-const WARNED_FAILURES: u32 = 2;
+/// Where runs are looked for: among the calls that share these traits with one that failed.
+const SCOPES: [&[Trait]; 6] = [
+    &[],
+    &[Trait::Credential],
+    &[Trait::Endpoint],
+    &[Trait::Model],
+    &[Trait::Credential, Trait::Endpoint],
+    &[Trait::Resource],
+];
+/// The chance, in all the calls of the ledger, below which a run is more than bad luck.
+const SIGNIFICANCE: f64 = 1e-3;
+/// Replaces `MIN_RUN` for a while after another replica's breaker has opened.
+const WARNED_RUN: u32 = 2;
 const WARNING_LASTS: Duration = Duration::from_secs(30);
-const FIRST_AUTO_OPEN: Duration = Duration::from_secs(5);
-const MAX_AUTO_OPEN: Duration = Duration::from_secs(60);
-/// While open, one call in this many goes as an early probe.
-const EARLY_PROBE_EVERY: u32 = 40;
-/// The least time between probes while suspect, and between early probes.
-const PROBE_GAP: Duration = Duration::from_millis(250);
-/// A probe with no result for this long, or for `open_for` if less, is joined by another.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Past this, the oldest trip makes way.
+const MAX_TRIPS: usize = 64;
+/// A success is overdue after twice the usual time, and this.
+const OVERDUE_MARGIN: Duration = Duration::from_millis(100);
 
 #[derive(
     Clone,
@@ -82,48 +94,26 @@ pub enum TripReason {
 /// One call's state in a breaker, kept across its attempts.
 #[derive(Debug, Default)]
 pub struct BreakerTicket {
-    generation: u64,
-    /// Its place in the ledger.
+    pub traits: Traits,
+    /// Its number in the ledger.
     call: Option<u64>,
+    /// When its current attempt was admitted, until that has a result.
+    sent: Option<Instant>,
     failing: bool,
-    /// Which probe its current attempt is, if it is one.
-    probe: Option<ProbeKind>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ProbeKind {
-    Suspect,
-    Early,
-    HalfOpen,
-}
-
-#[derive(Debug)]
-enum BreakerPhase {
-    Closed,
-    Suspect { run: Run, threshold: u32, next_probe: Instant, prober: Option<u64> },
-    Open(OpenPhase),
-}
-
-#[derive(Debug)]
-struct OpenPhase {
-    reason: TripReason,
-    length: Duration,
-    until: Instant,
-    next_probe: Instant,
-    next_early_probe: Instant,
-    refused: u32,
+    /// The trip that let its current attempt through as a probe.
+    probe: Option<u64>,
 }
 
 #[derive(Debug)]
 pub struct Breaker {
-    phase: BreakerPhase,
-    /// Rises on opening and closing: a slow result from before either says nothing of now.
-    generation: u64,
     ledger: Ledger,
     window: Window,
-    /// Calls between a failed attempt and their end.
-    failing: u32,
-    /// With no call until this time, it closes and forgets its run.
+    trips: Vec<Trip>,
+    trips_made: u64,
+    /// How long a success takes: an exponentially weighted moving average.
+    usual: Option<Duration>,
+    /// The policy's `window`, and when that ends if no call comes.
+    memory: Duration,
     forget_at: Instant,
     warned_until: Option<Instant>,
 }
@@ -131,186 +121,225 @@ pub struct Breaker {
 impl Breaker {
     pub fn new(now: Instant) -> Self {
         Self {
-            phase: BreakerPhase::Closed,
-            generation: 1,
             ledger: Ledger::default(),
             window: Window::new(now),
-            failing: 0,
+            trips: Vec::new(),
+            trips_made: 0,
+            usual: None,
+            memory: Duration::ZERO,
             forget_at: now,
             warned_until: None,
         }
     }
 
+    /// While this is false, tickets may leave out the traits that cost a read of the body.
+    pub fn is_troubled(&self) -> bool {
+        !self.trips.is_empty() || self.ledger.has_failure()
+    }
+
     pub fn admit(
         &mut self,
         now: Instant,
-        policy: &policy::BreakerPolicy,
+        policy: &BreakerPolicy,
         ticket: &mut BreakerTicket,
     ) -> Admit {
-        if self.is_forgotten(now) {
-            match self.phase {
-                BreakerPhase::Closed => self.ledger.forget_run(),
-                _ => self.enter(BreakerPhase::Closed, now),
-            }
+        if self.ledger.open_calls == 0 && now >= self.forget_at {
+            self.ledger.explain(&Footprint::ALL);
         }
-        self.touch(now, policy);
-        if ticket.generation != self.generation {
-            *ticket = BreakerTicket { generation: self.generation, ..BreakerTicket::default() };
+        (self.memory, self.forget_at) = (policy.window, now + policy.window);
+        self.trips.retain(|trip| !trip.is_forgotten(now, policy.window));
+
+        (ticket.sent, ticket.probe) = (None, None);
+        let mut trip = self.trips.iter_mut().find(|trip| trip.footprint.covers(&ticket.traits));
+        let overdue = 2 * self.usual.unwrap_or_default() + OVERDUE_MARGIN;
+        let admit = |trip: &mut &mut Trip| trip.admit(now, ticket.call, overdue, policy.open_for);
+        let admit = trip.as_mut().map_or(Admit::Go, admit);
+        if admit == Admit::Go {
+            let min_calls = if let Failures::Exactly(count) = policy.failures { count } else { 0 };
+            let call =
+                *ticket.call.get_or_insert_with(|| self.ledger.begin(ticket.traits, min_calls));
+            trip.iter_mut().for_each(|trip| trip.probed_by(call, now));
+            (ticket.sent, ticket.probe) = (Some(now), trip.map(|trip| trip.id));
         }
-        ticket.probe = None;
-        match &mut self.phase {
-            BreakerPhase::Closed => {}
-            BreakerPhase::Suspect { next_probe, prober, .. } => {
-                // A lone caller keeps all its attempts, however short its backoff.
-                if now < *next_probe && (prober.is_none() || *prober != ticket.call) {
-                    return Admit::Hold;
-                }
-                *next_probe = now + PROBE_GAP;
-                *prober = Some(*ticket.call.get_or_insert_with(|| self.ledger.begin()));
-                ticket.probe = Some(ProbeKind::Suspect);
-            }
-            BreakerPhase::Open(open) => {
-                ticket.probe = open.next_probe(now, policy);
-                let refusal = Admit::Refuse { until: open.next_probe };
-                return ticket.probe.map_or(refusal, |_| Admit::Go);
-            }
-        }
-        ticket.call.get_or_insert_with(|| self.ledger.begin());
-        Admit::Go
+        admit
     }
 
     /// Another replica's breaker has opened. The fault may be in that replica's network, so this
-    /// only lowers the failure threshold here, and one success restores it.
+    /// only shortens the run that is needed here, and one success restores it.
     pub fn warn(&mut self, now: Instant) {
         self.warned_until = Some(now + WARNING_LASTS);
     }
 
     /// Whether an admission still stands, for a call that has waited in line since.
-    pub fn still_admits(&self, ticket: &BreakerTicket) -> bool {
-        ticket.generation == self.generation
-            && (ticket.probe.is_some() || matches!(self.phase, BreakerPhase::Closed))
+    pub fn still_admits(&self, now: Instant, ticket: &mut BreakerTicket) -> bool {
+        ticket.sent = Some(now);
+        let trip = self.trips.iter().find(|trip| trip.footprint.covers(&ticket.traits));
+        trip.is_none_or(|trip| Some(trip.id) == ticket.probe)
     }
 
     /// Every outcome but [`BreakerOutcome::Failing`] ends the ticket.
     pub fn record(
         &mut self,
         now: Instant,
-        policy: &policy::BreakerPolicy,
+        policy: &BreakerPolicy,
         ticket: &mut BreakerTicket,
         outcome: BreakerOutcome,
     ) -> Option<Transition> {
-        let BreakerTicket { generation, call, failing: was_failing, probe } =
-            std::mem::take(ticket);
-        if generation != self.generation {
-            return None;
-        }
-        self.touch(now, policy);
-        let Some(call) = call else { return self.record_probe(now, policy, probe?, outcome) };
-
+        let BreakerTicket { traits, call, sent, probe, .. } = std::mem::take(ticket);
+        // A written count is of failed calls with no success between.
+        let is_neutral = outcome == BreakerOutcome::Throttled && policy.failures != Failures::Auto;
+        let outcome = if is_neutral { BreakerOutcome::Neutral } else { outcome };
+        let (call, failing) = (call?, outcome == BreakerOutcome::Failing);
+        *ticket =
+            BreakerTicket { traits, call: failing.then_some(call), failing, ..Default::default() };
+        self.forget_at = now + policy.window;
         self.warned_until.take_if(|until| outcome == BreakerOutcome::Success || now >= *until);
-        let failing = outcome == BreakerOutcome::Failing;
-        self.failing = self.failing + u32::from(failing) - u32::from(was_failing);
-        if failing {
-            *ticket = BreakerTicket { generation, call: Some(call), failing, probe: None };
-        }
-        let run = self.ledger.mark(call, outcome);
-        let bucket = self.window.advance(now, policy.window);
-        bucket.succeeded += u64::from(outcome == BreakerOutcome::Success);
-        bucket.failed += u64::from(outcome == BreakerOutcome::Failed);
 
-        let reason = match &mut self.phase {
-            BreakerPhase::Suspect { run, threshold, .. } => {
-                run.failed += u32::from(outcome == BreakerOutcome::Failed);
-                let reason = (run.failed >= *threshold).then_some(TripReason::InARow(run.failed));
-                let recovered =
-                    outcome == BreakerOutcome::Success && (probe.is_some() || call >= run.first);
-                if recovered || self.failing == 0 {
-                    self.phase = BreakerPhase::Closed;
-                }
-                reason
-            }
-            _ => self.judge_run(now, policy, call, run),
+        self.trips.iter_mut().for_each(|trip| trip.answered(call));
+        let speaks_for = |trip: &Trip| {
+            trip.footprint.covers(&traits) && (call >= trip.first_call || probe == Some(trip.id))
         };
-        let by_rate =
-            || (outcome == BreakerOutcome::Failed).then(|| self.judge_rate(policy)).flatten();
-        let reason = reason.or_else(by_rate)?;
-        Some(self.open(now, policy, reason, FIRST_AUTO_OPEN))
+        let is_explained = self.trips.iter().any(|trip| trip.footprint.covers(&traits));
+        let is_failure = failing || outcome == BreakerOutcome::Failed;
+        self.ledger.mark(call, traits, outcome, is_failure && sent.is_some() && !is_explained);
+        let counts = self.window.advance(now, policy.window);
+        counts.succeeded += u64::from(outcome == BreakerOutcome::Success);
+        counts.failed += u64::from(outcome == BreakerOutcome::Failed);
+
+        let trip = self.trips.iter().position(speaks_for);
+        match (outcome, trip) {
+            (BreakerOutcome::Success, _) => {
+                let took = sent.map(|sent| now - sent);
+                self.usual =
+                    self.usual.zip(took).map(|(usual, took)| (7 * usual + took) / 8).or(took);
+                let ended = self.trips.extract_if(.., |trip| speaks_for(trip));
+                let was_open = ended.filter(|trip| trip.trouble().is_some()).count() > 0;
+                was_open.then(|| self.window = Window::new(now)).map(|()| Transition::Closed)
+            }
+            (BreakerOutcome::Neutral | BreakerOutcome::Throttled, trip) => {
+                let trip =
+                    trip.map(|index| &mut self.trips[index]).filter(|it| probe == Some(it.id));
+                trip?.probe_said_nothing(now);
+                None
+            }
+            (_, Some(index)) => self.confirm(index, now, policy, sent, outcome, probe),
+            _ if is_explained => None,
+            _ => self.judge(now, policy, (call, traits), sent, outcome),
+        }
     }
 
-    pub fn position(&self, now: Instant) -> BreakerState {
-        match &self.phase {
-            BreakerPhase::Open(open) if now < open.until => BreakerState::Open,
-            BreakerPhase::Open(_) if !self.is_forgotten(now) => BreakerState::HalfOpen,
-            _ => BreakerState::Closed,
-        }
+    /// The worst of its trips.
+    pub fn state(&self, now: Instant) -> BreakerState {
+        self.live_trips(now).map(|trip| trip.state(now)).max().unwrap_or(BreakerState::Closed)
     }
 
     /// Why it is not closed, and when a probe is next due.
     pub fn trouble(&self, now: Instant) -> Option<(TripReason, Instant)> {
-        match &self.phase {
-            BreakerPhase::Open(open) if !self.is_forgotten(now) => {
-                Some((open.reason, open.next_probe))
-            }
-            _ => None,
-        }
+        self.live_trips(now).max_by_key(|trip| trip.state(now))?.trouble()
     }
 
-    /// True when it is closed with no failure to remember.
+    /// True when it has no failure to remember.
     pub fn is_at_rest(&self, now: Instant) -> bool {
-        self.is_forgotten(now)
-            || (matches!(self.phase, BreakerPhase::Closed) && self.window.total().failed == 0)
+        self.live_trips(now).next().is_none()
+            && (now >= self.forget_at || !self.ledger.has_failure())
     }
 
-    fn is_forgotten(&self, now: Instant) -> bool {
-        self.ledger.open_calls == 0 && now >= self.forget_at
+    fn live_trips(&self, now: Instant) -> impl Iterator<Item = &Trip> {
+        self.trips.iter().filter(move |trip| !trip.is_forgotten(now, self.memory))
     }
 
-    fn touch(&mut self, now: Instant, policy: &policy::BreakerPolicy) {
-        let quiet_from = match &self.phase {
-            BreakerPhase::Open(open) => now.max(open.until),
-            _ => now,
-        };
-        self.forget_at = quiet_from + policy.window;
-    }
-
-    fn judge_run(
-        &mut self,
-        now: Instant,
-        policy: &policy::BreakerPolicy,
-        call: u64,
-        run: Run,
-    ) -> Option<TripReason> {
-        if run == Run::default() {
-            return None;
-        }
-        let threshold = self.threshold(policy)?;
-        if run.failed >= threshold {
-            return Some(TripReason::InARow(run.failed));
-        }
-        if run.failed + run.failing >= threshold {
-            let (next_probe, prober) = (now + PROBE_GAP, Some(call));
-            self.phase = BreakerPhase::Suspect { run, threshold, next_probe, prober };
-        }
-        None
-    }
-
-    /// The failures in a row that open it. On a busy upstream five can be chance, so the automatic
-    /// threshold rises with each doubling of traffic.
-    fn threshold(&self, policy: &policy::BreakerPolicy) -> Option<u32> {
+    /// The calls in a row that must have failed.
+    fn min_calls(&self, policy: &BreakerPolicy) -> Option<u32> {
         match policy.failures {
             Failures::Off => None,
             Failures::Exactly(count) => Some(count),
-            Failures::Auto if self.warned_until.is_some() => Some(WARNED_FAILURES),
-            Failures::Auto => {
-                let pending = u64::from(self.ledger.open_calls - self.failing);
-                let busy = self.window.fresh_successes() + pending;
-                let doublings = (busy / 16).checked_ilog2().unwrap_or(0);
-                Some((AUTO_FAILURES.start() + 3 * doublings).min(*AUTO_FAILURES.end()))
-            }
+            Failures::Auto => Some(if self.warned_until.is_some() { WARNED_RUN } else { MIN_RUN }),
         }
     }
 
-    fn judge_rate(&self, policy: &policy::BreakerPolicy) -> Option<TripReason> {
+    /// For a failure that a trip covers.
+    fn confirm(
+        &mut self,
+        index: usize,
+        now: Instant,
+        policy: &BreakerPolicy,
+        sent: Option<Instant>,
+        outcome: BreakerOutcome,
+        probe: Option<u64>,
+    ) -> Option<Transition> {
+        let (min_calls, trip) = (self.min_calls(policy).unwrap_or(0), &mut self.trips[index]);
+        sent.inspect(|&sent| trip.confirm(sent, now));
+        let reason = match &mut trip.phase {
+            Phase::Suspect { failed } => {
+                *failed += u32::from(outcome == BreakerOutcome::Failed);
+                (*failed >= min_calls).then_some(TripReason::InARow(*failed))
+            }
+            Phase::Timed { .. } => (probe == Some(trip.id)).then_some(TripReason::ProbeFailed),
+            Phase::Open(_) => None,
+        };
+        self.open(index, now, policy, reason?)
+    }
+
+    /// For a failure that no trip covers.
+    fn judge(
+        &mut self,
+        now: Instant,
+        policy: &BreakerPolicy,
+        (call, traits): (u64, Traits),
+        sent: Option<Instant>,
+        outcome: BreakerOutcome,
+    ) -> Option<Transition> {
+        let by_rate =
+            (outcome == BreakerOutcome::Failed).then(|| self.judge_rate(policy)).flatten();
+        let (run, footprint, reason) = match (self.find_run(policy, call, &traits), by_rate) {
+            (_, Some(_)) => (Run { first: call, ..Run::default() }, Footprint::ALL, by_rate),
+            (found, None) => {
+                let (run, footprint) = found?;
+                let has_failed = Some(run.failed) >= self.min_calls(policy);
+                let reason = has_failed.then_some(TripReason::InARow(run.failed));
+                (run, footprint, reason)
+            }
+        };
+        self.ledger.explain(&footprint);
+        self.trips_made += 1;
+        let mut trip = Trip::new(self.trips_made, footprint, run.first, call, now);
+        (trip.phase, trip.is_minor) =
+            (Phase::Suspect { failed: run.failed }, run.is_of_one_resource);
+        trip.confirm(sent.unwrap_or(now), now);
+        if self.trips.len() == MAX_TRIPS {
+            self.trips.remove(0);
+        }
+        self.trips.push(trip);
+        self.open(self.trips.len() - 1, now, policy, reason?)
+    }
+
+    /// The widest run around a failed call that is more than chance, and the calls it speaks for.
+    fn find_run(
+        &self,
+        policy: &BreakerPolicy,
+        call: u64,
+        traits: &Traits,
+    ) -> Option<(Run, Footprint)> {
+        let min_calls = self.min_calls(policy)?;
+        if policy.failures != Failures::Auto {
+            return Some((self.ledger.run(call, &[], min_calls)?, Footprint::ALL));
+        }
+        SCOPES.iter().find_map(|scope| {
+            let run = self.ledger.run(call, scope, min_calls)?;
+            let records = [&[], *scope].map(|scope| self.ledger.record_before(&run, traits, scope));
+            let chances =
+                records.map(|(failed, sent)| chance_of_run(run.sends.len() as u32, failed, sent));
+            let is_warned = self.warned_until.is_some();
+            let is_telling = is_warned
+                || chances[0].max(chances[1]) * (self.ledger.len() as f64) < SIGNIFICANCE
+                // A new upstream has no record to go by.
+                || run.failed >= min_calls && records[0].0 == 0;
+            let footprint = Footprint::of(run.sends.iter().copied(), if is_warned { 1 } else { 2 });
+            (is_telling && !footprint.is_empty()).then_some((run, footprint))
+        })
+    }
+
+    fn judge_rate(&self, policy: &BreakerPolicy) -> Option<TripReason> {
         let total = self.window.total();
         let ended = total.succeeded + total.failed;
         let of = ended + u64::from(self.ledger.open_calls);
@@ -319,83 +348,43 @@ impl Breaker {
             .then_some(TripReason::Rate { failed: total.failed, of })
     }
 
-    fn record_probe(
-        &mut self,
-        now: Instant,
-        policy: &policy::BreakerPolicy,
-        probe: ProbeKind,
-        outcome: BreakerOutcome,
-    ) -> Option<Transition> {
-        let BreakerPhase::Open(open) = &mut self.phase else { return None };
-        match (outcome, probe) {
-            (BreakerOutcome::Success, _) => {
-                self.enter(BreakerPhase::Closed, now);
-                Some(Transition::Closed)
-            }
-            (BreakerOutcome::Neutral, ProbeKind::HalfOpen) => {
-                open.next_probe = now;
-                None
-            }
-            (_, ProbeKind::HalfOpen) => {
-                let doubled = (2 * open.length).min(MAX_AUTO_OPEN);
-                Some(self.open(now, policy, TripReason::ProbeFailed, doubled))
-            }
-            _ => None,
-        }
-    }
-
     fn open(
         &mut self,
+        index: usize,
         now: Instant,
-        policy: &policy::BreakerPolicy,
+        policy: &BreakerPolicy,
         reason: TripReason,
-        auto_length: Duration,
-    ) -> Transition {
-        let length = policy.open_for.unwrap_or(auto_length);
-        let until = now + length;
-        let open = OpenPhase {
-            reason,
-            length,
-            until,
-            next_probe: until,
-            next_early_probe: now,
-            refused: 0,
-        };
-        self.enter(BreakerPhase::Open(open), now);
-        self.touch(now, policy);
-        Transition::Opened(reason)
-    }
-
-    fn enter(&mut self, phase: BreakerPhase, now: Instant) {
-        *self = Self { phase, generation: self.generation + 1, ..Self::new(now) };
-    }
-}
-
-impl OpenPhase {
-    fn next_probe(&mut self, now: Instant, policy: &policy::BreakerPolicy) -> Option<ProbeKind> {
-        if now >= self.next_probe {
-            self.next_probe = now + self.length.min(PROBE_TIMEOUT);
-            return Some(ProbeKind::HalfOpen);
+    ) -> Option<Transition> {
+        let trip = &mut self.trips[index];
+        trip.open(reason, now, policy.open_for);
+        if policy.open_for.is_some() {
+            trip.first_call = self.ledger.next_call();
         }
-        self.refused = self.refused.saturating_add(1);
-        let due = self.refused >= EARLY_PROBE_EVERY && now >= self.next_early_probe;
-        (due && policy.open_for.is_none()).then(|| {
-            self.refused = 0;
-            self.next_early_probe = now + PROBE_GAP;
-            ProbeKind::Early
-        })
+        if policy.failures != Failures::Auto {
+            // The user's count is reached, however long ago those calls were sent.
+            trip.renew(now);
+        }
+        if !trip.is_minor {
+            self.window = Window::new(now);
+        }
+        (!trip.is_minor).then_some(Transition::Opened(reason))
     }
 }
 
 impl BreakerTicket {
+    pub fn new(traits: Traits) -> Self {
+        Self { traits, ..Self::default() }
+    }
+
     pub fn is_probe(&self) -> bool {
         self.probe.is_some()
     }
 
     /// What to record for a call that ends with no further result, unless there is nothing.
-    pub fn parting_outcome(&self) -> Option<BreakerOutcome> {
-        let outcome = if self.failing { BreakerOutcome::Failed } else { BreakerOutcome::Neutral };
-        (self.call.is_some() || self.is_probe()).then_some(outcome)
+    pub fn parting_outcome(&mut self) -> Option<BreakerOutcome> {
+        self.sent = None;
+        self.call
+            .map(|_| if self.failing { BreakerOutcome::Failed } else { BreakerOutcome::Neutral })
     }
 }
 

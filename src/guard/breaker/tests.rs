@@ -4,28 +4,35 @@ const SECOND: Duration = Duration::from_secs(1);
 
 struct Rig {
     breaker: Breaker,
-    policy: policy::BreakerPolicy,
+    policy: BreakerPolicy,
     now: Instant,
+    /// Of the calls that come next.
+    traits: Traits,
+}
+
+fn traits(credential: u64, endpoint: u64) -> Traits {
+    Traits::default().with(Trait::Credential, credential).with(Trait::Endpoint, endpoint)
 }
 
 impl Rig {
     fn new() -> Self {
-        let policy = policy::BreakerPolicy {
+        let policy = BreakerPolicy {
             failures: Failures::Auto,
-            failure_rate: Some(0.5),
+            failure_rate: None,
             min_calls: 20,
             window: 60 * SECOND,
             open_for: None,
             per: Vec::new(),
         };
         let now = Instant::now();
-        Self { breaker: Breaker::new(now), policy, now }
+        Self { breaker: Breaker::new(now), policy, now, traits: traits(1, 1) }
     }
 
-    fn tripped() -> Self {
+    fn tripped(open_for: Option<Duration>) -> Self {
         let mut rig = Self::new();
+        rig.policy.open_for = open_for;
         rig.calls(&[Failed; 5]);
-        assert_eq!(rig.position(), BreakerState::Open);
+        assert_eq!(rig.state(), BreakerState::Open);
         rig
     }
 
@@ -34,11 +41,16 @@ impl Rig {
     }
 
     fn knock(&mut self) -> Admit {
-        self.admit(&mut BreakerTicket::default())
+        self.admit(&mut BreakerTicket::new(self.traits))
+    }
+
+    fn refuses(&mut self, traits: Traits) -> bool {
+        self.traits = traits;
+        self.knock() != Admit::Go
     }
 
     fn begin(&mut self) -> BreakerTicket {
-        let mut ticket = BreakerTicket::default();
+        let mut ticket = BreakerTicket::new(self.traits);
         assert_eq!(self.admit(&mut ticket), Admit::Go);
         ticket
     }
@@ -60,9 +72,47 @@ impl Rig {
         outcomes.iter().map(call).collect()
     }
 
-    fn position(&self) -> BreakerState {
-        self.breaker.position(self.now)
+    /// Makes a call unless it is refused, and says whether it was sent.
+    fn try_call(&mut self, traits: Traits, outcome: BreakerOutcome) -> bool {
+        let mut ticket = BreakerTicket::new(traits);
+        let is_sent = self.admit(&mut ticket) == Admit::Go;
+        self.record(&mut ticket, outcome);
+        is_sent
     }
+
+    fn state(&self) -> BreakerState {
+        self.breaker.state(self.now)
+    }
+}
+
+#[test]
+fn it_finds_the_credential_or_endpoint_that_fails_among_those_that_do_not() {
+    for is_bad in [|credential, _| credential == 1, |_, endpoint| endpoint == 1] {
+        let mut rig = Rig::new();
+        let all = || (1..=3).flat_map(|credential| (1..=3).map(move |it| (credential, it)));
+        for (credential, endpoint) in all().cycle().take(300) {
+            let outcome = if is_bad(credential, endpoint) { Failed } else { Success };
+            assert!(rig.try_call(traits(credential, endpoint), outcome) || outcome == Failed);
+        }
+        assert!(all().all(|(a, b)| rig.refuses(traits(a, b)) == is_bad(a, b)));
+    }
+}
+
+#[test]
+fn it_widens_to_all_credentials_once_many_have_failed() {
+    let mut rig = Rig::new();
+    (1..=5).for_each(|credential| assert!(rig.try_call(traits(credential, 1), Failed)));
+    assert!(rig.refuses(traits(99, 1)) && !rig.refuses(traits(99, 2)));
+}
+
+#[test]
+fn any_number_of_failing_scopes_takes_bounded_memory() {
+    let mut rig = Rig::new();
+    for credential in 2..1000 {
+        rig.try_call(traits(1, 1), Success);
+        (0..8).for_each(|_| _ = rig.try_call(traits(credential, 1), Failed));
+    }
+    assert_eq!(rig.breaker.trips.len(), MAX_TRIPS);
 }
 
 #[test]
@@ -70,33 +120,34 @@ fn neutral_outcomes_neither_open_it_nor_reset_the_run() {
     let mut rig = Rig::new();
     rig.calls(&[Neutral; 50]);
     rig.calls(&[Failed, Neutral].repeat(4));
-    assert_eq!(rig.position(), BreakerState::Closed);
+    assert_eq!(rig.state(), BreakerState::Closed);
     rig.calls(&[Failed]);
-    assert_eq!(rig.knock(), Admit::Refuse { until: rig.now + 5 * SECOND });
+    assert!(matches!(rig.knock(), Admit::Refuse { .. }));
 }
 
 #[test]
 fn a_call_counts_once_and_a_lone_caller_keeps_its_attempts() {
     let mut rig = Rig::new();
     for _ in 0..5 {
-        let mut ticket = BreakerTicket::default();
+        let mut ticket = BreakerTicket::new(rig.traits);
         for outcome in [Failing, Failing, Failed] {
-            assert_eq!(rig.position(), BreakerState::Closed);
+            assert_eq!(rig.state(), BreakerState::Closed);
             assert_eq!(rig.admit(&mut ticket), Admit::Go);
             rig.record(&mut ticket, outcome);
         }
     }
-    assert_eq!(rig.position(), BreakerState::Open);
+    assert_eq!(rig.state(), BreakerState::Open);
 }
 
 #[test]
-fn calls_in_flight_stand_between_quick_failures() {
+fn calls_in_flight_and_throttles_stand_between_quick_failures() {
     let mut rig = Rig::new();
+    rig.calls(&[Failed, Throttled].repeat(25));
     for _ in 0..25 {
         let _slow = [rig.begin(), rig.begin()];
         rig.calls(&[Failed]);
     }
-    assert_eq!(rig.position(), BreakerState::Closed);
+    assert_eq!(rig.state(), BreakerState::Closed);
 }
 
 #[test]
@@ -113,29 +164,32 @@ fn waiting_keeps_a_run_and_idleness_forgets_it() {
     rig.calls(&[Failed; 4]);
     rig.now += 61 * SECOND;
     for _ in 0..5 {
+        assert_eq!(rig.state(), BreakerState::Closed);
         let mut ticket = rig.begin();
         rig.now += 90 * SECOND;
         rig.record(&mut ticket, Failed);
     }
-    assert_eq!(rig.position(), BreakerState::Open);
+    assert_eq!(rig.state(), BreakerState::Open);
 }
 
 #[test]
-fn a_busy_upstream_needs_a_longer_run_unless_the_number_is_written() {
-    for (failures, position) in
+fn a_flaky_upstream_needs_a_longer_run_unless_the_number_is_written() {
+    for (failures, state) in
         [(Failures::Auto, BreakerState::Closed), (Failures::Exactly(5), BreakerState::Open)]
     {
         let mut rig = Rig::new();
         rig.policy.failures = failures;
-        rig.calls(&[Success; 200]);
+        rig.calls(&[Failed, Success, Success].repeat(60));
         rig.calls(&[Failed; 5]);
-        assert_eq!(rig.position(), position);
+        assert_eq!(rig.state(), state);
+        assert_eq!(rig.refuses(traits(2, 2)), state == BreakerState::Open);
     }
 }
 
 #[test]
 fn opens_above_the_failure_rate_once_there_are_enough_calls() {
     let mut rig = Rig::new();
+    rig.policy.failure_rate = Some(0.5);
     rig.calls(&[Failed, Failed, Success].repeat(6));
     rig.calls(&[Failed]);
     let mut twentieth = rig.begin();
@@ -146,9 +200,10 @@ fn opens_above_the_failure_rate_once_there_are_enough_calls() {
 #[test]
 fn while_suspect_it_holds_calls_and_one_success_lets_them_go() {
     let mut rig = Rig::new();
+    rig.calls(&[Success; 200]);
     let mut retrying = rig.calls(&[Failing; 5]);
-    assert_eq!((rig.knock(), rig.position()), (Admit::Hold, BreakerState::Closed));
-    rig.now += SECOND;
+    assert_eq!((rig.knock(), rig.state()), (Admit::Hold, BreakerState::Closed));
+    rig.now += SECOND / 2;
     assert_eq!(rig.admit(&mut retrying[0]), Admit::Go);
     assert_eq!(rig.admit(&mut retrying[1]), Admit::Hold);
     rig.record(&mut retrying[0], Success);
@@ -156,40 +211,64 @@ fn while_suspect_it_holds_calls_and_one_success_lets_them_go() {
 }
 
 #[test]
-fn doubt_ends_when_the_retrying_calls_do() {
-    for (last, position) in [(Failed, BreakerState::Open), (Neutral, BreakerState::Closed)] {
+fn it_opens_when_enough_of_the_retrying_calls_have_failed() {
+    for (last, state) in [(Failed, BreakerState::Open), (Neutral, BreakerState::Closed)] {
         let mut rig = Rig::new();
+        rig.calls(&[Success; 200]);
         for (mut ticket, outcome) in
             rig.calls(&[Failing; 5]).into_iter().zip([Failed, Failed, Failed, Failed, last])
         {
             rig.record(&mut ticket, outcome);
         }
-        assert_eq!(rig.position(), position);
-        assert_ne!(rig.knock(), Admit::Hold);
+        assert_eq!(rig.state(), state);
     }
 }
 
 #[test]
-fn one_probe_closes_it_or_doubles_the_wait() {
-    let mut rig = Rig::tripped();
+fn heavy_traffic_gets_few_probes_and_thin_traffic_is_never_refused() {
+    for (gap, sent) in [(SECOND / 1000, 4), (SECOND / 10, 200), (SECOND / 2, 1000)] {
+        let mut rig = Rig::tripped(None);
+        let probes = (0..1000).filter(|_| {
+            rig.now += gap;
+            rig.try_call(traits(1, 1), Failed)
+        });
+        assert_eq!(probes.count(), sent);
+    }
+}
+
+#[test]
+fn a_probe_that_outlives_the_failures_lets_calls_go_before_it_ends() {
+    let mut rig = Rig::tripped(None);
+    rig.now += SECOND / 2;
+    let mut slow = rig.begin();
+    assert_ne!(rig.knock(), Admit::Go);
+    rig.now += SECOND / 4;
+    assert_eq!([rig.knock(), rig.knock()], [Admit::Go; 2]);
+    assert_eq!(rig.record(&mut slow, Success), Some(Transition::Closed));
+}
+
+#[test]
+fn with_a_written_time_one_probe_closes_it_or_opens_it_again() {
+    let mut rig = Rig::tripped(Some(5 * SECOND));
+    assert_eq!(rig.knock(), Admit::Refuse { until: rig.now + 5 * SECOND });
     rig.now += 5 * SECOND;
-    assert_eq!(rig.position(), BreakerState::HalfOpen);
+    assert_eq!(rig.state(), BreakerState::HalfOpen);
     let mut probe = rig.begin();
     assert_ne!(rig.knock(), Admit::Go);
     rig.record(&mut probe, Failing);
-    assert_eq!(rig.admit(&mut probe), Admit::Refuse { until: rig.now + 10 * SECOND });
-    rig.now += 10 * SECOND;
+    assert_eq!(rig.admit(&mut probe), Admit::Refuse { until: rig.now + 5 * SECOND });
+    rig.now += 5 * SECOND;
     let mut probe = rig.begin();
     assert_eq!(rig.record(&mut probe, Success), Some(Transition::Closed));
 }
 
 #[test]
 fn a_probe_that_hangs_or_says_nothing_is_replaced() {
-    let mut rig = Rig::tripped();
-    rig.now += 5 * SECOND;
+    let mut rig = Rig::tripped(Some(60 * SECOND));
+    rig.now += 60 * SECOND;
     rig.calls(&[Neutral]);
     let _hung = rig.begin();
-    rig.now += PROBE_TIMEOUT;
+    rig.now += 5 * SECOND;
     assert!(rig.begin().is_probe());
 }
 
@@ -199,39 +278,26 @@ fn a_result_from_before_the_trip_is_ignored() {
     let mut slow = rig.begin();
     rig.calls(&[Failed; 5]);
     assert_eq!(rig.record(&mut slow, Success), None);
-    assert_eq!(rig.position(), BreakerState::Open);
-}
-
-#[test]
-fn early_probes_are_few_and_only_on_auto() {
-    for (open_for, expected) in [(None, 4), (Some(5 * SECOND), 0)] {
-        let mut rig = Rig::tripped();
-        rig.policy.open_for = open_for;
-        let probes = (0..1000).filter(|_| {
-            rig.now += SECOND / 1000;
-            rig.knock() == Admit::Go
-        });
-        assert_eq!(probes.count(), expected);
-    }
+    assert_eq!(rig.state(), BreakerState::Open);
 }
 
 #[test]
 fn a_breaker_that_nobody_calls_closes() {
-    let mut rig = Rig::tripped();
+    let mut rig = Rig::tripped(None);
     rig.now += 65 * SECOND;
-    assert_eq!(rig.position(), BreakerState::Closed);
+    assert_eq!(rig.state(), BreakerState::Closed);
     assert!(!rig.begin().is_probe());
 }
 
 #[test]
 fn a_warning_opens_nothing_but_shortens_the_run_until_a_success() {
-    let position_after = |outcomes: &[BreakerOutcome]| {
+    let state_after = |outcomes: &[BreakerOutcome]| {
         let mut rig = Rig::new();
         rig.breaker.warn(rig.now);
         rig.calls(outcomes);
-        rig.position()
+        rig.state()
     };
-    assert_eq!(position_after(&[Failed]), BreakerState::Closed);
-    assert_eq!(position_after(&[Failed, Failed]), BreakerState::Open);
-    assert_eq!(position_after(&[Success, Failed, Failed]), BreakerState::Closed);
+    assert_eq!(state_after(&[Failed]), BreakerState::Closed);
+    assert_eq!(state_after(&[Failed, Failed]), BreakerState::Open);
+    assert_eq!(state_after(&[Success, Failed, Failed]), BreakerState::Closed);
 }

@@ -44,8 +44,4 @@ impl Window {
             failed: sum.failed + bucket.failed,
         })
     }
-
-    pub fn fresh_successes(&self) -> u64 {
-        self.buckets[0].succeeded + self.buckets[1].succeeded
-    }
 }

@@ -1,62 +1,77 @@
-//! Adaptive rate limiting: keeps one throttle scope within the provider's limits, with nothing
-//! configured.
+//! Adaptive rate limiting: keeps one endpoint of one throttle scope within the provider's limits,
+//! with nothing configured. `docs/throttling.md` explains it.
 //!
-//! A call goes when all three of these admit it:
-//! - the [`SharedPause`] that the last throttle began is over;
-//! - every [`BucketEstimate`] has room. There is one for each limit that the provider reports in
-//!   headers, and one more while it throttles at a rate that it does not report;
-//! - the calls in flight are below the cap of the [`ConcurrencyEstimator`].
-//!
-//! These are all estimates, so each is probed again in bounded time, and is dropped once it delays
-//! no call.
+//! A throttle delays only its own call until there is [evidence](evidence) of a limit. Then the
+//! calls that the evidence speaks for keep to a [`Pace`], for as long as that lessens the throttles
+//! and some call has to wait for it.
 
-mod bucket;
-mod concurrency;
-mod pause;
-mod peer;
-mod probe;
-mod refill;
-mod sends;
+mod cap;
+mod evidence;
+mod pace;
 #[cfg(test)]
 mod tests;
-mod trial;
 
 use std::time::Duration;
 
 use serde::Serialize;
 use tokio::time::Instant;
 
-use self::{
-    bucket::BucketEstimate,
-    concurrency::ConcurrencyEstimator,
-    pause::{SharedPause, WaitHints},
-    sends::{SendCounter, ThrottleEvent},
-    trial::PacingTrial,
-};
-pub use self::{peer::ThrottleReport, sends::Sent};
-use super::{Allowance, Blocked, Cost, Meter};
-use crate::policy::{ThrottlePolicy, Unit};
+use self::{evidence::Throttles, pace::Pace};
+use super::{Allowance, Blocked, Cost, Footprint, Meter, Trait, Traits};
+use crate::policy::Unit;
 
-/// How long a learned limit is kept after it last delayed a call.
+/// How long a scope's throttles are remembered after the last.
 const RETENTION: Duration = Duration::from_secs(30);
+/// Bounds a pause that another replica tells of.
+const MAX_SHARED_PAUSE: Duration = Duration::from_secs(5);
+/// Above this share, throttles are evidence however often slowing down has failed.
+const MAX_NOISE: f64 = 0.9;
+/// A provider may count up to this many times our estimate of a call's tokens.
+const MAX_TOKEN_RATIO: u64 = 3;
 
 #[derive(Debug, Default)]
 pub struct Pacer {
-    sends: SendCounter,
-    buckets: Vec<BucketEstimate>,
+    /// All that was sent, throttled or not.
+    total: Cost,
+    in_flight: u32,
+    /// The most in flight at any send since the last throttle.
+    peak: u32,
     /// Boxed, since most scopes are never throttled.
-    throttle: Option<Box<ThrottleState>>,
+    throttled: Option<Box<Throttled>>,
 }
 
 #[derive(Debug)]
-struct ThrottleState {
-    pause: SharedPause,
-    concurrency: ConcurrencyEstimator,
-    trial: PacingTrial,
-    /// The bucket of the unreported limit, while the trial has suspended it.
-    set_aside: Option<BucketEstimate>,
-    /// Attributed to a limit only when the pause ends, since throttles come back in any order.
-    event: Option<ThrottleEvent>,
+struct Throttled {
+    throttles: Throttles,
+    last_at: Instant,
+    pace: Option<Pace>,
+    /// The calls that keep to the pace.
+    footprint: Footprint,
+    /// Until when the provider has asked for nothing to be sent, while nothing gets through.
+    asked_until: Option<Instant>,
+    /// The share of sends that were throttled when a pace last failed to lessen it.
+    noise: Option<f64>,
+}
+
+/// The receipt for one send.
+#[derive(Clone, Copy, Debug)]
+pub struct Sent {
+    at: Instant,
+    cost: Cost,
+    /// The scope's total before this call.
+    before: Cost,
+    /// The other calls in flight, and the most that there were at any earlier send.
+    in_flight: u32,
+    peak: u32,
+}
+
+/// A throttle, and what the provider said with it.
+pub struct Throttle<'a> {
+    pub sent: Sent,
+    pub traits: Traits,
+    /// The wait that was asked for in so many words.
+    pub asked: Option<Duration>,
+    pub allowances: &'a [Allowance],
 }
 
 /// The limits that a pacer is keeping to.
@@ -67,154 +82,151 @@ pub struct Learned {
     pub concurrency: Option<u32>,
 }
 
-impl Pacer {
-    /// Records the limit headers of any response but a throttle.
-    pub fn answered(&mut self, now: Instant, sent: Sent, allowances: &[Allowance]) {
-        for allowance in allowances {
-            let bucket = bucket_for(&mut self.buckets, now, Some(allowance.index), allowance.unit);
-            bucket.read(now, sent, &self.sends, allowance);
-        }
-    }
-
-    /// Records a throttle, and pauses for as long as `hint` asks or `allowances` suggest.
-    pub fn throttled(
-        &mut self,
-        now: Instant,
-        sent: Sent,
-        hint: Option<Duration>,
-        allowances: &[Allowance],
-        policy: &ThrottlePolicy,
-    ) {
-        self.sends.refund(sent);
-        let (latest, others) = (self.sends.last_serial(), self.sends.in_flight().saturating_sub(1));
-        let hints = self.wait_hints(sent, hint, allowances);
-        let throttle = self.throttle(now);
-        let is_new = throttle.pause.refused(now, sent, hints, policy.max_wait);
-        if !policy.learn || !is_new {
-            return;
-        }
-        match &mut throttle.event {
-            Some(event) => event.include(sent, others),
-            None => throttle.event = Some(ThrottleEvent::new(now, sent)),
-        }
-        self.blame_spent(now, sent, latest, allowances);
-    }
-
-    /// Marks each reported limit that was too low for the throttled call.
-    fn blame_spent(&mut self, now: Instant, sent: Sent, latest: u64, allowances: &[Allowance]) {
-        for allowance in allowances.iter().filter(|allowance| bucket::explains(allowance, sent)) {
-            let bucket = bucket_for(&mut self.buckets, now, Some(allowance.index), allowance.unit);
-            bucket.blame(now, latest, allowance);
-        }
-    }
-
-    /// Must be called once for every receipt, however the call ended.
-    pub fn finished(&mut self) {
-        self.sends.finish();
-    }
-
-    /// Joins a pause that another replica was asked for.
-    pub fn pause(&mut self, now: Instant, until: Instant) {
-        if until > now {
-            self.throttle(now).pause.extend(until);
-        }
-    }
-
-    pub fn paused_until(&self, now: Instant) -> Option<Instant> {
-        self.throttle.as_ref().map(|throttle| throttle.pause.until()).filter(|&until| until > now)
-    }
-
-    pub fn learned(&self, now: Instant) -> Learned {
-        let pace =
-            |unit| self.buckets.iter().filter_map(|bucket| bucket.pace(now, unit)).reduce(f64::min);
-        let throttle = self.throttle.as_ref().filter(|throttle| !throttle.is_over(now));
-        Learned {
-            requests_per_second: pace(Unit::Requests),
-            tokens_per_second: pace(Unit::Tokens),
-            concurrency: throttle.and_then(|throttle| throttle.concurrency.limit()),
-        }
-    }
-
-    fn wait_hints(
-        &self,
-        sent: Sent,
-        asked: Option<Duration>,
-        allowances: &[Allowance],
-    ) -> WaitHints {
-        let spent = allowances.iter().filter(|allowance| allowance.remaining == 0);
-        let slowest = spent.max_by_key(|allowance| allowance.reset);
-        let refill = slowest.and_then(|allowance| allowance.reset);
-        let is_continuous = |spent: &Allowance| {
-            self.buckets
-                .iter()
-                .any(|it| it.is_for(Some(spent.index), spent.unit) && it.is_continuous())
-        };
-        WaitHints {
-            asked,
-            refill,
-            // Windows end on whole seconds.
-            trickles: slowest.is_some_and(is_continuous)
-                || refill.is_some_and(|it| it.subsec_nanos() > 0),
-            gap: self.buckets.iter().map(|bucket| bucket.gap(sent.cost)).max().unwrap_or_default(),
-        }
-    }
-
-    fn throttle(&mut self, now: Instant) -> &mut ThrottleState {
-        self.throttle.get_or_insert_with(|| {
-            Box::new(ThrottleState {
-                pause: SharedPause::new(now),
-                concurrency: ConcurrencyEstimator::new(now),
-                trial: PacingTrial::default(),
-                set_aside: None,
-                event: None,
-            })
-        })
-    }
-
-    /// Attributes a throttle to a limit: one that the headers show to be spent, else concurrency,
-    /// else an unreported rate.
-    fn judge(&mut self, now: Instant, event: &ThrottleEvent, resumed: Instant) {
-        if self.buckets.iter().any(BucketEstimate::is_blamed) {
-            for bucket in self.buckets.iter_mut().filter(|bucket| bucket.is_blamed()) {
-                bucket.on_exhausted(event, resumed);
-            }
-        } else if self.throttle(now).concurrency.explains(event, resumed) {
-            self.buckets.retain(BucketEstimate::is_reported);
-        } else {
-            self.blame_unreported_rate(now, event, resumed);
-        }
-    }
-
-    fn blame_unreported_rate(&mut self, now: Instant, event: &ThrottleEvent, resumed: Instant) {
-        let Some(throttle) = &mut self.throttle else { return };
-        throttle.trial.refused(resumed, self.sends.total().requests);
-        self.buckets.extend(throttle.set_aside.take());
-        bucket_for(&mut self.buckets, now, None, Unit::Requests).on_exhausted(event, resumed);
-        if throttle.trial.has_lifted_pace() {
-            throttle.set_aside = self.buckets.extract_if(.., |bucket| !bucket.is_reported()).next();
-        }
-    }
-
-    fn check_throttle(&mut self, now: Instant) -> Result<(), Blocked> {
-        let Some(throttle) = &mut self.throttle else { return Ok(()) };
-        if throttle.is_over(now) {
-            self.throttle = None;
-            return Ok(());
-        }
-        throttle.pause.check(now)?;
-        let resumed = throttle.pause.until();
-        if let Some(mut event) = throttle.event.take() {
-            event.settle(self.sends.total());
-            self.judge(now, &event, resumed);
-        }
-        let in_flight = self.sends.in_flight();
-        self.throttle(now).concurrency.check(now, in_flight)
+impl Sent {
+    /// Counts from 0, in the order sent.
+    fn serial(&self) -> u64 {
+        self.before.requests
     }
 }
 
-impl ThrottleState {
-    fn is_over(&self, now: Instant) -> bool {
-        now.duration_since(self.pause.until().max(self.concurrency.last_needed())) > RETENTION
+impl Throttle<'_> {
+    /// The reported limit that was too low for the call. Of several, the slowest to refill.
+    fn spent_limit(&self) -> Option<&Allowance> {
+        let is_spent = |limit: &&Allowance| match limit.unit {
+            Unit::Tokens => limit.remaining < MAX_TOKEN_RATIO * self.sent.cost.tokens.max(1),
+            Unit::Requests | Unit::OutputTokens => limit.remaining == 0,
+        };
+        self.allowances.iter().filter(is_spent).max_by_key(|limit| limit.reset)
+    }
+}
+
+impl Pacer {
+    /// False for a call that goes by [`Self::send`], without waiting in line.
+    pub fn holds(&self, now: Instant, call: &Traits) -> bool {
+        self.pace().is_some_and(|pace| !pace.is_idle(now))
+            && self.throttled.as_ref().is_some_and(|state| state.footprint.covers(call))
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        self.throttled.as_ref().map(|state| state.footprint.clone()).unwrap_or_default()
+    }
+
+    /// Counts a send. [`Self::finished`] must follow, however it ends.
+    pub fn send(&mut self, now: Instant, cost: Cost) -> Sent {
+        let Self { total: before, in_flight, peak, .. } = *self;
+        (self.total, self.in_flight, self.peak) =
+            (before + cost, in_flight + 1, peak.max(in_flight));
+        Sent { at: now, cost, before, in_flight, peak }
+    }
+
+    /// Takes in the limits that came with an accepted call.
+    pub fn accepted(&mut self, sent: Sent, allowances: &[Allowance]) {
+        let Some(Throttled { pace: Some(pace), throttles, .. }) = self.throttled.as_deref_mut()
+        else {
+            return;
+        };
+        if let Some(limit) =
+            allowances.iter().filter(|it| it.unit == pace.unit).min_by_key(|it| it.remaining)
+        {
+            pace.read(sent, limit.remaining as f64, throttles);
+        }
+    }
+
+    pub fn finished(&mut self) {
+        self.in_flight = self.in_flight.saturating_sub(1);
+    }
+
+    /// With `learns` false, calls only pause while nothing gets through.
+    pub fn throttled(&mut self, now: Instant, throttle: &Throttle, learns: bool) {
+        self.forget(now);
+        self.peak = 0;
+        let (state, sent) = (self.state(now), throttle.sent);
+        state.last_at = now;
+        state.throttles.add(sent, throttle.traits);
+        state.footprint = state.throttles.footprint();
+        let spent = throttle
+            .spent_limit()
+            .filter(|it| state.noise.is_none() && state.throttles.bear_out(it));
+        if spent.is_some() {
+            state.footprint = std::mem::take(&mut state.footprint).without(Trait::Request);
+        }
+        if let Some(pace) = state.pace.as_mut().filter(|pace| !pace.has_given_up()) {
+            let is_doubtful = spent.is_none() && state.throttles.among_last(3) < 2;
+            pace.throttled(now, sent, is_doubtful, learns.then_some(&state.throttles));
+            if pace.has_given_up() {
+                state.noise = Some(state.throttles.share().min(MAX_NOISE));
+            }
+        } else if let Some((unit, rate)) = state.evidence(spent) {
+            state.pace = Some(Pace::new(now, sent, unit, rate.filter(|_| learns)));
+        }
+        if let Some(asked) =
+            throttle.asked.filter(|_| state.pace.as_ref().is_some_and(Pace::is_stalled))
+        {
+            state.asked_until = state.asked_until.max(Some(now + seconds(asked.as_secs_f64())));
+        }
+    }
+
+    /// Joins a pause that another replica has evidence for.
+    pub fn pause(&mut self, now: Instant, until: Instant, footprint: Footprint) {
+        self.forget(now);
+        let Self { total: before, in_flight, peak, .. } = *self;
+        let sent = Sent { at: now, cost: Cost::of_call(0), before, in_flight, peak };
+        let state = self.state(now);
+        if state.pace.is_none() {
+            state.footprint = footprint;
+        }
+        let pace = state.pace.get_or_insert_with(|| Pace::new(now, sent, Unit::Requests, None));
+        pace.hold_until(until.min(now + MAX_SHARED_PAUSE));
+    }
+
+    /// When the next call will ask again, while nothing gets through.
+    pub fn paused_until(&self, now: Instant) -> Option<Instant> {
+        self.pace().filter(|pace| pace.is_stalled()).map(Pace::next).filter(|&until| until > now)
+    }
+
+    pub fn learned(&self, now: Instant) -> Learned {
+        let pace = self.pace().filter(|pace| !pace.is_idle(now) && !pace.has_given_up());
+        let rate = |in_tokens| {
+            let is_it =
+                |pace: &&Pace| pace.cap.is_none() && (pace.unit == Unit::Tokens) == in_tokens;
+            pace.filter(is_it).map(|pace| pace.rate)
+        };
+        Learned {
+            requests_per_second: rate(false),
+            tokens_per_second: rate(true),
+            concurrency: pace.and_then(|pace| Some(pace.cap.as_ref()?.most)),
+        }
+    }
+
+    fn pace(&self) -> Option<&Pace> {
+        self.throttled.as_ref()?.pace.as_ref()
+    }
+
+    fn state(&mut self, now: Instant) -> &mut Throttled {
+        self.throttled.get_or_insert_with(|| {
+            let (throttles, footprint) = Default::default();
+            let (pace, asked_until, noise) = (None, None, None);
+            Box::new(Throttled { throttles, last_at: now, pace, footprint, asked_until, noise })
+        })
+    }
+
+    fn forget(&mut self, now: Instant) {
+        self.throttled.take_if(|state| {
+            state.pace.take_if(|pace| pace.is_idle(now));
+            state.pace.is_none() && now > state.last_at + RETENTION
+        });
+    }
+}
+
+impl Throttled {
+    /// `None` while chance explains the throttles. Else the unit of the limit, and any known rate.
+    fn evidence(&self, spent: Option<&Allowance>) -> Option<(Unit, Option<f64>)> {
+        if let Some(limit) = spent {
+            return Some((limit.unit, None));
+        }
+        let is_limit = self.throttles.are_too_many(self.noise.unwrap_or(0.0))
+            || self.throttles.lie_on_a_line();
+        is_limit.then(|| (Unit::Requests, self.throttles.accepted_rate()))
     }
 }
 
@@ -222,46 +234,38 @@ impl Meter for Pacer {
     type Receipt = Sent;
 
     fn take(&mut self, now: Instant, cost: Cost) -> Result<Sent, Blocked> {
-        self.check_throttle(now)?;
-        self.buckets.retain_mut(|bucket| bucket.is_kept(now));
-        if let Some(at) = self.buckets.iter_mut().filter_map(|bucket| bucket.check(now, cost)).max()
-        {
-            return Err(Blocked::Until(at));
+        self.forget(now);
+        if let Some(pace) = self.throttled.as_mut().and_then(|state| state.pace.as_mut()) {
+            pace.check(now, self.in_flight)?;
         }
-        let sent = self.sends.send(now, cost);
-        self.buckets.iter_mut().for_each(|bucket| bucket.charge(sent));
-        if let Some(throttle) = &mut self.throttle {
-            throttle.pause.release(sent);
-            throttle.concurrency.admit(sent);
+        let sent = self.send(now, cost);
+        if let Some(Throttled { pace: Some(pace), asked_until, .. }) = self.throttled.as_deref_mut()
+        {
+            *asked_until = None;
+            pace.charge(sent);
         }
         Ok(sent)
     }
 
+    /// Errs early, as the limit may rise.
     fn earliest(&self, now: Instant, queued: Cost) -> Instant {
-        let start = self.paused_until(now).unwrap_or(now);
-        self.buckets.iter().map(|bucket| bucket.earliest(now, queued)).fold(start, Instant::max)
+        let Some(Throttled { pace: Some(pace), asked_until, .. }) = self.throttled.as_deref()
+        else {
+            return now;
+        };
+        let is_known = pace.is_measured() && queued.requests > 1;
+        let line =
+            if is_known { queued.measured_in(pace.unit) as f64 / (2.0 * pace.rate) } else { 0.0 };
+        now.max(pace.next()).max(asked_until.filter(|_| now < pace.next()).unwrap_or(now))
+            + seconds(line)
     }
 
     fn is_at_rest(&self, now: Instant) -> bool {
-        self.sends.in_flight() == 0
-            && self.throttle.as_ref().is_none_or(|throttle| throttle.is_over(now))
-            && self.buckets.iter().all(|bucket| bucket.is_at_rest(now))
+        let is_over = |state: &Throttled| {
+            now > state.last_at + RETENTION && state.pace.as_ref().is_none_or(|it| it.is_idle(now))
+        };
+        self.in_flight == 0 && self.throttled.as_deref().is_none_or(is_over)
     }
-}
-
-fn bucket_for(
-    buckets: &mut Vec<BucketEstimate>,
-    now: Instant,
-    header: Option<usize>,
-    unit: Unit,
-) -> &mut BucketEstimate {
-    let position =
-        buckets.iter().position(|bucket| bucket.is_for(header, unit)).unwrap_or_else(|| {
-            buckets.reserve_exact(1);
-            buckets.push(BucketEstimate::new(now, header, unit));
-            buckets.len() - 1
-        });
-    &mut buckets[position]
 }
 
 pub fn seconds_between(earlier: Instant, later: Instant) -> f64 {

@@ -83,8 +83,15 @@ pub struct Retry {
     pub multiplier: f64,
     pub max_delay: Duration,
     pub jitter: f64,
-    pub budget: Option<f64>,
+    pub budget: RetryBudget,
     pub risk_duplicates: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RetryBudget {
+    Auto,
+    Share(f64),
+    Off,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -110,7 +117,7 @@ pub struct ThrottlePolicy {
     /// False with `throttle: off`: a throttle then delays only the call that got it.
     pub shared: bool,
     pub learn: bool,
-    /// The longest that a call waits in line, and the cap on a shared pause.
+    /// The longest that a call waits in line.
     pub max_wait: Duration,
     pub per: Vec<Selector>,
     pub limit_headers: Vec<LimitHeaders>,

@@ -95,7 +95,7 @@ pub enum Test {
 /// Who waits after a throttle.
 #[derive(Debug, Default, PartialEq)]
 pub enum Pause {
-    /// Every call in the scope of `throttle.per`.
+    /// Whoever the throttles turn out to speak for, in the scope of `throttle.per`.
     #[default]
     Scope,
     /// Only the calls of the same credential that share these fields.
@@ -106,8 +106,8 @@ pub enum Pause {
 
 #[derive(Debug, PartialEq)]
 pub struct Remember {
-    /// The key `for`.
-    pub lasts: Duration,
+    /// The key `for`. `None` is `auto`.
+    pub lasts: Option<Duration>,
     /// Beside credential, method and path. Unset, `[query, body]`; empty, nothing more.
     pub by: Vec<Selector>,
     /// Refusals, with no success between, before the first local answer.

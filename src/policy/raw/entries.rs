@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 
 use super::{
     message::{InlineBody, OutboundHeaders},
-    read::{FromYaml, OrOff, Scalar, SharedList, Spanned, entries, keys, one_of},
+    read::{FromYaml, OrAuto, OrOff, Scalar, SharedList, Spanned, entries, keys, one_of},
     reader::Reader,
     scalars::{BoundedCount, Delay, Identifier, Rate, RateLimitScope, text_or_number},
     schema::Definitions,
@@ -40,7 +40,7 @@ keys! {
         in_flight: Spanned<bool>,
         /// The wait when the answer names none.
         wait: OrOff<Delay>,
-        /// After a throttle, pause only the calls that share these parts of the request.
+        /// After one throttle, pause all the calls that share these parts of the request.
         pause: OrOff<Vec<Selector>>,
         /// Answer a repeat locally, with the provider's own refusal.
         remember: Spanned<OrOff<RememberKeys>>,
@@ -49,8 +49,8 @@ keys! {
     }
 
     struct RememberKeys {
-        /// How long a refusal is remembered.
-        r#for: Duration,
+        /// How long a refusal is remembered. `auto` is under a second at first, and up to 10s.
+        r#for: OrAuto<Duration>,
         /// What makes a repeat, beside credential, method and path. Unset, [query, body].
         by: SharedList<Selector>,
         /// Refusals with no success between, before the first local answer. 1 if unset.
@@ -179,7 +179,7 @@ fn rule(keys: RuleKeys, node: &Node, reader: &mut Reader) -> Option<Rule> {
                 .refuse(&node, "only refusals are remembered; see `dedupe` and `fallback`");
         }
         Some(Remember {
-            lasts: reader.require(&node, "for", keys.r#for)?,
+            lasts: reader.require(&node, "for", keys.r#for)?.0,
             by: keys.by.map_or(vec![Selector::WholeQuery, Selector::Body], |by| by.to_vec()),
             after: keys.after.map_or(1, |after| after.0),
         })

@@ -125,21 +125,23 @@ layered! {
         max_delay: Spanned<Delay>,
         /// How far a wait varies at random, such as 25%.
         jitter: Spanned<OrOff<Fraction>>,
-        /// Retries of transient failures, as a share of first sends.
-        budget: Spanned<OrOff<Fraction>>,
+        /// Retries of transient failures, as a share of first sends. `auto` limits only
+        /// the retries that fail.
+        budget: Spanned<OrOff<OrAuto<Fraction>>>,
         /// Resend a write even when it may have happened.
         risk_duplicates: Spanned<bool>,
     }
 
     struct BreakerKeys {
-        /// Failed calls in a row that open it. `auto` is 5, and more on a busy upstream.
+        /// Failed calls in a row that open it. `auto` opens it only for the credentials,
+        /// endpoints or models that fail, once chance is no explanation.
         failures: Spanned<OrOff<OrAuto<BoundedCount>>>,
-        /// The share of failed calls within `window` above which it opens.
+        /// The share of failed calls within `window` above which it opens for all.
         failure_rate: Spanned<OrOff<Fraction>>,
         /// Calls within `window` before `failure_rate` applies.
         min_calls: Spanned<BoundedCount>,
         window: Spanned<Duration>,
-        /// How long it refuses calls before a probe. `auto` is 5s, doubling to 60s.
+        /// How long it refuses calls before a probe. `auto` probes about twice a second.
         open_for: Spanned<OrAuto<Duration>>,
         /// Keeps a breaker for each value of these parts of the request.
         per: Spanned<SharedList<Selector>>,

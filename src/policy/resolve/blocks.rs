@@ -10,8 +10,8 @@ use http::{HeaderName, header::COOKIE, uri::Authority};
 use crate::policy::{
     model::{
         BreakerPolicy, Concurrency, Dedupe, Dialect, EgressProxy, Example, Failures, HeaderDoubts,
-        Idempotency, Inject, OwnErrors, QueuePolicy, Retry, Secret, Selector, StreamRules, Target,
-        ThrottlePolicy, Timeout, Tls,
+        Idempotency, Inject, OwnErrors, QueuePolicy, Retry, RetryBudget, Secret, Selector,
+        StreamRules, Target, ThrottlePolicy, Timeout, Tls,
     },
     problem::suggest,
     raw::{
@@ -180,7 +180,11 @@ pub(super) fn retry(block: &ToggleBlock<RetryKeys>) -> Option<Retry> {
         multiplier: value(multiplier)?.0,
         max_delay: value(max_delay)?.0,
         jitter: unless_off(jitter).map_or(0.0, |share| share.0),
-        budget: unless_off(budget).map(|share| share.0),
+        budget: match unless_off(budget) {
+            None => RetryBudget::Off,
+            Some(OrAuto(None)) => RetryBudget::Auto,
+            Some(OrAuto(Some(share))) => RetryBudget::Share(share.0),
+        },
         risk_duplicates: block.on && value(risk_duplicates)?,
     })
 }

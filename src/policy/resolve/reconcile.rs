@@ -16,7 +16,7 @@ use crate::policy::{
         policy_keys::ProcessKeys,
         read::{OrAuto, OrOff, Spanned, unless_off},
         reader::Reader,
-        scalars::{BoundedCount, BoundedSize, Delay},
+        scalars::{BoundedCount, BoundedSize, Delay, Fraction},
     },
 };
 
@@ -155,11 +155,12 @@ pub(super) fn layer(layer: &mut LayerKeys, given_attempt: Option<Duration>, read
         self::queue(&mut queue.keys, reader);
     }
     if let Some(breaker) = layer.breaker.as_mut().map(|breaker| &mut breaker.keys)
-        && let Some(&OrOff(Some(OrAuto(Some(BoundedCount(failures)))))) = written(&breaker.failures)
-        && written(&breaker.failure_rate).is_none()
-        && let Some(min_calls) = unwritten(&mut breaker.min_calls).filter(|min| min.0 < failures)
+        && (written(&breaker.min_calls).is_some()
+            || matches!(written(&breaker.failures), Some(OrOff(None))))
+        && let Some(rate) = unwritten(&mut breaker.failure_rate)
     {
-        set_computed(min_calls, BoundedCount(failures), failures);
+        // Neither key has a meaning without a rate.
+        set_computed(rate, OrOff(Some(Fraction(0.5))), "50%");
     }
     let needed = time_needed(layer, given_attempt);
     if let Some(timeout) = layer.timeout.as_mut().filter(|timeout| timeout.on) {

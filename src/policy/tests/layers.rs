@@ -39,7 +39,7 @@ fn the_built_in_defaults() {
     let Timeout { connect, attempt, write, idle, total, response } = route.timeout;
     assert_eq!(write, None);
     assert_eq!([connect, attempt, idle, total, response], [5, 30, 60, 90, 3600].map(secs));
-    assert_eq!((route.retry.attempts, route.retry.budget), (3, Some(0.3)));
+    assert_eq!((route.retry.attempts, route.retry.budget), (3, crate::policy::RetryBudget::Auto));
     assert_eq!(route.breaker.as_ref().unwrap().block.failures, Failures::Auto);
     assert!(route.idempotency.is_none() && route.dedupe.is_none() && route.queue.is_none());
 }
@@ -181,7 +181,10 @@ fn a_written_attempt_or_total_limits_writes_too() {
 fn other_defaults_give_way_too() {
     assert_eq!(route("retry: { base_delay: 1m }").retry.max_delay, secs(60));
     assert_eq!(route("retry: { max_delay: 0 }").retry.base_delay, secs(0));
-    assert_eq!(route("breaker: { failures: 50 }").breaker.as_ref().unwrap().block.min_calls, 50);
+    let rate = |keys| route(keys).breaker.as_ref().unwrap().block.failure_rate;
+    let breakers =
+        ["breaker: { failures: 50 }", "breaker: { failures: off }", "breaker: { min_calls: 9 }"];
+    assert_eq!(breakers.map(rate), [None, Some(0.5), Some(0.5)]);
     let queue = |keys| route(keys).queue.clone().unwrap();
     assert!(queue("queue: { expires_after: 24h }").rounds >= 24 * 12);
     assert!(queue("queue: { rounds: 100 }").expires_after >= secs(93 * 300));

@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::Denied;
+use super::{Denied, traits};
 use crate::{
     classify::RequestView,
-    guard::{Admit, Breaker, BreakerOutcome, BreakerTicket, Transition},
+    guard::{Admit, Breaker, BreakerOutcome, BreakerTicket, Traits, Transition},
     policy::{self, Class, Rule, Selector},
     proxy::{Call, LiveRoute, report},
     util::{Digest, Forgettable, Scopes},
@@ -80,7 +80,7 @@ impl Forgettable for ScopedBreaker {
 }
 
 impl BreakerPermit {
-    pub(super) fn new(call: &Call, view: &RequestView, salt: Digest) -> Self {
+    pub(super) fn new(call: &Call, view: &RequestView, salt: Digest, traits: Traits) -> Self {
         let scope = call.route.policy.breaker.as_ref().map(|policy| {
             let scope = salt.mix(view.digest(&policy.block.per));
             call.route.state.breakers.get_or_make(scope, call.began, || ScopedBreaker {
@@ -93,33 +93,45 @@ impl BreakerPermit {
         Self {
             route: Arc::clone(&call.route),
             scope,
-            ticket: BreakerTicket::default(),
+            ticket: BreakerTicket::new(traits),
             is_overdue: false.into(),
         }
     }
 
-    pub(super) fn admit(&mut self, now: Instant) -> Result<(), Denied> {
+    pub(super) fn traits(&self) -> Traits {
+        self.ticket.traits
+    }
+
+    /// Completes the call's traits. A healthy call on a healthy upstream never needs to.
+    pub(super) fn read_body(&mut self, call: &Call) {
+        self.ticket.traits = traits::with_body(self.ticket.traits, call);
+    }
+
+    pub(super) fn admit(&mut self, call: &Call, now: Instant) -> Result<(), Denied> {
         let (scope, policy) =
             match (self.route.state.switch.get(), &self.scope, &self.route.policy.breaker) {
                 (Switch::Open, ..) => return Err(Denied::Switch),
                 (Switch::Auto, Some(scope), Some(policy)) => (scope, &policy.block),
                 _ => return Ok(()),
             };
+        if scope.breaker.lock().is_troubled() {
+            self.ticket.traits = traits::with_body(self.ticket.traits, call);
+        }
         match scope.breaker.lock().admit(now, policy, &mut self.ticket) {
             Admit::Go => Ok(()),
-            Admit::Hold => Err(Denied::Breaker { in_doubt: true, until: now }),
-            Admit::Refuse { until } => Err(Denied::Breaker { in_doubt: false, until }),
+            Admit::Hold => Err(Denied::Breaker { is_suspect: true, until: now }),
+            Admit::Refuse { until } => Err(Denied::Breaker { is_suspect: false, until }),
         }
     }
 
     /// For a call that has waited in line since it was admitted.
-    pub(super) fn confirm(&mut self, now: Instant) -> Result<(), Denied> {
+    pub(super) fn confirm(&mut self, call: &Call, now: Instant) -> Result<(), Denied> {
         let stands = self.route.state.switch.get() == Switch::Auto
             && self
                 .scope
                 .as_ref()
-                .is_none_or(|scope| scope.breaker.lock().still_admits(&self.ticket));
-        if stands { Ok(()) } else { self.admit(now) }
+                .is_none_or(|scope| scope.breaker.lock().still_admits(now, &mut self.ticket));
+        if stands { Ok(()) } else { self.admit(call, now) }
     }
 
     pub fn record(&mut self, class: Class, rule: Option<&Rule>, will_retry: bool) {
@@ -128,6 +140,7 @@ impl BreakerPermit {
             Class::Transient if rule.is_some_and(|rule| !rule.breaker) => BreakerOutcome::Neutral,
             Class::Transient if will_retry => BreakerOutcome::Failing,
             Class::Transient => BreakerOutcome::Failed,
+            Class::Throttled => BreakerOutcome::Throttled,
             _ => BreakerOutcome::Neutral,
         });
     }
@@ -168,7 +181,7 @@ impl BreakerPermit {
 impl Drop for BreakerPermit {
     fn drop(&mut self) {
         let given_up = self.is_overdue.get_mut().then_some(BreakerOutcome::Failed);
-        if let Some(outcome) = given_up.or(self.ticket.parting_outcome()) {
+        if let Some(outcome) = given_up.or_else(|| self.ticket.parting_outcome()) {
             self.tell(outcome);
         }
     }

@@ -4,12 +4,11 @@
 mod breaker;
 mod gate;
 mod narrow;
+mod pacing;
 mod route_gates;
+mod traits;
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 pub use breaker::{BreakerPermit, ScopedBreaker, Switch, SwitchCell};
 use gate::{Candidate, TurnedAway};
@@ -19,23 +18,19 @@ pub use route_gates::RouteGates;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::{Call, Code, LiveRoute, ProxyError, SharedLimit, attempt::Attempt};
+use super::{Call, Code, LiveRoute, ProxyError, SharedLimit};
 use crate::{
-    classify::{self},
-    guard::{Allowance, Bulkhead, Cost, Limiter, Meter, Pacer, Sent, ThrottleReport},
-    policy::{Class, Pause},
+    guard::{Bulkhead, Cost, Limiter, Meter, Pacer, Sent, Trait},
     util::Digest,
 };
 
 /// In one line for a pause or a limit.
 const MAX_WAITING: usize = 100_000;
-/// A pause that grows by less is not worth telling the other replicas.
-const MIN_SHARED_EXTENSION: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Denied {
     Switch,
-    Breaker { in_doubt: bool, until: Instant },
+    Breaker { is_suspect: bool, until: Instant },
     Rate { until: Instant },
     Slots,
     Abandoned,
@@ -45,8 +40,13 @@ pub enum Denied {
 pub struct Admission {
     pub breaker: BreakerPermit,
     limits: SmallVec<[LimitGates; 2]>,
+    /// How many of them the current attempt has been charged at, on entry and on exit.
+    entered: usize,
+    exited: usize,
     pacer: Option<Arc<Gate<Pacer>>>,
     pacer_scope: Digest,
+    /// How much later than it began the call counts as having joined a line.
+    setback: Duration,
     cost: Cost,
 }
 
@@ -65,8 +65,15 @@ enum EntryGate {
 /// An admitted attempt's place among the calls in flight.
 pub struct Permit {
     route: Arc<LiveRoute>,
-    paced: Option<(Arc<Gate<Pacer>>, Sent)>,
+    paced: Option<PacedSend>,
     has_slot: bool,
+}
+
+struct PacedSend {
+    gate: Arc<Gate<Pacer>>,
+    sent: Sent,
+    /// It had to keep to a pace.
+    is_held: bool,
 }
 
 impl Admission {
@@ -83,9 +90,12 @@ impl Admission {
             };
             LimitGates { entry, exit: bucket(scope.and(b"exit")) }
         });
+        let traits = traits::of_head(call, &view);
         let mut pacer_scope = gates.pacer_salt;
         let pacer = policy.throttle.shared.then(|| {
-            pacer_scope = pacer_scope.mix(view.digest(&policy.throttle.per));
+            // Providers limit endpoints apart. One limit over several is found by each of them.
+            let endpoint = Digest(traits.get(Trait::Endpoint).unwrap_or_default().into());
+            pacer_scope = pacer_scope.mix(view.digest(&policy.throttle.per)).mix(endpoint);
             state.pacers.get_or_make(pacer_scope, now, || Gate::new(Pacer::default()))
         });
         let breaker_salt = match &call.host {
@@ -95,10 +105,13 @@ impl Admission {
             _ => gates.breaker_salt,
         };
         Self {
-            breaker: BreakerPermit::new(call, &view, breaker_salt),
+            breaker: BreakerPermit::new(call, &view, breaker_salt, traits),
             limits: limits.collect(),
+            entered: 0,
+            exited: 0,
             pacer,
             pacer_scope,
+            setback: Duration::ZERO,
             cost: Cost::of_call(if gates.counts_tokens { view.estimated_tokens() } else { 0 }),
         }
     }
@@ -108,21 +121,48 @@ impl Admission {
             return Err(Denied::Abandoned);
         }
         let now = Instant::now();
-        self.breaker.admit(now)?;
+        self.breaker.admit(call, now)?;
         let patience = now + call.route.policy.throttle.max_wait;
-        let mut passage = Passage { call, cost: self.cost, patience, now, waited: false };
-        let mut not_entered = &self.limits[..];
+        let mut passage = Passage {
+            call,
+            arrived: call.began + self.setback,
+            cost: self.cost,
+            patience,
+            now,
+            waited: false,
+        };
+        self.pass_all(&mut passage).await.inspect_err(|_| self.refund())
+    }
+
+    /// Gives back what was taken from the limits for an attempt that is not sent after all.
+    pub fn refund(&mut self) {
+        for limit in &self.limits[..std::mem::take(&mut self.entered)] {
+            match &limit.entry {
+                EntryGate::Replica(gate) => gate.update(|it| it.refund(self.cost)),
+                EntryGate::Fleet(gate) => gate.update(|it| it.refund(self.cost)),
+            }
+        }
+        for limit in &self.limits[..std::mem::take(&mut self.exited)] {
+            limit.exit.update(|it| it.refund(self.cost));
+        }
+    }
+
+    async fn pass_all(&mut self, passage: &mut Passage<'_>) -> Result<Permit, Denied> {
+        let call = passage.call;
+        (self.entered, self.exited) = (0, 0);
         loop {
-            let permit = self.pass_gates(&mut passage, std::mem::take(&mut not_entered)).await?;
+            let permit = self.pass_gates(passage).await?;
             // The world may change during any wait.
             if passage.waited && self.is_paused(call, passage.now) {
                 continue;
             }
+            self.exited = 0;
             for limit in &self.limits {
                 passage.pass(&limit.exit).await?;
+                self.exited += 1;
             }
             if passage.waited {
-                self.breaker.confirm(passage.now)?;
+                self.breaker.confirm(call, passage.now)?;
                 if self.is_paused(call, passage.now) {
                     continue;
                 }
@@ -131,16 +171,15 @@ impl Admission {
         }
     }
 
-    async fn pass_gates(
-        &self,
-        passage: &mut Passage<'_>,
-        limits: &[LimitGates],
-    ) -> Result<Permit, Denied> {
+    async fn pass_gates(&mut self, passage: &mut Passage<'_>) -> Result<Permit, Denied> {
         let route = &passage.call.route;
         for pause in route.state.narrow_pauses.holding(passage.call, passage.now) {
             passage.pass(&pause).await?;
         }
-        for limit in limits {
+        if self.is_paced(passage.now) {
+            self.breaker.read_body(passage.call);
+        }
+        for limit in &self.limits[self.entered..] {
             // A call that its pause will turn away takes nothing from a limit that others share.
             if let Some(until) =
                 self.paused_until(passage.now).filter(|&at| at > passage.deadline())
@@ -151,64 +190,21 @@ impl Admission {
                 EntryGate::Replica(gate) => passage.pass(gate).await?,
                 EntryGate::Fleet(gate) => passage.pass_shared(gate).await?,
             }
+            self.entered += 1;
         }
         let mut permit = Permit { route: Arc::clone(route), paced: None, has_slot: false };
-        if let Some(pacer) = &self.pacer {
-            permit.paced = Some((Arc::clone(pacer), passage.pass(pacer).await?));
+        if let Some(gate) = &self.pacer {
+            let is_held = self.is_paced(passage.now);
+            let sent = match is_held {
+                true => passage.pass(gate).await?,
+                false => gate.update(|pacer| pacer.send(passage.now, self.cost)),
+            };
+            permit.paced = Some(PacedSend { gate: Arc::clone(gate), sent, is_held });
         }
         passage.take_slot().await?;
         permit.has_slot = true;
         route.state.in_flight.raise();
         Ok(permit)
-    }
-
-    /// Lets an attempt's answer pause its scope, or teach it the provider's limits.
-    pub fn learn(&self, call: &Call, permit: &Permit, attempt: &Attempt, now: Instant) {
-        let (Some((pacer, sent)), policy) = (&permit.paced, &call.route.policy) else { return };
-        let throttled = attempt.verdict.class == Class::Throttled;
-        let mut allowances = match &attempt.result {
-            Ok(answer) if policy.throttle.learn && !attempt.injected => {
-                classify::allowances(policy, answer.headers(), SystemTime::now)
-            }
-            Err(_) if !throttled => return,
-            _ => SmallVec::new(),
-        };
-        let state = &call.route.state;
-        if let Some(peers) = &state.peers {
-            peers.share_out(self.pacer_scope, &mut allowances, now);
-        }
-        let rule = attempt.verdict.rule.as_deref();
-        if throttled && rule.is_none_or(|rule| rule.pause == Pause::Scope) {
-            // A mere reset is among the allowances, where the pacer weighs it for itself.
-            let is_left_to_pacer = attempt.verdict.wait_is_refill && !allowances.is_empty();
-            let asked = attempt.wait().filter(|_| !is_left_to_pacer);
-            let known = self.paused_until(now).map_or(now, |until| until + MIN_SHARED_EXTENSION);
-            pacer.update(|pacer| pacer.throttled(now, *sent, asked, &allowances, &policy.throttle));
-            pacer.turn_away_hopeless(now);
-            if let Some(peers) = &state.peers
-                && let Some(until) = self.paused_until(now).filter(|&until| until > known)
-            {
-                let report = || self.throttle_report(&allowances, asked.is_none());
-                let report = policy.throttle.learn.then(report);
-                peers.paused(&state.name, self.pacer_scope, until - now, report);
-            }
-            return;
-        }
-        pacer.update(|pacer| pacer.answered(now, *sent, &allowances));
-        let narrow =
-            rule.filter(|_| throttled).and_then(|r| NarrowPauses::scope(call, &call.view(), r));
-        if let Some(scope) = narrow {
-            let wait =
-                attempt.wait().unwrap_or(policy.retry.base_delay).min(policy.throttle.max_wait);
-            state.narrow_pauses.pause(scope, now, now + wait);
-            state.peers.iter().for_each(|peers| peers.paused_narrowly(&state.name, scope, wait));
-        }
-    }
-
-    pub fn is_paused(&self, call: &Call, now: Instant) -> bool {
-        let narrow = call.route.state.narrow_pauses.holding(call, now);
-        self.paused_until(now).is_some()
-            || narrow.iter().any(|gate| gate.read(|pause| pause.holds(now)))
     }
 
     pub fn is_paused_until(&self, at: Instant) -> bool {
@@ -218,20 +214,12 @@ impl Admission {
     pub fn into_breaker(self) -> BreakerPermit {
         self.breaker
     }
-
-    fn throttle_report(&self, allowances: &[Allowance], is_guess: bool) -> ThrottleReport {
-        let tokens = self.cost.tokens.try_into().unwrap_or(u32::MAX);
-        ThrottleReport { tokens, allowances: allowances.to_vec(), is_guess }
-    }
-
-    fn paused_until(&self, now: Instant) -> Option<Instant> {
-        self.pacer.as_ref()?.read(|pacer| pacer.paused_until(now))
-    }
 }
 
 /// One attempt's way through the gates.
 struct Passage<'c> {
     call: &'c Call,
+    arrived: Instant,
     cost: Cost,
     /// The end of `throttle.max_wait`.
     patience: Instant,
@@ -279,8 +267,12 @@ impl Passage<'_> {
         max_waiting: usize,
         turned_away: fn(TurnedAway) -> Denied,
     ) -> Result<M::Receipt, Denied> {
-        let Call { priority, began, .. } = self.call;
-        let candidate = Candidate { priority: *priority, began: *began, cost: self.cost, deadline };
+        let candidate = Candidate {
+            priority: self.call.priority,
+            began: self.arrived,
+            cost: self.cost,
+            deadline,
+        };
         let result = self.call.wait_for(gate.wait(candidate, max_waiting)).await;
         (self.now, self.waited) = (Instant::now(), true);
         result.ok_or(Denied::Abandoned)?.map_err(turned_away)
@@ -289,8 +281,8 @@ impl Passage<'_> {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if let Some((pacer, _)) = &self.paced {
-            pacer.update(Pacer::finished);
+        if let Some(paced) = &self.paced {
+            paced.gate.update(Pacer::finished);
         }
         if self.has_slot {
             self.route.state.in_flight.lower();

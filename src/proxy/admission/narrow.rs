@@ -50,11 +50,21 @@ impl NarrowPauses {
         drop(all_rest_at);
 
         let view = call.view();
-        let rules = call.route.policy.dialect.rules.iter();
-        rules.filter_map(|rule| self.scopes.get(Self::scope(call, &view, rule)?)).collect()
+        let rules = &call.route.policy.dialect.rules;
+        // A route's rule takes its calls out of the pause of the upstream's rule of that name.
+        let is_first = |&(place, rule): &(usize, &Arc<Rule>)| {
+            rules[..place].iter().all(|it| it.name != rule.name)
+        };
+        let pausing =
+            rules.iter().enumerate().filter(|(_, rule)| matches!(rule.pause, policy::Pause::By(_)));
+        pausing
+            .filter(is_first)
+            .filter_map(|(_, rule)| self.scopes.get(Self::scope(call, &view, rule)?))
+            .collect()
     }
 
-    pub fn count(&self, now: Instant) -> usize {
-        self.scopes.iter().filter(|gate| gate.read(|pause| pause.holds(now))).count()
+    /// When each pause that is in force ends.
+    pub fn ends(&self, now: Instant) -> impl Iterator<Item = Instant> {
+        self.scopes.iter().filter_map(move |gate| gate.read(|pause| pause.paused_until(now)))
     }
 }

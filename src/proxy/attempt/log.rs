@@ -12,10 +12,14 @@ use crate::{
         Call, Code, FailedAttempt, Outcome, ProxyError, Stop,
         admission::{Admission, Denied},
         report,
+        upstream_state::Counted,
     },
     resend::{self, CallClock, Obstacle, SendResult},
     upstream::{Fault, Freshness, SendError},
 };
+
+/// Calls that a limit throttled together are told the same wait. They come back over this much more.
+const MAX_SPREAD: Duration = Duration::from_millis(500);
 
 pub enum Next {
     RetryAt(Instant),
@@ -36,11 +40,23 @@ pub struct AttemptLog {
 }
 
 impl AttemptLog {
-    pub fn count_send(&mut self, call: &Call, now: Instant) {
-        if let (0, Some(share)) = (self.sends, call.route.policy.retry.budget) {
-            call.route.state.budget.lock().earn(now, share);
+    pub fn count_send(&mut self, call: &Call, attempt: &Attempt, now: Instant) {
+        let (budget, policy) = (&call.route.state.budget, call.route.policy.retry.budget);
+        match &self.last {
+            None => budget.lock().first_send(now, policy),
+            Some(last) if last.verdict.class == Class::Transient && self.polls == 0 => {
+                budget.lock().retry_ended(now, policy, attempt.verdict.class == Class::Transient);
+            }
+            Some(_) => {}
         }
         self.sends += 1;
+    }
+
+    /// A retry after a timeout is left out: that it is still in flight is no good sign.
+    pub fn count_retry_in_flight<'c>(&self, call: &'c Call) -> Option<Counted<'c>> {
+        let last = self.last.as_ref().filter(|last| last.verdict.class == Class::Transient)?;
+        let has_timed_out = last.result.as_ref().is_err_and(|it| it.fault == Fault::Timeout);
+        (!has_timed_out).then(|| call.route.state.retries_in_flight.count())
     }
 
     pub fn freshness(&self) -> Freshness {
@@ -70,7 +86,7 @@ impl AttemptLog {
             call.record_send(SendResult::of(verdict, attempt.result.is_ok()));
         }
         self.polls += u32::from(resend::is_poll(&call.destination(), verdict));
-        let next = self.next_attempt(call, &attempt, now);
+        let next = self.next_attempt(call, &attempt, admission, now);
         let delay = match next {
             Next::RetryAt(at) => Some(at - now),
             Next::Stop(_) => None,
@@ -98,7 +114,7 @@ impl AttemptLog {
         self.denied = Some(denied);
         let under_way = self.sends + self.skipped > 0;
         let stop = match denied {
-            Denied::Breaker { in_doubt, .. } if in_doubt || under_way => {
+            Denied::Breaker { is_suspect, .. } if is_suspect || under_way => {
                 self.skipped += 1;
                 let at = Instant::now() + self.backoff(call);
                 let has_turn =
@@ -138,7 +154,13 @@ impl AttemptLog {
         }
     }
 
-    fn next_attempt(&self, call: &Call, attempt: &Attempt, now: Instant) -> Next {
+    fn next_attempt(
+        &self,
+        call: &Call,
+        attempt: &Attempt,
+        admission: &Admission,
+        now: Instant,
+    ) -> Next {
         let (policy, verdict) = (&call.route.policy, &attempt.verdict);
         let stop = |why| Next::Stop(Some(why));
         let spent_body = call.payload.why_spent();
@@ -146,28 +168,34 @@ impl AttemptLog {
             return stop(why);
         }
         let poll = resend::is_poll(&call.destination(), verdict).then_some(self.polls);
-        let wait = attempt.wait().or(poll.map(resend::poll_delay));
-        let wait = wait.unwrap_or_else(|| self.backoff(call));
         let clock = CallClock {
             sends: self.sends - self.polls,
             age: now - call.began,
             time_left: call.wait_until() - now,
         };
-        match resend::retry(&call.history(), &call.destination(), verdict, wait, clock) {
-            Ok(()) => {}
-            Err(Obstacle::Final) => return Next::Stop(None),
-            Err(Obstacle::NotRetryable) => return stop(Stop::NotRetryable),
-            Err(Obstacle::Unsafe) => return stop(Stop::UnsafeToResend),
-            Err(Obstacle::Attempts) => return stop(Stop::Attempts),
-            Err(Obstacle::Wait) => return stop(Stop::Deadline),
+        let backoff = poll.map_or_else(|| self.backoff(call), resend::poll_delay);
+        let wait =
+            match resend::retry(&call.history(), &call.destination(), verdict, backoff, clock) {
+                Ok(wait) => wait,
+                Err(Obstacle::Final) => return Next::Stop(None),
+                Err(Obstacle::NotRetryable) => return stop(Stop::NotRetryable),
+                Err(Obstacle::Unsafe) => return stop(Stop::UnsafeToResend),
+                Err(Obstacle::Attempts) => return stop(Stop::Attempts),
+                Err(Obstacle::Wait) => return stop(Stop::Deadline),
+            };
+        if verdict.class == Class::Throttled || poll.is_some() {
+            let room = (wait / 2).min(MAX_SPREAD).min((clock.time_left - wait) / 2);
+            let is_spread = verdict.wait.is_some() && admission.is_paced(now);
+            return Next::RetryAt(
+                now + wait + room.mul_f64(if is_spread { fastrand::f64() } else { 0.0 }),
+            );
         }
-        let within_budget = verdict.class == Class::Throttled
-            || poll.is_some()
-            || policy
-                .retry
-                .budget
-                .is_none_or(|share| share > 0.0 && call.route.state.budget.lock().try_spend(now));
-        if within_budget { Next::RetryAt(now + wait) } else { stop(Stop::Budget) }
+        let state = &call.route.state;
+        let in_flight = state.retries_in_flight.get();
+        match state.budget.lock().allows_retry(now, policy.retry.budget, self.sends, in_flight) {
+            true => Next::RetryAt(now + wait),
+            false => stop(Stop::Budget),
+        }
     }
 
     fn backoff(&self, call: &Call) -> Duration {

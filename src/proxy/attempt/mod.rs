@@ -27,17 +27,20 @@ pub async fn until_settled(call: &Call) -> Outcome {
             Ok(permit) => {
                 report::sending(call, log.sends);
                 let is_paused = || admission.is_paused(call, Instant::now());
+                let retrying = log.count_retry_in_flight(call);
                 let on_overdue = || admission.breaker.mark_overdue();
                 let sent = exchange::run(call, log.freshness(), is_paused, on_overdue).await;
+                drop(retrying);
                 let is_lost = |it: &Attempt| it.result.is_err() && it.verdict.processed;
                 call.set_unanswered(sent.as_ref().is_some_and(is_lost));
                 let Some(mut attempt) = sent else {
                     drop(permit);
+                    admission.refund();
                     after_send(call).await;
                     continue;
                 };
                 let now = Instant::now();
-                log.count_send(call, now);
+                log.count_send(call, &attempt, now);
                 admission.learn(call, &permit, &attempt, now);
                 if attempt.verdict.class == Class::Success {
                     succeed(call, &mut attempt, log.sends, admission, permit);

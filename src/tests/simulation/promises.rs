@@ -46,7 +46,7 @@ pub fn check(played: &Played) -> Result<(), String> {
             .try_for_each(|check| check(&call))
             .map_err(|broken| format!("call {}: {broken}", plan.number))?;
     }
-    no_send_during_a_pause(played, &arrivals)?;
+    no_retry_sooner_than_asked(played, &arrivals)?;
     within_the_bulkhead(played, &arrivals)?;
     nothing_leaked(played)
 }
@@ -158,37 +158,19 @@ impl Judged<'_> {
     }
 }
 
-fn no_send_during_a_pause(played: &Played, arrivals: &[Arrival]) -> Result<(), String> {
-    let cap = played.settings.iter().map(|settings| settings.max_wait).min().unwrap();
+fn no_retry_sooner_than_asked(_: &Played, arrivals: &[Arrival]) -> Result<(), String> {
     for throttled in arrivals {
         let (Act::Throttle(Some(wait)), Some((from, true))) = (throttled.act, throttled.ended)
         else {
             continue;
         };
-        // In the very instant in which a call is given up, its answer may go unread.
-        let (_, seen) = &played.calls[throttled.call];
-        let gave_up = seen.left == Some(from) || played.timed_out_at(throttled, from);
-        for later in arrivals.iter().filter(|later| later.at > from && !gave_up) {
-            let same_scope =
-                (later.spare, &later.credential) == (throttled.spare, &throttled.credential);
-            let wait = if later.call == throttled.call { wait } else { wait.min(cap) };
-            ensure!(
-                !same_scope || later.at >= from + wait,
-                "call {} was sent during a pause",
-                later.call
-            );
+        let is_retry =
+            |later: &&Arrival| (later.call, later.spare) == (throttled.call, throttled.spare);
+        for later in arrivals.iter().filter(is_retry).filter(|later| later.at > from) {
+            ensure!(later.at >= from + wait, "call {} was resent sooner than asked", later.call);
         }
     }
     Ok(())
-}
-
-impl Played {
-    fn timed_out_at(&self, send: &Arrival, at: Instant) -> bool {
-        let (plan, seen) = &self.calls[send.call];
-        let limits = self.settings.iter().map(|settings| settings.total).chain(plan.timeout);
-        let near = |due: Instant| due.max(at) - due.min(at) <= Duration::from_millis(1);
-        limits.map(|limit| seen.began + limit).any(near)
-    }
 }
 
 fn within_the_bulkhead(played: &Played, arrivals: &[Arrival]) -> Result<(), String> {

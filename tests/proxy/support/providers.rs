@@ -8,6 +8,9 @@ pub const STRIPE: &str = "{ provider: stripe, retry: { base_delay: 1ms } }";
 pub const TWILIO: &str = "{ provider: twilio, retry: { base_delay: 1ms } }";
 /// A service with no preset.
 pub const PLAIN: &str = "retry: { base_delay: 1ms }";
+/// One 429 pauses its credential.
+pub const PAUSES: &str =
+    "rules: [{ name: busy, when: { status: 429 }, class: throttled, pause: [credential] }]";
 
 impl Seawall {
     pub fn chat(&self, model: &str) -> Call {

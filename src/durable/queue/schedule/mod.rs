@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::account_holds::AccountHold;
 use crate::{
     guard::backoff,
-    policy::{self, Class, Retry, Route},
+    policy::{self, Class, Retry, RetryBudget, Route},
     resend::SendHistory,
     store::{
         Death, DeathReason, FencingToken, Hash, Job, JobHead, JobId, JobProgress, JobState, Round,
@@ -194,6 +194,11 @@ fn account_faults(job: &Job) -> impl Iterator<Item = &Round> {
     rounds.take_while(|round| round.class == Class::Critical && round.at >= job.head.queued_at)
 }
 
+/// For a job that gets no round just now, since its account has its share of the places.
+pub fn make_way(job: &mut Job, now: Time) {
+    requeue(job, Duration::from_secs(1), now);
+}
+
 fn requeue(job: &mut Job, delay: Duration, now: Time) {
     job.head.state = JobState::Queued;
     job.head.at = now.plus(delay).min(job.progress.expires);
@@ -260,7 +265,7 @@ fn doubling(queue: &policy::QueuePolicy) -> Retry {
         multiplier: 2.0,
         max_delay: queue.max_delay,
         jitter: 0.25,
-        budget: None,
+        budget: RetryBudget::Off,
         risk_duplicates: false,
     }
 }

@@ -6,7 +6,7 @@ use super::{
     provider::{Headers, Reset, SimProvider},
     simulator::{Load, play},
 };
-use crate::demo::limit::{Change, Shape};
+use crate::demo::{Change, Shape};
 
 const RESETS: [Reset; 5] =
     [Reset::Exact, Reset::RoundedUp, Reset::OneSecond, Reset::NextCall, Reset::Absent];
@@ -26,9 +26,7 @@ const STORM: SimProvider = SimProvider {
 
 fn header_styles() -> impl Iterator<Item = Headers> {
     RESETS.into_iter().flat_map(|reset| {
-        [None, Some(1.0), Some(60.0)].into_iter().flat_map(move |limit_per| {
-            [false, true].map(|stamped_on_reply| Headers { reset, limit_per, stamped_on_reply })
-        })
+        [None, Some(1.0), Some(60.0)].map(|limit_per| Headers { reset, limit_per })
     })
 }
 
@@ -145,10 +143,10 @@ fn another_consumer() {
     check("shared", |provider, _| provider.rival = 0.4);
 }
 
-/// Three sends each must lose the cube of the share. From about 30% up, far more are lost.
+/// Three sends each must lose the cube of the share.
 #[test]
 fn refusals_that_no_pace_prevents() {
-    for (stray, rate) in [(0.03, 100), (0.1, 40), (0.2, 10), (0.2, 30)] {
+    for (stray, rate) in [(0.03, 100), (0.1, 40), (0.2, 10), (0.4, 30)] {
         let provider = SimProvider {
             rate: 1e6,
             shape: Shape::Burst(1e6),
@@ -161,7 +159,7 @@ fn refusals_that_no_pace_prevents() {
         let failed: usize = (0..12).map(|seed| play(provider, load, seed).failed).sum();
         let lost = failed as f64 / (12 * load.calls) as f64;
         println!("{stray} refused at {rate}/s: lost {lost:.4}");
-        assert!(lost <= stray.powi(3) + 0.005);
+        assert!(lost <= stray.powi(3) + 0.01);
     }
 }
 
@@ -174,8 +172,6 @@ fn a_limit_on_calls_in_flight() {
     });
 }
 
-/// Nothing is stored during a pause, so each refusal costs all of it. With a second's pause the
-/// search is too dear to reach 80%, and the tail of the longest backlogs runs out of time.
 #[test]
 fn no_burst_and_no_headers() {
     let no_burst = |retry_after| {

@@ -9,30 +9,22 @@ use std::time::Duration;
 use proptest::prelude::*;
 use tokio::time::Instant;
 
-use super::{Learned, Pacer, Sent};
+use super::{Learned, Pacer, Sent, Throttle};
 use crate::{
-    guard::{Allowance, Blocked, Cost, Meter},
-    policy::{ThrottlePolicy, Unit},
+    guard::{Allowance, Blocked, Cost, Footprint, Meter, Trait, Traits},
+    policy::Unit,
 };
 
 const CALL: Cost = Cost { requests: 1, tokens: 1000 };
 const SECOND: Duration = Duration::from_secs(1);
 const MILLISECOND: Duration = Duration::from_millis(1);
 
-fn policy() -> ThrottlePolicy {
-    ThrottlePolicy {
-        shared: true,
-        learn: true,
-        max_wait: 30 * SECOND,
-        per: Vec::new(),
-        limit_headers: Vec::new(),
-        reserved_tokens_from: Vec::new(),
-        patience_from: Vec::new(),
-    }
-}
-
 fn left(remaining: u64, reset: Duration) -> Allowance {
     Allowance { index: 0, unit: Unit::Requests, limit: None, remaining, reset: Some(reset) }
+}
+
+fn resource(id: u64) -> Traits {
+    Traits::default().with(Trait::Resource, id)
 }
 
 /// A pacer, and a clock that moves on whenever the pacer says to wait.
@@ -58,13 +50,24 @@ impl PacedScope {
 
     fn succeed(&mut self, allowances: &[Allowance]) {
         let sent = self.send();
-        self.pacer.answered(self.now, sent, allowances);
+        self.pacer.accepted(sent, allowances);
         self.pacer.finished();
     }
 
-    fn refuse(&mut self, sent: Sent, hint: Option<Duration>) {
-        self.pacer.throttled(self.now, sent, hint, &[], &policy());
+    fn refuse(&mut self, sent: Sent, asked: Option<Duration>, allowances: &[Allowance]) {
+        self.pacer.throttled(
+            self.now,
+            &Throttle { sent, traits: resource(1), asked, allowances },
+            true,
+        );
         self.pacer.finished();
+    }
+
+    fn refuse_next(&mut self, count: usize, asked: Option<Duration>) {
+        for _ in 0..count {
+            let sent = self.send();
+            self.refuse(sent, asked, &[]);
+        }
     }
 
     fn goes_at_once(&mut self, most: usize) -> usize {
@@ -83,120 +86,72 @@ fn holds_nobody_back_without_cause() {
 }
 
 #[test]
-fn a_burst_goes_at_once_as_far_as_it_fits() {
+fn headers_hold_nobody_back_while_calls_are_accepted() {
     let mut scope = PacedScope::new();
-    scope.succeed(&[left(499, 120 * MILLISECOND)]);
-    assert_eq!(scope.goes_at_once(1000), 499);
+    (0..10).for_each(|_| scope.succeed(&[left(0, 3600 * SECOND)]));
+    assert_eq!(scope.goes_at_once(1000), 1000);
 }
 
 #[test]
-fn the_tightest_of_several_limits_decides() {
-    let mut scope = PacedScope::new();
-    let tokens = Allowance { index: 1, unit: Unit::Tokens, ..left(7500, SECOND) };
-    scope.succeed(&[left(499, SECOND), tokens]);
-    assert_eq!(scope.goes_at_once(1000), 7);
-}
-
-#[test]
-fn pauses_for_the_longest_wait_asked_up_to_the_cap() {
-    let mut scope = PacedScope::new();
-    let (start, sends) = (scope.now, [scope.send(), scope.send(), scope.send()]);
-    scope.refuse(sends[0], Some(3 * SECOND));
-    scope.refuse(sends[1], Some(SECOND));
-    assert_eq!(scope.pacer.take(start, CALL).err(), Some(Blocked::Until(start + 3 * SECOND)));
-    scope.refuse(sends[2], Some(Duration::MAX));
-    assert_eq!(scope.pacer.paused_until(start), Some(start + 30 * SECOND));
-    assert_eq!(scope.pacer.earliest(start, CALL), start + 30 * SECOND);
-}
-
-#[test]
-fn without_learning_a_pause_ends_gradually_and_leaves_nothing() {
-    let mut scope = PacedScope::new();
-    let sent = scope.send();
-    scope.pacer.throttled(
-        scope.now,
-        sent,
-        Some(SECOND),
-        &[],
-        &ThrottlePolicy { learn: false, ..policy() },
-    );
-    scope.now += SECOND;
-    assert_eq!(scope.goes_at_once(100), 1);
-    (0..20).for_each(|_| scope.succeed(&[]));
-    assert_eq!(scope.goes_at_once(100), 100);
-    assert_eq!(scope.pacer.learned(scope.now), Learned::default());
-}
-
-#[test]
-fn looks_early_at_a_bucket_that_is_long_to_refill_but_waits_out_a_window() {
-    for (reset, pauses) in [(20_500, [2000, 20_500]), (20_000, [20_000, 20_000])] {
+fn one_throttle_is_evidence_only_with_a_spent_limit() {
+    for (allowances, goes) in [(&[][..], 100), (&[left(9, SECOND)], 100), (&[left(0, SECOND)], 0)] {
         let mut scope = PacedScope::new();
-        for pause in pauses {
-            let (sent, spent) = (scope.send(), [left(0, reset * MILLISECOND)]);
-            scope.pacer.throttled(scope.now, sent, None, &spent, &policy());
-            scope.pacer.finished();
-            assert_eq!(scope.pacer.paused_until(scope.now), Some(scope.now + pause * MILLISECOND));
-        }
+        let sent = scope.send();
+        scope.refuse(sent, Some(SECOND), allowances);
+        assert_eq!(scope.goes_at_once(100), goes);
     }
+}
+
+#[test]
+fn a_spent_limit_that_is_not_enforced_is_no_evidence() {
+    let (mut scope, soft) =
+        (PacedScope::new(), [Allowance { limit: Some(1000), ..left(0, 3600 * SECOND) }]);
+    for _ in 0..50 {
+        (0..4).for_each(|_| scope.succeed(&soft));
+        let sent = scope.send();
+        scope.refuse(sent, None, &soft);
+        assert!(!scope.pacer.holds(scope.now, &resource(1)));
+    }
+}
+
+#[test]
+fn a_run_of_throttles_holds_only_the_calls_that_it_speaks_for() {
+    let mut scope = PacedScope::new();
+    (0..100).for_each(|_| scope.succeed(&[]));
+    scope.refuse_next(5, None);
+    assert_eq!([1, 2].map(|id| scope.pacer.holds(scope.now, &resource(id))), [true, false]);
+}
+
+#[test]
+fn while_nothing_gets_through_the_pause_doubles_but_stays_under_a_second() {
+    let mut scope = PacedScope::new();
+    scope.refuse_next(14, None);
+    let pauses = [(); 6].map(|()| {
+        scope.refuse_next(1, Some(3600 * SECOND));
+        scope.pacer.paused_until(scope.now).unwrap() - scope.now
+    });
+    assert!(pauses.is_sorted() && pauses[0] < pauses[5] && pauses[5] < SECOND, "{pauses:?}");
+    assert_eq!(scope.pacer.earliest(scope.now, CALL), scope.now + 3600 * SECOND);
 }
 
 #[test]
 fn joins_the_pause_of_another_replica() {
     let mut scope = PacedScope::new();
     let until = scope.now + 2 * SECOND;
-    scope.pacer.pause(scope.now, until);
+    scope.pacer.pause(scope.now, until, Footprint::ALL);
     scope.send();
     assert_eq!(scope.now, until);
 }
 
 #[test]
-fn a_pause_with_no_hint_doubles_while_nothing_gets_through() {
+fn a_pace_ends_once_it_holds_nobody_and_then_the_pacer_rests() {
     let mut scope = PacedScope::new();
-    let pauses = [(); 9].map(|()| {
-        let sent = scope.send();
-        scope.refuse(sent, None);
-        (scope.pacer.paused_until(scope.now).unwrap() - scope.now).as_millis()
-    });
-    assert_eq!(pauses, [50, 100, 200, 400, 800, 1600, 3200, 4000, 4000]);
-}
-
-#[test]
-fn a_stray_refusal_leaves_no_lasting_limit() {
-    let mut scope = PacedScope::new();
-    let start = scope.now;
-    for call in 0..1000 {
-        let due = start + call * 10 * MILLISECOND;
-        scope.now = scope.now.max(due);
-        if call == 300 {
-            let sent = scope.send();
-            scope.refuse(sent, Some(SECOND));
-        }
+    scope.refuse_next(20, None);
+    for _ in 0..500 {
+        scope.now += 10 * MILLISECOND;
         scope.succeed(&[]);
-        assert!(call < 500 || scope.now == due, "call {call} was held");
     }
     assert_eq!(scope.pacer.learned(scope.now), Learned::default());
-    assert_eq!(scope.goes_at_once(1000), 1000);
-}
-
-#[test]
-fn waits_out_a_window_but_believes_no_reset_beyond_half_a_minute() {
-    for (reset, wait) in [(5, 5), (86_400, 30)] {
-        let mut scope = PacedScope::new();
-        let start = scope.now;
-        (0..10).rev().for_each(|remaining| scope.succeed(&[left(remaining, reset * SECOND)]));
-        assert_eq!(scope.pacer.earliest(start, CALL), start + wait * SECOND);
-        scope.send();
-        assert_eq!(scope.now, start + wait * SECOND);
-    }
-}
-
-#[test]
-fn rests_once_the_trouble_is_long_over() {
-    let mut scope = PacedScope::new();
-    let sent = scope.send();
-    assert!(!scope.pacer.is_at_rest(scope.now));
-    scope.refuse(sent, Some(SECOND));
-    scope.succeed(&[left(0, SECOND)]);
     assert!(!scope.pacer.is_at_rest(scope.now));
     assert!(scope.pacer.is_at_rest(scope.now + 60 * SECOND));
 }
@@ -232,17 +187,16 @@ proptest! {
     ) {
         let mut scope = PacedScope::new();
         for (is_refused, hint, allowances, latency) in steps {
-            let (asked, earliest) = (scope.now, scope.pacer.earliest(scope.now, CALL));
+            let asked = scope.now;
             let sent = scope.send();
-            prop_assert!(earliest <= scope.now, "promised later than the truth");
             prop_assert!(scope.now - asked <= 31 * SECOND);
             scope.now += latency * MILLISECOND;
             if is_refused {
-                scope.pacer.throttled(scope.now, sent, hint, &allowances, &policy());
+                scope.refuse(sent, hint, &allowances);
             } else {
-                scope.pacer.answered(scope.now, sent, &allowances);
+                scope.pacer.accepted(sent, &allowances);
+                scope.pacer.finished();
             }
-            scope.pacer.finished();
         }
     }
 }

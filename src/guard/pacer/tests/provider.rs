@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    demo::limit::{Change, FakeLimiter, ProviderLimit, Shape},
+    demo::{Change, FakeLimiter, ProviderLimit, Shape},
     guard::Allowance,
     policy::Unit,
 };
@@ -25,7 +25,6 @@ pub(super) struct Headers {
     pub reset: Reset,
     /// `limit` is this many seconds of the rate; unset, it is the burst.
     pub limit_per: Option<f64>,
-    pub stamped_on_reply: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -7,16 +7,14 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{
-    policy,
-    provider::{CALL_TOKENS, SimProvider},
-};
+use super::provider::{CALL_TOKENS, SimProvider};
 use crate::{
-    demo::limit::{FakeLimiter, ProviderLimit},
-    guard::{Allowance, Blocked, Cost, Meter, Pacer, Sent},
+    demo::{FakeLimiter, ProviderLimit},
+    guard::{Allowance, Blocked, Cost, Meter, Pacer, Sent, Throttle, Traits},
 };
 
 const ATTEMPTS: u32 = 3;
+const STEP_BACK: f64 = 2.0;
 const MAX_WAIT: f64 = 30.0;
 /// A send reaches the provider within this time, so close ones may swap.
 const WIRE: f64 = 0.0005;
@@ -52,6 +50,7 @@ enum SimEvent {
 struct SimCall {
     arrived: f64,
     joined: f64,
+    place: f64,
     size: f64,
     sends: u32,
 }
@@ -64,7 +63,7 @@ struct Simulator {
     rng: fastrand::Rng,
     start: Instant,
     calls: Vec<SimCall>,
-    line: BTreeSet<usize>,
+    line: BTreeSet<(u64, usize)>,
     events: BTreeMap<(u64, usize), SimEvent>,
     scheduled: usize,
     wake_at: f64,
@@ -83,7 +82,7 @@ impl Simulator {
             .map(|_| {
                 let arrived = rng.f64() * load.over;
                 let size = if provider.tokens.is_some() { 0.25 + 1.5 * rng.f64() } else { 1.0 };
-                SimCall { arrived, joined: arrived, size, sends: 0 }
+                SimCall { arrived, joined: arrived, place: arrived, size, sends: 0 }
             })
             .collect();
         calls.sort_by(|a, b| a.arrived.total_cmp(&b.arrived));
@@ -139,7 +138,7 @@ impl Simulator {
             SimEvent::Wake => {}
             SimEvent::Join(call) => {
                 self.calls[call].joined = now;
-                self.line.insert(call);
+                self.line.insert(((self.calls[call].place * 1e6) as u64, call));
             }
             SimEvent::Rival => {
                 self.limiter.admit(1.0);
@@ -157,21 +156,29 @@ impl Simulator {
                 let hint = self.provider.retry_after.then_some(wait);
                 self.schedule(now + WIRE, SimEvent::Refuse(call, sent, hint, allowance));
             }
-            SimEvent::Reply(call, sent, on_arrival) => {
+            SimEvent::Reply(call, sent, allowance) => {
+                self.pacer.accepted(sent, allowance.as_slice());
                 self.open -= 1;
                 self.limiter.complete(self.calls[call].size);
-                let on_reply = self.provider.headers.is_some_and(|it| it.stamped_on_reply);
-                let allowance =
-                    if on_reply { self.provider.allowance(&self.limiter) } else { on_arrival };
-                self.pacer.answered(instant, sent, allowance.as_slice());
                 self.pacer.finished();
             }
             SimEvent::Refuse(call, sent, hint, allowance) => {
-                self.pacer.throttled(instant, sent, hint, allowance.as_slice(), &policy());
+                let (traits, allowances) = (Traits::default(), allowance.as_slice());
+                self.pacer.throttled(
+                    instant,
+                    &Throttle { sent, traits, asked: hint, allowances },
+                    true,
+                );
+                if self.pacer.paused_until(instant).is_some() {
+                    self.calls[call].place += STEP_BACK;
+                }
                 self.pacer.finished();
                 self.outcome.refusals += 1;
                 let spent = allowance.filter(|allowance| allowance.remaining == 0);
-                self.retry(now, call, hint.or(spent.and_then(|allowance| allowance.reset)));
+                let reset = spent
+                    .and_then(|allowance| allowance.reset)
+                    .filter(|it| self.calls[call].sends == 2 && it.as_secs_f64() < MAX_WAIT);
+                self.retry(now, call, hint.or(reset));
             }
         }
     }
@@ -193,7 +200,9 @@ impl Simulator {
     fn retry(&mut self, now: f64, call: usize, hint: Option<Duration>) {
         let sends = self.calls[call].sends;
         let backoff = self.load.backoff * f64::from(sends) * (0.75 + self.rng.f64() / 2.0);
-        let wait = hint.map_or(backoff, |hint| hint.as_secs_f64());
+        let wait = hint.map_or(backoff, |hint| {
+            hint.as_secs_f64() + hint.as_secs_f64().min(1.0) * 0.5 * self.rng.f64()
+        });
         if sends == ATTEMPTS || wait > MAX_WAIT {
             self.fail();
         } else {
@@ -208,7 +217,7 @@ impl Simulator {
 
     fn serve_line(&mut self, now: f64) {
         let instant = self.instant(now);
-        while let Some(&call) = self.line.first() {
+        while let Some(&(_, call)) = self.line.first() {
             let SimCall { joined, size, .. } = self.calls[call];
             if now > joined + MAX_WAIT {
                 self.line.pop_first();

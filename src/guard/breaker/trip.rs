@@ -1,0 +1,185 @@
+//! A belief that some of an upstream's calls cannot succeed, and the probes that test it.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Admit, BreakerState, TripReason};
+use crate::guard::Footprint;
+
+/// With `open_for: auto`, calls are refused for this long after one that failed was sent. Thin
+/// traffic is thus never refused, and a recovery is missed for no longer than this.
+const EVIDENCE_LASTS: Duration = Duration::from_secs(1);
+/// Short enough that a probe's failure renews the evidence before it lapses.
+const PROBE_GAP: Duration = Duration::from_millis(450);
+/// In heavy traffic one call in this many is a probe, but they stay `MIN_PROBE_GAP` apart.
+const PROBE_EVERY: u32 = 40;
+const MIN_PROBE_GAP: Duration = Duration::from_millis(250);
+/// A probe has outlived the failures after three times as long as they take, and this.
+const OUTLIVES_BY: Duration = Duration::from_millis(200);
+/// With `open_for: auto`, it is reported as half open this long after the last failure.
+const REPORTED_OPEN: Duration = Duration::from_secs(5);
+/// With `open_for` written, a probe with no result for this long is joined by another.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub(super) struct Trip {
+    pub id: u64,
+    pub footprint: Footprint,
+    /// The result of an earlier call says nothing of now.
+    pub first_call: u64,
+    pub phase: Phase,
+    /// Calls to the same endpoint succeed, so it is no news of the upstream's health.
+    pub is_minor: bool,
+    last_failure: Instant,
+    /// How long the last failure took to come.
+    failure_took: Duration,
+    refuse_until: Instant,
+    last_probe: Instant,
+    /// The call that made the last probe.
+    prober: Option<u64>,
+    /// The oldest probe that is known to be in flight, and when it was sent.
+    pending: Option<(u64, Instant)>,
+    /// Calls turned away since the last probe.
+    refused: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Phase {
+    /// The calls that would open it are still retrying. So many have failed for good.
+    Suspect {
+        failed: u32,
+    },
+    Open(TripReason),
+    /// Open for as long as the policy says.
+    Timed {
+        reason: TripReason,
+        until: Instant,
+        next_probe: Instant,
+    },
+}
+
+impl Trip {
+    pub fn new(id: u64, footprint: Footprint, first_call: u64, prober: u64, now: Instant) -> Self {
+        Self {
+            id,
+            footprint,
+            first_call,
+            phase: Phase::Suspect { failed: 0 },
+            is_minor: false,
+            last_failure: now,
+            failure_took: Duration::ZERO,
+            refuse_until: now,
+            last_probe: now,
+            prober: Some(prober),
+            pending: None,
+            refused: 0,
+        }
+    }
+
+    /// `Go` makes the call a probe. A success that takes over `overdue` is unusual.
+    pub fn admit(
+        &mut self,
+        now: Instant,
+        call: Option<u64>,
+        overdue: Duration,
+        open_for: Option<Duration>,
+    ) -> Admit {
+        if let Phase::Timed { next_probe, .. } = &mut self.phase {
+            if now < *next_probe {
+                return Admit::Refuse { until: *next_probe };
+            }
+            *next_probe = now + open_for.unwrap_or_default().min(PROBE_TIMEOUT);
+            return Admit::Go;
+        }
+        if let Some((_, sent)) = self.pending {
+            if self.failure_took <= overdue && now > sent + 3 * self.failure_took + OUTLIVES_BY {
+                // Failures come at once and successes do not, so this looks like one.
+                return Admit::Go;
+            }
+            if self.failure_took > overdue && now >= self.last_probe + overdue {
+                // An upstream that hangs takes too long to fail, so an overdue probe counts as failed.
+                self.renew(self.last_probe);
+            }
+        }
+        let is_suspect = matches!(self.phase, Phase::Suspect { .. });
+        if call.is_some() && call == self.prober && (is_suspect || self.refused == 0) {
+            // A lone caller keeps all its attempts, however short its backoff.
+            return Admit::Go;
+        }
+        let gap = if self.refused + 1 >= PROBE_EVERY { MIN_PROBE_GAP } else { PROBE_GAP };
+        if now >= self.last_probe + gap {
+            (self.last_probe, self.refused) = (now, 0);
+            return Admit::Go;
+        }
+        if now >= self.refuse_until {
+            return Admit::Go;
+        }
+        self.refused = self.refused.saturating_add(1);
+        if is_suspect { Admit::Hold } else { Admit::Refuse { until: self.last_probe + PROBE_GAP } }
+    }
+
+    pub fn probed_by(&mut self, call: u64, now: Instant) {
+        self.prober = Some(call);
+        self.pending.get_or_insert((call, now));
+    }
+
+    pub fn answered(&mut self, call: u64) {
+        self.pending.take_if(|(probe, _)| *probe == call);
+    }
+
+    /// A send that it covers has failed.
+    pub fn confirm(&mut self, sent: Instant, now: Instant) {
+        (self.last_failure, self.failure_took) = (now, now - sent);
+        self.renew(sent);
+    }
+
+    /// Refuses calls as if a send had failed that was made at `sent`.
+    pub fn renew(&mut self, sent: Instant) {
+        self.refuse_until = self.refuse_until.max(sent + EVIDENCE_LASTS);
+    }
+
+    /// A probe has ended without showing anything, so the next call takes its place.
+    pub fn probe_said_nothing(&mut self, now: Instant) {
+        match &mut self.phase {
+            Phase::Timed { next_probe, .. } => *next_probe = now,
+            _ => self.refuse_until = now,
+        }
+    }
+
+    pub fn open(&mut self, reason: TripReason, now: Instant, open_for: Option<Duration>) {
+        self.phase = match open_for.map(|length| now + length) {
+            Some(until) => Phase::Timed { reason, until, next_probe: until },
+            None => Phase::Open(reason),
+        };
+    }
+
+    pub fn state(&self, now: Instant) -> BreakerState {
+        match self.phase {
+            _ if self.is_minor => BreakerState::Closed,
+            Phase::Suspect { .. } => BreakerState::Closed,
+            Phase::Open(_) if now < self.last_failure + REPORTED_OPEN => BreakerState::Open,
+            Phase::Timed { until, .. } if now < until => BreakerState::Open,
+            _ => BreakerState::HalfOpen,
+        }
+    }
+
+    /// Why it is open, and when a probe is next due.
+    pub fn trouble(&self) -> Option<(TripReason, Instant)> {
+        match self.phase {
+            _ if self.is_minor => None,
+            Phase::Suspect { .. } => None,
+            Phase::Open(reason) => Some((reason, self.last_probe + PROBE_GAP)),
+            Phase::Timed { reason, next_probe, .. } => Some((reason, next_probe)),
+        }
+    }
+
+    /// True once nothing has tested it for a whole `window`.
+    pub fn is_forgotten(&self, now: Instant, window: Duration) -> bool {
+        let last_tested = match self.phase {
+            Phase::Timed { next_probe, .. } => next_probe,
+            _ => self.last_probe,
+        };
+        now >= last_tested.max(self.last_failure) + window
+    }
+}

@@ -1,0 +1,131 @@
+//! Tells a limit from chance, by a scope's latest throttles alone.
+//!
+//! A provider that is short of capacity throttles a share of calls whatever their rate, and
+//! holding calls back would only delay them. A limit leaves one of two marks that chance does not.
+
+use std::{collections::VecDeque, time::Duration};
+
+use super::{Sent, seconds_between};
+use crate::{
+    guard::{Allowance, Footprint, MAX_PRESUMED_SHARE, MIN_RUN, Traits, chance_of_run},
+    policy::Unit,
+};
+
+/// A shorter reset may be rounded too far to say anything of a rate.
+const SHORT_RESET: Duration = Duration::from_secs(5);
+const MAX_THROTTLES: usize = 64;
+/// The chance below which a run of throttles is taken for a limit.
+const SIGNIFICANCE: f64 = 1e-4;
+/// As the negative logarithm of a chance. It is tested at each throttle and for each length.
+const MIN_SURPRISE: f64 = 10.0;
+/// The throttles that must lie on one line.
+const LINE_POINTS: usize = 24;
+/// How far the time of a send may be from that of its arrival, in seconds.
+const JITTER: f64 = 0.002;
+
+/// In the order sent. A send between them counts as accepted, though its answer may be far off.
+#[derive(Debug, Default)]
+pub(super) struct Throttles(VecDeque<(Sent, Traits)>);
+
+impl Throttles {
+    pub fn add(&mut self, sent: Sent, traits: Traits) {
+        let place = self.0.partition_point(|(earlier, _)| earlier.serial() < sent.serial());
+        self.0.insert(place, (sent, traits));
+        if self.0.len() > MAX_THROTTLES {
+            self.0.pop_front();
+        }
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        Footprint::of(self.0.iter().rev().take(LINE_POINTS).map(|(_, traits)| *traits), 1)
+    }
+
+    /// The first mark: so many of the latest sends were throttled that chance is no explanation.
+    /// Chance is thought to throttle half at most, or `noise` if it has been seen to do more.
+    pub fn are_too_many(&self, noise: f64) -> bool {
+        let Some((last, _)) = self.0.back() else { return false };
+        let chance = noise.max(MAX_PRESUMED_SHARE);
+        self.0.iter().rev().zip(1..).any(|((first, _), throttled): (_, u32)| {
+            let sent = (last.serial() - first.serial() + 1) as f64;
+            let share = f64::from(throttled) / sent;
+            // The Chernoff bound on a binomial tail.
+            let part = |seen: f64, expected: f64| {
+                if seen > 0.0 { seen * (seen / expected).ln() } else { 0.0 }
+            };
+            let surprise = sent * (part(share, chance) + part(1.0 - share, 1.0 - chance));
+            let is_first_run =
+                throttled as usize == self.0.len() && share == 1.0 && throttled >= MIN_RUN;
+            share > chance && surprise > MIN_SURPRISE
+                || is_first_run && chance_of_run(throttled, 0, first.serial()) < SIGNIFICANCE
+        })
+    }
+
+    /// How many of the `sends` up to the latest throttle were throttled.
+    pub fn among_last(&self, sends: u64) -> usize {
+        let last = self.0.back().map_or(0, |(sent, _)| sent.serial());
+        self.0.iter().rev().take_while(|(sent, _)| sent.serial() + sends > last).count()
+    }
+
+    /// False if far more has been accepted than a spent limit gives back, so it is not enforced.
+    pub fn bear_out(&self, limit: &Allowance) -> bool {
+        let Some(((first, _), (last, _))) = self.0.front().zip(self.0.back()) else { return false };
+        let (Some(size), Some(reset)) = (limit.limit, limit.reset.filter(|&it| it > SHORT_RESET))
+        else {
+            return true;
+        };
+        let refill = size as f64 * seconds_between(first.at, last.at) / reset.as_secs_f64();
+        self.0.len() >= MIN_RUN as usize && self.accepted(*first, *last, limit.unit) <= 2.0 * refill
+    }
+
+    /// The share of sends that were throttled, of late.
+    pub fn share(&self) -> f64 {
+        let Some(((first, _), (last, _))) = self.0.front().zip(self.0.back()) else { return 0.0 };
+        self.0.len() as f64 / (last.serial() - first.serial() + 1) as f64
+    }
+
+    /// Calls a second among the throttles, if they came steadily: a calm spell between two
+    /// bad ones shows the load, and not the limit.
+    pub fn accepted_rate(&self) -> Option<f64> {
+        let latest = self.0.iter().map(|(sent, _)| *sent);
+        let (first, last) = latest.clone().next().zip(latest.clone().next_back())?;
+        let accepted = self.accepted(first, last, Unit::Requests) - 1.0;
+        let between = latest
+            .clone()
+            .zip(latest.skip(1))
+            .map(|(a, b)| (b.serial() - a.serial()).saturating_sub(1));
+        let is_steady = 2.0 * between.max()? as f64 <= accepted + 1.0;
+        is_steady
+            .then(|| accepted / seconds_between(first.at, last.at).max(JITTER))
+            .filter(|&rate| rate > 0.0)
+    }
+
+    /// The second mark: a token bucket is empty at each throttle, so what it has accepted by then
+    /// rises in a straight line with time.
+    pub fn lie_on_a_line(&self) -> bool {
+        let Some(start) = self.0.len().checked_sub(LINE_POINTS) else { return false };
+        let first = self.0[start].0;
+        let points = (0..LINE_POINTS).map(|index| {
+            let sent = self.0[start + index].0;
+            (
+                seconds_between(first.at, sent.at),
+                (sent.serial() - first.serial()) as f64 - index as f64,
+            )
+        });
+        let (span, accepted) = points.clone().next_back().unwrap_or_default();
+        let rate = accepted / span.max(JITTER);
+        let (low, high) = points.fold((0.0_f64, 0.0_f64), |(low, high), (at, accepted)| {
+            (low.min(accepted - rate * at), high.max(accepted - rate * at))
+        });
+        // Rare throttles cost too little to be worth a pace.
+        (4.0..100.0).contains(&accepted) && high - low <= 1.25 + (rate * JITTER).min(0.5)
+    }
+
+    /// What was accepted between two sends, in `unit`.
+    pub fn accepted(&self, from: Sent, to: Sent, unit: Unit) -> f64 {
+        let is_between = |sent: &&Sent| (from.serial()..to.serial()).contains(&sent.serial());
+        let throttled = self.0.iter().map(|(sent, _)| sent).filter(is_between);
+        let throttled: u64 = throttled.map(|sent| sent.cost.measured_in(unit)).sum();
+        let sent = to.before.measured_in(unit).saturating_sub(from.before.measured_in(unit));
+        sent.saturating_sub(throttled) as f64
+    }
+}

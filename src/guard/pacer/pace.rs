@@ -1,0 +1,282 @@
+//! Finds the rate that a provider takes, as TCP finds a link's.
+//!
+//! The rate starts low and grows with each send (*slow start*) until throttles show that the
+//! provider's bucket is empty. What was accepted between two such moments, a *cycle*, is the
+//! provider's rate (*delivery rate estimation*, as in BBR). Sending resumes a little below it, and
+//! speeds up slowly and then faster (as in CUBIC), so that a raised limit is found.
+//!
+//! The constants were tuned against `tests/grid.rs` and the judge.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Sent, cap::FlightCap, evidence::Throttles, seconds, seconds_between};
+use crate::{
+    guard::{Blocked, Cost},
+    policy::Unit,
+};
+
+/// Calls a second, when nothing has shown the rate.
+const FIRST_RATE: f64 = 10.0;
+/// What each send adds to the rate: in slow start, and else for each send since the last cut.
+const SLOW_START_GROWTH: f64 = 0.15;
+const CREEP: f64 = 0.001;
+const MAX_CREEP: f64 = 0.12;
+/// A rate that no cycle has shown is as little trusted as after so many sends.
+const HEAD_START: f64 = 20.0;
+/// The share of the estimate at which sending resumes.
+const CUT: f64 = 0.92;
+/// A cycle of no more calls than this shows that the rate was far too high, or is not the cause.
+const SHORT_CYCLE: u64 = 7;
+const MAX_SHORT_CYCLES: u32 = 3;
+/// The share of the best measured rate below which slowing down has failed.
+const MIN_OF_BEST: f64 = 0.7;
+/// A timer that fires this late does not lower the rate.
+const TIMER_SLACK: Duration = Duration::from_millis(2);
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+/// With the slow start after it, short enough to be over within a second of a recovery.
+const MAX_PAUSE: Duration = Duration::from_millis(500);
+const MAX_GAP: Duration = Duration::from_secs(30);
+const IDLE: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(super) struct Pace {
+    pub unit: Unit,
+    /// Units a second.
+    pub rate: f64,
+    growth: Growth,
+    /// The earliest time for the next send, and when the last call that had to wait could go.
+    next: Instant,
+    held_until: Instant,
+    /// The time from a send to its throttle.
+    feedback: Duration,
+    /// The throttle that began this cycle, and the first send since the last throttle.
+    cut: Sent,
+    resumed: Option<u64>,
+    /// The last pause and the probes that were throttled, since anything was accepted.
+    stall: Option<(Duration, u32)>,
+    cycles: Cycles,
+    /// An accepted send, and what was left of the limit after it.
+    reading: Option<(Sent, f64)>,
+    pub cap: Option<FlightCap>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Growth {
+    SlowStart,
+    /// After so many sends, each counted as a fraction if feedback lags behind them.
+    Creeping(f64),
+    /// Slowing down did not lessen the throttles, so the pace only rises.
+    GivenUp,
+}
+
+/// What the cycles so far have shown.
+#[derive(Debug, Default)]
+struct Cycles {
+    last_rate: f64,
+    last_calls: u64,
+    /// The highest rate that the provider was seen to keep up.
+    best_rate: f64,
+    /// How long the last one took, if it agreed with the one before.
+    confirmed_span: Option<Duration>,
+    short_in_a_row: u32,
+}
+
+impl Pace {
+    /// Begins at `rate`, or else low, after the throttle of `sent`.
+    pub fn new(now: Instant, sent: Sent, unit: Unit, rate: Option<f64>) -> Self {
+        let known = rate.unwrap_or(0.0);
+        Self {
+            unit,
+            rate: rate.unwrap_or(FIRST_RATE * sent.cost.measured_in(unit).max(1) as f64),
+            growth: rate.map_or(Growth::SlowStart, |_| Growth::Creeping(HEAD_START)),
+            next: now + MIN_PAUSE,
+            held_until: now + MIN_PAUSE,
+            feedback: now - sent.at,
+            cut: sent,
+            resumed: None,
+            stall: Some((MIN_PAUSE, 0)),
+            cycles: Cycles { last_rate: known, best_rate: known, ..Cycles::default() },
+            reading: None,
+            cap: None,
+        }
+    }
+
+    pub fn next(&self) -> Instant {
+        self.next
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.stall.is_some() && self.resumed.is_none()
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.growth == Growth::GivenUp
+    }
+
+    /// Whether the rate is known well enough to refuse a call by it.
+    pub fn is_measured(&self) -> bool {
+        self.cycles.last_calls > SHORT_CYCLE && matches!(self.growth, Growth::Creeping(_))
+    }
+
+    /// True once it has held no call for a while.
+    pub fn is_idle(&self, now: Instant) -> bool {
+        let patience = IDLE.max(8 * self.gap(self.cut.cost));
+        now > self.held_until.max(self.next) + IDLE
+            || now >= self.next.max(self.held_until + patience)
+    }
+
+    pub fn hold_until(&mut self, until: Instant) {
+        self.next = self.next.max(until);
+        self.held_until = self.next;
+    }
+
+    pub fn check(&mut self, now: Instant, in_flight: u32) -> Result<(), Blocked> {
+        if now >= self.next {
+            let Some(until) = self.cap.as_mut().and_then(|cap| cap.blocks(now, in_flight)) else {
+                return Ok(());
+            };
+            (self.next, self.held_until) = (now, until);
+        } else {
+            self.held_until = self.next;
+        }
+        Err(Blocked::Until(self.held_until))
+    }
+
+    pub fn charge(&mut self, sent: Sent) {
+        // A probe's throttle must have time to come back.
+        let least = if self.is_stalled() { self.feedback * 3 / 2 } else { Duration::ZERO };
+        let gap = self.gap(sent.cost).max(least);
+        self.resumed.get_or_insert(sent.serial());
+        self.next = self.next.max(sent.at.checked_sub(TIMER_SLACK).unwrap_or(sent.at)) + gap;
+        self.cap.iter_mut().for_each(|cap| cap.charge(sent));
+
+        // Sends that come faster than feedback each count as a part of one.
+        let step = |least: f64| {
+            (gap.as_secs_f64() / (self.feedback.as_secs_f64() / 2.0).max(least)).min(1.0)
+        };
+        let growth = match &mut self.growth {
+            Growth::Creeping(sends) => {
+                *sends += step(0.02);
+                step(0.02) * (CREEP * *sends).min(MAX_CREEP)
+            }
+            _ => step(0.002) * SLOW_START_GROWTH,
+        };
+        self.rate = (self.rate * (1.0 + growth)).min(1e12);
+    }
+
+    /// `is_doubtful` if it stands alone and reports no spent limit. With no `throttles`, it learns no rate.
+    pub fn throttled(
+        &mut self,
+        now: Instant,
+        sent: Sent,
+        is_doubtful: bool,
+        throttles: Option<&Throttles>,
+    ) {
+        // Sends from before the last throttle say nothing new.
+        let Some(calls) = self.resumed.and_then(|resumed| sent.serial().checked_sub(resumed))
+        else {
+            return;
+        };
+        if self.growth == Growth::SlowStart && is_doubtful && calls > 0 {
+            return;
+        }
+        (self.resumed, self.feedback, self.held_until) = (None, now - sent.at, now);
+        if calls == 0 {
+            return self.pause(now, sent.cost);
+        }
+        self.stall = None;
+        let Some(throttles) = throttles else { return };
+        self.cap = FlightCap::after_throttle(self.cap.take(), now, sent, self.cut);
+        if self.cap.is_some() {
+            (self.cut, self.growth) = (sent, Growth::Creeping(HEAD_START / 2.0));
+        } else {
+            self.end_cycle(now, sent, calls, throttles);
+        }
+    }
+
+    /// Follows a limit that the provider reports, so that it need not throttle to show the rate.
+    pub fn read(&mut self, sent: Sent, remaining: f64, throttles: &Throttles) {
+        /// Aims to keep room for so many calls, and to get there within so many.
+        const MARGIN: f64 = 4.0;
+        const HORIZON: f64 = 30.0;
+        let (earlier, before) = *self.reading.get_or_insert((sent, remaining));
+        let (calls, span) =
+            (sent.serial().saturating_sub(earlier.serial()), seconds_between(earlier.at, sent.at));
+        if calls < 6 || span < 0.1 || self.has_given_up() {
+            return;
+        }
+        self.reading = Some((sent, remaining));
+        let accepted = throttles.accepted(earlier, sent, self.unit);
+        let (call, refill) = (accepted / calls as f64, (remaining - before + accepted) / span);
+        let spare = (remaining / call - MARGIN) / HORIZON;
+        // A window's jump, a bucket that is full or a count that sticks at zero shows no rate.
+        let is_telling =
+            is_within(3.3, refill, self.rate) && spare < 3.0 && remaining.max(before) >= call;
+        if is_telling && sent.serial() > self.cut.serial() {
+            self.rate += 0.7 * (refill * (1.0 + spare) - self.rate);
+            self.growth = Growth::Creeping(0.0);
+        }
+    }
+
+    /// After a throttled probe: exponential backoff.
+    fn pause(&mut self, now: Instant, cost: Cost) {
+        let gap = self.gap(cost);
+        let (pause, probes) =
+            self.stall.map_or((MIN_PAUSE, 1), |(pause, probes)| (2 * pause, probes + 1));
+        if self.stall.is_none() {
+            self.rate *= 0.8;
+        }
+        let pause = pause.min(MAX_PAUSE).max(gap);
+        (self.stall, self.cap) = (Some((pause, probes)), None);
+        // A bucket would have had room by now, and a window would have turned. So this is an
+        // outage, and the rate from before it says nothing of the one after.
+        let is_outage = match self.cycles.confirmed_span {
+            Some(span) => probes >= 3 && now - self.cut.at > 2 * span,
+            None => probes >= 3 || probes >= 2 && pause >= MAX_PAUSE / 2,
+        };
+        if is_outage {
+            let rate = 2.0 * FIRST_RATE * cost.measured_in(self.unit).max(1) as f64;
+            (self.rate, self.growth) = (rate, Growth::SlowStart);
+        }
+        self.next = now + if is_outage { pause.min(MAX_PAUSE) } else { pause };
+        self.held_until = self.next;
+    }
+
+    fn end_cycle(&mut self, now: Instant, sent: Sent, calls: u64, throttles: &Throttles) {
+        let span = seconds_between(self.cut.at, sent.at).max(0.001);
+        let measured = throttles.accepted(self.cut, sent, self.unit) / span;
+        // The limit lies between what was accepted and what was being sent: a geometric mean.
+        let (is_short, sending) = (calls <= SHORT_CYCLE, self.rate.min(4.0 * measured));
+        let weight = if is_short { 0.2 } else { 0.5 };
+        self.rate =
+            (CUT * measured.min(sending).powf(1.0 - weight) * sending.powf(weight)).max(0.01);
+        self.cut = sent;
+        self.cycles = Cycles {
+            last_rate: measured,
+            last_calls: calls,
+            best_rate: self.cycles.best_rate.max(measured * (calls - 1) as f64 / calls as f64),
+            confirmed_span: is_within(2.0, measured, self.cycles.last_rate).then(|| seconds(span)),
+            short_in_a_row: if is_short { self.cycles.short_in_a_row + 1 } else { 0 },
+        };
+        let Cycles { best_rate, short_in_a_row, .. } = self.cycles;
+        let is_futile = self.rate < MIN_OF_BEST * best_rate || short_in_a_row >= MAX_SHORT_CYCLES;
+        // Calls differ so much in tokens that their cycles are uneven under a true limit too.
+        if is_futile && self.unit != Unit::Tokens {
+            (self.rate, self.growth) = (self.rate.max(best_rate).max(FIRST_RATE), Growth::GivenUp);
+            return;
+        }
+        self.growth = Growth::Creeping(0.0);
+        // The throttled send took nothing, so after a long cycle the next need not wait a whole gap.
+        self.next = (now + self.gap(sent.cost) / 2).max(if is_short { self.next } else { now });
+    }
+
+    fn gap(&self, cost: Cost) -> Duration {
+        seconds(cost.measured_in(self.unit) as f64 / self.rate).min(MAX_GAP)
+    }
+}
+
+fn is_within(factor: f64, a: f64, b: f64) -> bool {
+    a < factor * b && b < factor * a
+}

@@ -1,0 +1,54 @@
+//! The traits of a call, by which guards tell the calls that fail from those that do not.
+
+use std::{hash::BuildHasher, sync::LazyLock};
+
+use foldhash::quality::FixedState;
+
+use crate::{
+    classify::RequestView,
+    guard::{Trait, Traits},
+    policy::Selector,
+    proxy::Call,
+};
+
+/// The same on every replica, so that they can tell each other of footprints.
+const HASHER: FixedState = FixedState::with_seed(0);
+/// A longer segment of a path is an id, whatever it is made of.
+const MAX_WORD: usize = 24;
+/// A request is told from others by its length, and so much of each end of its body.
+const SAMPLE: usize = 16 << 10;
+
+static MODEL: LazyLock<Option<Selector>> = LazyLock::new(|| "json.model".parse().ok());
+
+/// Those that the head shows.
+pub fn of_head(call: &Call, view: &RequestView) -> Traits {
+    let (method, path) = (call.method.as_str(), call.target.path());
+    let word = |hash, segment| HASHER.hash_one((hash, Some(segment).filter(|&it| !is_id(it))));
+    Traits::default()
+        .with(Trait::Credential, view.credential().0 as u64)
+        .with(Trait::Endpoint, path.split('/').fold(HASHER.hash_one(method), word))
+        .with(Trait::Resource, HASHER.hash_one((method, path)))
+}
+
+/// Adds those that cost a read of the body.
+pub fn with_body(traits: Traits, call: &Call) -> Traits {
+    if traits.get(Trait::Request).is_some() {
+        return traits;
+    }
+    let model = MODEL.as_ref().and_then(|model| call.view().get(model));
+    let request = match call.payload.bytes() {
+        Some(body) => {
+            let ends = (body.chunks(SAMPLE).next(), body.rchunks(SAMPLE).next());
+            HASHER.hash_one((call.target.query(), body.len(), ends))
+        }
+        None => HASHER.hash_one(&call.id),
+    };
+    traits.with(Trait::Model, HASHER.hash_one(model)).with(Trait::Request, request)
+}
+
+/// A version, such as `v1` or `v1beta`, is a word.
+fn is_id(segment: &str) -> bool {
+    let is_version = matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..]) && segment.len() < 10;
+    let is_odd = |byte: u8| byte.is_ascii_digit() || matches!(byte, b'@' | b'%' | b'+');
+    segment.len() > MAX_WORD || !is_version && segment.bytes().any(is_odd)
+}
