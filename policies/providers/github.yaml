@@ -47,9 +47,10 @@ routes:
     match: GET /search/{*kind}
     rules:
       - &apart { name: rate_limit, when: *core, class: throttled, wait: 60s, pause: [path] }
-  - name: graphql # a write, since it may hold a mutation
+  - name: graphql
     match: POST /graphql
-    hold_repeats: off # most are queries
+    effect: none
+    graphql_from: json.query
     rules:
       - *apart
       - name: graphql_rate_limit

@@ -3,6 +3,7 @@
 //! This may scan the body once for each field that the route names, so ask only when something
 //! depends on the answer.
 
+use apollo_parser::{Parser, cst::Definition};
 use http::header::CONTENT_ENCODING;
 
 use super::{RequestView, json};
@@ -10,18 +11,34 @@ use crate::policy::{Effect, HarmlessKinds, Selector, Step};
 
 /// At the end of a kind's name, it stands for a version such as `20250305` or `2025_08_26`.
 const DATE: &str = "{date}";
+/// A GraphQL document past either of these is a write.
+const MAX_DEPTH: usize = 100;
+const MAX_TOKENS: usize = 50_000;
 
 impl RequestView<'_> {
     pub fn effect(&self) -> Effect {
         let is_write = self.route.write_if.iter().any(|field| self.is_set(field) != Some(false))
-            || self.route.write_unless.iter().any(|kinds| self.has_only(kinds).is_none());
+            || self.route.write_unless.iter().any(|kinds| self.has_only(kinds).is_none())
+            || !self.route.graphql_from.iter().all(|field| self.holds_only_queries(field));
         if is_write { Effect::Write } else { self.route.usual_effect(self.method) }
     }
 
     /// `None` if the field cannot be read.
     fn is_set(&self, field: &Selector) -> Option<bool> {
         let mut is_set = false;
-        let mut note = |value: &[u8]| is_set |= value != b"false";
+        self.each_strictly(field, |value| is_set |= value != b"false")?;
+        Some(is_set)
+    }
+
+    fn holds_only_queries(&self, field: &Selector) -> bool {
+        let mut verdict = None;
+        let note =
+            |document: &[u8]| verdict = Some(verdict != Some(false) && are_queries(document));
+        self.each_strictly(field, note).and(verdict) == Some(true)
+    }
+
+    /// `None` if the field cannot be read.
+    fn each_strictly(&self, field: &Selector, mut note: impl FnMut(&[u8])) -> Option<()> {
         if let Selector::Json(path) = field {
             let body = self.plain_body()?;
             json::find_strictly(body, path, &mut |value| json::decoded(value).map(|it| note(&it)))?;
@@ -31,7 +48,7 @@ impl RequestView<'_> {
             }
             self.each(field, &mut |value| note(&value));
         }
-        Some(is_set)
+        Some(())
     }
 
     /// `None` if some item is of another kind, or cannot be read.
@@ -51,6 +68,18 @@ impl RequestView<'_> {
         let encoding = self.headers.get(CONTENT_ENCODING);
         self.body.filter(|_| encoding.is_none_or(|it| it == "identity"))
     }
+}
+
+fn are_queries(document: &[u8]) -> bool {
+    let Ok(text) = str::from_utf8(document) else { return false };
+    let tree = Parser::new(text).recursion_limit(MAX_DEPTH).token_limit(MAX_TOKENS).parse();
+    let is_query = |definition| match definition {
+        Definition::OperationDefinition(it) => {
+            it.operation_type().is_none_or(|it| it.query_token().is_some())
+        }
+        other => matches!(other, Definition::FragmentDefinition(_)),
+    };
+    tree.errors().len() == 0 && tree.document().definitions().all(is_query)
 }
 
 fn is_harmless(item: &[u8], kinds: &HarmlessKinds) -> bool {

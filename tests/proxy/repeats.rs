@@ -131,7 +131,6 @@ async fn other_writes_a_key_and_an_operator_get_past_a_hold() {
 async fn harmless_repeats_other_callers_and_accepted_risks_are_not_held() {
     let cases = [
         ("{ provider: github, retry: off }", "PUT", "/api/user/starred/a/b", "same"),
-        ("{ provider: github, retry: off }", "POST", "/api/graphql", "same"),
         ("{ provider: slack, retry: off }", "POST", "/api/api/users.list", "same"),
         ("provider: slack", "POST", "/api/api/chat.update", "same"),
         ("provider: slack", "POST", "/api/api/chat.postMessage", "other"),
@@ -190,4 +189,16 @@ async fn replicas_share_their_holds() {
         post(&other, &tries.to_string()).await.status == 200
     })
     .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_graphql_mutation_is_held_and_a_query_is_not() {
+    for (query, sends) in [("mutation { star }", 1), ("{ viewer { login } }", 2)] {
+        let upstream = Upstream::in_turn([reset(), ok("{}")]);
+        let seawall = InProcess::before(&upstream, "{ provider: github, retry: off }");
+        for _ in 0..2 {
+            seawall.post("/api/graphql").json(json!({ "query": query })).await;
+        }
+        assert_eq!(upstream.count(), sends, "{query}");
+    }
 }

@@ -107,3 +107,25 @@ fn a_body_that_cannot_be_read_for_sure_is_a_write() {
     assert_eq!(effect(&chat, &[], None), Effect::Write);
     assert_eq!(effect(&chat, &[("content-encoding", "br")], Some("{}")), Effect::Write);
 }
+
+#[test]
+fn a_graphql_call_is_a_write_unless_it_has_only_queries() {
+    let deep = format!(r#"{{"query":"{}{}"}}"#, "{a".repeat(10_000), "}".repeat(10_000));
+    let reads = [
+        r#"{"query":"{ viewer { login } }"}"#,
+        r##"{"query":"# no mutation\nquery A { ...F mutation(a: \"mutation\") } fragment F on Q { a }"}"##,
+    ];
+    let writes = [
+        r#"{"query":"mutation { a }"}"#,
+        r#"{"query":"\u006dutation { a }"}"#,
+        r#"{"query":"query A { a } mutation B { b }","operationName":"A"}"#,
+        r#"{"query":"subscription { a }"}"#,
+        r#"{"query":"{ a }","query":"mutation { a }"}"#,
+        r#"{"query":"{ a "}"#,
+        r#"{"query":""}"#,
+        r#"{"id":"a stored document"}"#,
+        r#"[{"query":"{ a }"}]"#,
+        &deep,
+    ];
+    check("github", "/graphql", &reads, &writes);
+}

@@ -157,6 +157,8 @@ pub struct Route {
     pub write_if: Vec<Selector>,
     /// So is one that lists an item of any other kind than these.
     pub write_unless: Vec<Arc<HarmlessKinds>>,
+    /// And one in which one of these is anything but GraphQL queries.
+    pub graphql_from: Vec<Selector>,
     /// Set on the way out.
     pub headers: Arc<HeaderMap>,
     pub identity: Arc<[Selector]>,
@@ -189,7 +191,7 @@ impl Route {
 
     /// Whether a call's effect depends on more than its method.
     pub fn has_conditional_effect(&self) -> bool {
-        !self.write_if.is_empty() || !self.write_unless.is_empty()
+        !self.write_if.is_empty() || !self.write_unless.is_empty() || !self.graphql_from.is_empty()
     }
 
     /// The worst-case effect of a call whose fields have not been looked at.
@@ -197,7 +199,7 @@ impl Route {
         if self.has_conditional_effect() { Effect::Write } else { self.usual_effect(method) }
     }
 
-    /// The effect of a call that neither `write_if` nor `write_unless` makes a write.
+    /// The effect of a call whose fields do not make it a write.
     pub fn usual_effect(&self, method: &Method) -> Effect {
         self.effect.unwrap_or(match *method {
             Method::GET | Method::HEAD | Method::OPTIONS => Effect::None,

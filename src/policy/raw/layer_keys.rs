@@ -41,6 +41,8 @@ layered! {
         write_if: Spanned<SharedList<Selector>>,
         /// Makes a call a write unless all that it lists, such as tools, is of a harmless kind.
         write_unless: Spanned<SharedList<Arc<HarmlessKinds>>>,
+        /// The fields that hold a GraphQL document. The call is a write unless it has only queries.
+        graphql_from: Spanned<SharedList<Selector>>,
         /// Who honours Idempotency-Key. Unset, the header is only passed on.
         idempotency: ToggleBlock<IdempotencyKeys>,
         /// Answers a repeat of a recent write with the first answer.
