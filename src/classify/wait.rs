@@ -10,7 +10,6 @@ use http::{
     HeaderMap, HeaderName,
     header::{DATE, RETRY_AFTER},
 };
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::evidence::Evidence;
@@ -23,10 +22,8 @@ const EPOCH_MILLISECONDS: f64 = 1e12;
 const DAY: f64 = 86_400.0;
 
 /// One of a provider's limits, as an answer's headers report it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Allowance {
-    /// The position in `throttle.limit_headers`, which tells two limits of one unit apart.
-    pub index: usize,
     pub unit: Unit,
     pub limit: Option<u64>,
     pub remaining: u64,
@@ -48,11 +45,10 @@ fn read_allowances(route: &Route, headers: &HeaderMap, clock: &ProviderClock) ->
         let name = name.as_str();
         sent.iter().find(|(sent, _)| *sent == name).map(|(_, value)| value.as_bytes())
     };
-    let limits = route.throttle.limit_headers.iter().enumerate();
+    let limits = route.throttle.limit_headers.iter();
     limits
-        .filter_map(|(index, names)| {
+        .filter_map(|names| {
             Some(Allowance {
-                index,
                 unit: names.counts,
                 remaining: count(value(&names.remaining)?)?,
                 limit: names.limit.as_ref().and_then(value).and_then(count),

@@ -203,7 +203,7 @@ fn while_suspect_it_holds_calls_and_one_success_lets_them_go() {
     rig.calls(&[Success; 200]);
     let mut retrying = rig.calls(&[Failing; 5]);
     assert_eq!((rig.knock(), rig.state()), (Admit::Hold, BreakerState::Closed));
-    rig.now += SECOND / 2;
+    rig.now += SECOND * 3 / 4;
     assert_eq!(rig.admit(&mut retrying[0]), Admit::Go);
     assert_eq!(rig.admit(&mut retrying[1]), Admit::Hold);
     rig.record(&mut retrying[0], Success);
@@ -226,7 +226,7 @@ fn it_opens_when_enough_of_the_retrying_calls_have_failed() {
 
 #[test]
 fn heavy_traffic_gets_few_probes_and_thin_traffic_is_never_refused() {
-    for (gap, sent) in [(SECOND / 1000, 4), (SECOND / 10, 200), (SECOND / 2, 1000)] {
+    for (gap, sent) in [(SECOND / 1000, 4), (SECOND / 10, 166), (SECOND * 3 / 4, 1000)] {
         let mut rig = Rig::tripped(None);
         let probes = (0..1000).filter(|_| {
             rig.now += gap;
@@ -239,7 +239,7 @@ fn heavy_traffic_gets_few_probes_and_thin_traffic_is_never_refused() {
 #[test]
 fn a_probe_that_outlives_the_failures_lets_calls_go_before_it_ends() {
     let mut rig = Rig::tripped(None);
-    rig.now += SECOND / 2;
+    rig.now += SECOND * 3 / 4;
     let mut slow = rig.begin();
     assert_ne!(rig.knock(), Admit::Go);
     rig.now += SECOND / 4;

@@ -11,7 +11,7 @@ use crate::guard::Footprint;
 /// traffic is thus never refused, and a recovery is missed for no longer than this.
 const EVIDENCE_LASTS: Duration = Duration::from_secs(1);
 /// Short enough that a probe's failure renews the evidence before it lapses.
-const PROBE_GAP: Duration = Duration::from_millis(450);
+const PROBE_GAP: Duration = Duration::from_millis(600);
 /// In heavy traffic one call in this many is a probe, but they stay `MIN_PROBE_GAP` apart.
 const PROBE_EVERY: u32 = 40;
 const MIN_PROBE_GAP: Duration = Duration::from_millis(250);

@@ -144,9 +144,9 @@ impl Pacer {
         state.last_at = now;
         state.throttles.add(sent, throttle.traits);
         state.footprint = state.throttles.footprint();
-        let spent = throttle
-            .spent_limit()
-            .filter(|it| state.noise.is_none() && state.throttles.bear_out(it));
+        // Where slowing down has failed before, a header needs a run of throttles behind it.
+        let is_heeded = state.noise.is_none() || state.throttles.among_last(4) == 4;
+        let spent = throttle.spent_limit().filter(|it| is_heeded && state.throttles.bear_out(it));
         if spent.is_some() {
             state.footprint = std::mem::take(&mut state.footprint).without(Trait::Request);
         }

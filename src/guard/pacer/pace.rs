@@ -75,7 +75,6 @@ enum Growth {
 #[derive(Debug, Default)]
 struct Cycles {
     last_rate: f64,
-    last_calls: u64,
     /// The highest rate that the provider was seen to keep up.
     best_rate: f64,
     /// How long the last one took, if it agreed with the one before.
@@ -117,7 +116,9 @@ impl Pace {
 
     /// Whether the rate is known well enough to refuse a call by it.
     pub fn is_measured(&self) -> bool {
-        self.cycles.last_calls > SHORT_CYCLE && matches!(self.growth, Growth::Creeping(_))
+        self.cycles.confirmed_span.is_some()
+            && self.cycles.short_in_a_row == 0
+            && matches!(self.growth, Growth::Creeping(_))
     }
 
     /// True once it has held no call for a while.
@@ -161,7 +162,7 @@ impl Pace {
                 *sends += step(0.02);
                 step(0.02) * (CREEP * *sends).min(MAX_CREEP)
             }
-            _ => step(0.002) * SLOW_START_GROWTH,
+            _ => step(0.012) * SLOW_START_GROWTH,
         };
         self.rate = (self.rate * (1.0 + growth)).min(1e12);
     }
@@ -255,7 +256,6 @@ impl Pace {
         self.cut = sent;
         self.cycles = Cycles {
             last_rate: measured,
-            last_calls: calls,
             best_rate: self.cycles.best_rate.max(measured * (calls - 1) as f64 / calls as f64),
             confirmed_span: is_within(2.0, measured, self.cycles.last_rate).then(|| seconds(span)),
             short_in_a_row: if is_short { self.cycles.short_in_a_row + 1 } else { 0 },

@@ -20,7 +20,7 @@ const SECOND: Duration = Duration::from_secs(1);
 const MILLISECOND: Duration = Duration::from_millis(1);
 
 fn left(remaining: u64, reset: Duration) -> Allowance {
-    Allowance { index: 0, unit: Unit::Requests, limit: None, remaining, reset: Some(reset) }
+    Allowance { unit: Unit::Requests, limit: None, remaining, reset: Some(reset) }
 }
 
 fn resource(id: u64) -> Traits {
@@ -166,7 +166,7 @@ fn any_allowance() -> impl Strategy<Value = Allowance> {
     (0..3_usize, prop::option::of(count()), count(), any_wait()).prop_map(
         |(index, limit, remaining, reset)| {
             let unit = [Unit::Requests, Unit::Tokens, Unit::OutputTokens][index];
-            Allowance { index, unit, limit, remaining, reset }
+            Allowance { unit, limit, remaining, reset }
         },
     )
 }

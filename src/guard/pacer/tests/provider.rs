@@ -70,7 +70,6 @@ impl SimProvider {
         let scale = self.tokens.map_or(1.0, |ratio| ratio * CALL_TOKENS);
         let limit = headers.limit_per.map_or(limiter.depth(), |period| period * limiter.rate());
         Some(Allowance {
-            index: 0,
             unit: if self.tokens.is_some() { Unit::Tokens } else { Unit::Requests },
             limit: Some((limit * scale) as u64),
             remaining: (limiter.remaining() * scale) as u64,
