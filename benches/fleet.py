@@ -215,12 +215,13 @@ async def outage(binary: Path) -> None:
 
 
 async def pause(binary: Path) -> None:
-    """The time from one 429 to the last call of a steady flow that still reaches the provider."""
+    """The time from a rule's pause to the last call of a steady flow that is still sent."""
     provider, delays = Provider(), []
     provider.answer = lambda: (
         (429, "retry-after: 9\r\n") if len(provider.seen) == 100 else (200, "")
     )
-    async with running(binary, 10, provider, retry={"attempts": 1}) as fleet:
+    rule = {"name": "busy", "when": {"status": 429}, "class": "throttled", "pause": ["credential"]}
+    async with running(binary, 10, provider, retry={"attempts": 1}, rules=[rule]) as fleet:
         for number in range(10):
             provider.seen.clear()
             headers = f"authorization: {number}\r\nseawall-timeout: 2s\r\n"

@@ -19,7 +19,7 @@ struct Args {
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// How many scenes to play side by side
-    #[arg(long, default_value = "9")]
+    #[arg(long, default_value = "4")]
     at_once: std::num::NonZeroUsize,
     /// Cargo passes this
     #[arg(long, hide = true)]

@@ -86,7 +86,6 @@ fn allowances_are_read_without_the_clock_unless_they_name_a_time() {
     ]);
     let found = allowances(&route("provider: openai", "/"), &headers, || panic!("read the clock"));
     let reset = Some(Duration::from_secs(360));
-    let tokens =
-        Allowance { unit: Unit::Tokens, limit: Some(30000), remaining: 29000, reset };
+    let tokens = Allowance { unit: Unit::Tokens, limit: Some(30000), remaining: 29000, reset };
     assert_eq!(*found, [tokens]);
 }

@@ -23,6 +23,11 @@ const FIRST_RATE: f64 = 10.0;
 const SLOW_START_GROWTH: f64 = 0.15;
 const CREEP: f64 = 0.001;
 const MAX_CREEP: f64 = 0.12;
+/// The rate grows by a whole step at most once in half the time that a throttle takes to come back.
+/// Bounded above, lest one late throttle freeze a low rate.
+const SLOW_START_TICK: Duration = Duration::from_millis(12);
+const CREEP_TICK: Duration = Duration::from_millis(20);
+const MAX_TICK: Duration = Duration::from_millis(50);
 /// A rate that no cycle has shown is as little trusted as after so many sends.
 const HEAD_START: f64 = 20.0;
 /// The share of the estimate at which sending resumes.
@@ -154,15 +159,15 @@ impl Pace {
         self.cap.iter_mut().for_each(|cap| cap.charge(sent));
 
         // Sends that come faster than feedback each count as a part of one.
-        let step = |least: f64| {
-            (gap.as_secs_f64() / (self.feedback.as_secs_f64() / 2.0).max(least)).min(1.0)
+        let step = |least: Duration| {
+            gap.div_duration_f64((self.feedback / 2).clamp(least, MAX_TICK)).min(1.0)
         };
         let growth = match &mut self.growth {
             Growth::Creeping(sends) => {
-                *sends += step(0.02);
-                step(0.02) * (CREEP * *sends).min(MAX_CREEP)
+                *sends += step(CREEP_TICK);
+                step(CREEP_TICK) * (CREEP * *sends).min(MAX_CREEP)
             }
-            _ => step(0.012) * SLOW_START_GROWTH,
+            _ => step(SLOW_START_TICK) * SLOW_START_GROWTH,
         };
         self.rate = (self.rate * (1.0 + growth)).min(1e12);
     }
