@@ -176,7 +176,7 @@ impl Pacer {
             state.footprint = footprint;
         }
         let pace = state.pace.get_or_insert_with(|| Pace::new(now, sent, Unit::Requests, None));
-        pace.hold_until(until.min(now + MAX_SHARED_PAUSE));
+        pace.join(until.min(now + MAX_SHARED_PAUSE));
     }
 
     /// When the next call will ask again, while nothing gets through.

@@ -37,6 +37,8 @@ const SHORT_CYCLE: u64 = 7;
 const MAX_SHORT_CYCLES: u32 = 3;
 /// The share of the best measured rate below which slowing down has failed.
 const MIN_OF_BEST: f64 = 0.7;
+/// Replicas take turns at one limit, so each sees more uneven cycles before that means anything.
+const SHARED_LEEWAY: u32 = 3;
 /// A timer that fires this late does not lower the rate.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 const MIN_PAUSE: Duration = Duration::from_millis(50);
@@ -65,6 +67,8 @@ pub(super) struct Pace {
     /// An accepted send, and what was left of the limit after it.
     reading: Option<(Sent, f64)>,
     pub cap: Option<FlightCap>,
+    /// Another replica is pacing the same scope.
+    is_shared: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -104,6 +108,7 @@ impl Pace {
             cycles: Cycles { last_rate: known, best_rate: known, ..Cycles::default() },
             reading: None,
             cap: None,
+            is_shared: false,
         }
     }
 
@@ -133,7 +138,9 @@ impl Pace {
             || now >= self.next.max(self.held_until + patience)
     }
 
-    pub fn hold_until(&mut self, until: Instant) {
+    /// Joins another replica's pause.
+    pub fn join(&mut self, until: Instant) {
+        self.is_shared = true;
         self.next = self.next.max(until);
         self.held_until = self.next;
     }
@@ -185,7 +192,7 @@ impl Pace {
         else {
             return;
         };
-        if self.growth == Growth::SlowStart && is_doubtful && calls > 0 {
+        if self.growth == Growth::SlowStart && is_doubtful && !self.is_shared && calls > 0 {
             return;
         }
         (self.resumed, self.feedback, self.held_until) = (None, now - sent.at, now);
@@ -266,13 +273,16 @@ impl Pace {
             short_in_a_row: if is_short { self.cycles.short_in_a_row + 1 } else { 0 },
         };
         let Cycles { best_rate, short_in_a_row, .. } = self.cycles;
-        let is_futile = self.rate < MIN_OF_BEST * best_rate || short_in_a_row >= MAX_SHORT_CYCLES;
+        let leeway = if self.is_shared { SHARED_LEEWAY } else { 1 };
+        let is_futile = self.rate * f64::from(leeway) < MIN_OF_BEST * best_rate
+            || short_in_a_row >= leeway * MAX_SHORT_CYCLES;
         // Calls differ so much in tokens that their cycles are uneven under a true limit too.
         if is_futile && self.unit != Unit::Tokens {
             (self.rate, self.growth) = (self.rate.max(best_rate).max(FIRST_RATE), Growth::GivenUp);
             return;
         }
-        self.growth = Growth::Creeping(0.0);
+        // A replica's part grows as soon as another has less to send.
+        self.growth = Growth::Creeping(if self.is_shared { 2.0 * HEAD_START } else { 0.0 });
         // The throttled send took nothing, so after a long cycle the next need not wait a whole gap.
         self.next = (now + self.gap(sent.cost) / 2).max(if is_short { self.next } else { now });
     }
