@@ -112,6 +112,10 @@ impl WriteLog {
         wanted.map(|(_, image)| image)
     }
 
+    pub fn has_job(&self, id: JobId) -> bool {
+        self.serials.contains_key(&RecordId::Job(id))
+    }
+
     pub fn renumber(&mut self, image: &Image, number: u64) {
         let serial = self.serials.get(&image.record.id());
         if let Some(entry) = serial.and_then(|serial| self.entries.get_mut(serial)) {

@@ -114,6 +114,11 @@ fn run(seed: u64) -> (Vec<String>, Vec<String>) {
 }
 
 #[test]
+fn a_job_in_hand_ends_though_its_lost_writes_have_left_the_journal() {
+    assert!(!run(26_703).1.is_empty());
+}
+
+#[test]
 fn the_promises_hold_on_every_schedule() {
     let seeds = std::env::var("SEAWALL_SCHEDULES").unwrap_or(DEFAULT_SEEDS.into());
     let (first, last) = seeds.split_once("..").expect("SEAWALL_SCHEDULES is FIRST..LAST");

@@ -92,7 +92,10 @@ impl Journal {
         if let Some(fork) = log.fork {
             state.peers.testify(fork.kept, &repair.roster, &mut attestation);
         }
-        (attestation, state.in_hand.keys().copied().collect())
+        // A job whose last write is lost and forgotten could never be given back: its stored
+        // ticket is an older one.
+        let is_current = |id: &JobId| forgotten.is_none() || log.writes.has_job(*id);
+        (attestation, state.in_hand.keys().copied().filter(is_current).collect())
     }
 
     pub fn attested(&self, part: usize) {
