@@ -56,6 +56,12 @@ pub struct StoredJob {
     pub is_suspect: bool,
 }
 
+impl StoredJob {
+    pub fn is_in(&self, doubt: Option<Doubt>) -> bool {
+        doubt.is_some_and(|it| self.version < it.below && self.row.head.at <= it.due)
+    }
+}
+
 impl Data {
     pub fn count_write(&mut self, part: usize) -> u64 {
         self.parts[part].position.writes += 1;
@@ -188,8 +194,7 @@ impl Data {
             for job in due.into_iter().filter(|it| it.row.head.at <= now).take(limit) {
                 if bytes < TAKE_BYTES {
                     bytes += job.row.request.as_ref().map_or(0, |it| it.len());
-                    job.is_suspect |=
-                        doubt.is_some_and(|it| job.version < it.below && job.row.head.at <= it.due);
+                    job.is_suspect |= job.is_in(doubt);
                     (job.row.head.state, job.row.ticket) = (JobState::Sending, ticket);
                     (job.owner, job.version) = (owner.into(), version);
                 }

@@ -205,8 +205,11 @@ impl Backend for MemoryBackend {
                 return Ok(false);
             }
             data.make_room(room, progress.len() as u64, self.max_size)?;
+            let (doubt, is_given_back) = (data.doubt, head.state == JobState::Queued);
+            let old = data.job(head.id).filter(|old| old.row.head.state == JobState::Sending);
+            let is_suspect = is_given_back && old.is_some_and(|old| old.is_in(doubt));
             let stored = self.stored_job(JobRow { head, ticket, progress, request }, data);
-            data.put(stored);
+            data.put(StoredJob { is_suspect, ..stored });
             Ok(true)
         };
         let (at, is_written) = self.write(JOBS, update).await?;

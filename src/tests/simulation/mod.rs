@@ -119,6 +119,11 @@ fn a_job_in_hand_ends_though_its_lost_writes_have_left_the_journal() {
 }
 
 #[test]
+fn a_job_that_is_given_back_again_after_a_rollback_is_still_suspect() {
+    assert!(!run(84_375).1.is_empty());
+}
+
+#[test]
 fn the_promises_hold_on_every_schedule() {
     let seeds = std::env::var("SEAWALL_SCHEDULES").unwrap_or(DEFAULT_SEEDS.into());
     let (first, last) = seeds.split_once("..").expect("SEAWALL_SCHEDULES is FIRST..LAST");

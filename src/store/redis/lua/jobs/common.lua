@@ -120,6 +120,12 @@ local function requeue(id)
   if entry then hand_over(id, entry, QUEUED, tostring(call('HINCRBY', meta, 'tickets', 1))) end
 end
 
+-- Whether a send of the job may be among writes that were lost and that nobody could restore.
+local function is_in_doubt(entry)
+  local below, due = unpack(call('HMGET', meta, 'doubt-below', 'doubt-due'))
+  return below and version_of(entry) < tonumber(below) and entry.at <= tonumber(due) or nil
+end
+
 local function renew_lease(owner)
   if call('ZADD', owners, lease_clock() + LEASE, owner) == 1 then
     call('HSET', meta, 'roster-changed', text(writes))

@@ -7,12 +7,6 @@ for _, id in ipairs(last.ticket == args.ticket and last.ids or {}) do
   if entry and entry.ticket == args.ticket then table.insert(ids, id) end
 end
 
--- Whether a send of the job may be among writes that were lost and that nobody could restore.
-local function is_in_doubt(entry)
-  local below, due = unpack(call('HMGET', meta, 'doubt-below', 'doubt-due'))
-  return below and version_of(entry) < tonumber(below) and entry.at <= tonumber(due) or nil
-end
-
 -- A take that timed out may arrive after a later one, and nobody would send what it took.
 if args.serial > last.serial then
   even_at_maxmemory()

@@ -1,4 +1,4 @@
--- Ends a repair. See `is_in_doubt` in jobs/take.lua.
+-- Ends a repair. See `is_in_doubt` in jobs/common.lua.
 
 call('HDEL', meta, 'repair')
 drop_attestations()
