@@ -54,6 +54,10 @@ async fn a_refused_account_waits_unsent_while_another_goes_on() {
     let mut locations = Vec::new();
     for to in 0..100 {
         locations.push(enqueue(text(&seawall, "bad", to)).await);
+        if to == 2 {
+            // Once all three have been sent again, the hold stands however slow the machine is.
+            upstream.has_seen(6).await;
+        }
     }
     let good = enqueue(text(&seawall, "good", 0)).await;
     reaches(seawall.get(&good).bearer("good"), "done").await;

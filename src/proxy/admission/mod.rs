@@ -207,10 +207,6 @@ impl Admission {
         Ok(permit)
     }
 
-    pub fn is_paused_until(&self, at: Instant) -> bool {
-        self.paused_until(Instant::now()).is_some_and(|until| until >= at)
-    }
-
     pub fn into_breaker(self) -> BreakerPermit {
         self.breaker
     }

@@ -63,9 +63,14 @@ impl Admission {
     }
 
     pub fn is_paused(&self, call: &Call, now: Instant) -> bool {
+        self.pauses_end(call, now).is_some()
+    }
+
+    /// When the last of the pauses that hold the call ends.
+    pub fn pauses_end(&self, call: &Call, now: Instant) -> Option<Instant> {
         let narrow = call.route.state.narrow_pauses.holding(call, now);
-        self.paused_until(now).is_some()
-            || narrow.iter().any(|gate| gate.read(|pause| pause.paused_until(now).is_some()))
+        let ends = narrow.iter().filter_map(|gate| gate.read(|pause| pause.paused_until(now)));
+        ends.max().max(self.paused_until(now))
     }
 
     pub fn is_paced(&self, now: Instant) -> bool {

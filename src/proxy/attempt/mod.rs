@@ -55,7 +55,7 @@ pub async fn until_settled(call: &Call) -> Outcome {
         match next {
             Next::Stop(stop) => return log.stopped(call, stop),
             // Waiting in the line keeps the call's place in it.
-            Next::RetryAt(at) if admission.is_paused_until(at) => {}
+            Next::RetryAt(at) if admission.pauses_end(call, Instant::now()) >= Some(at) => {}
             Next::RetryAt(at) if at <= Instant::now() => {}
             Next::RetryAt(at) => _ = Box::pin(call.wait_for(sleep_until(at))).await,
         }
