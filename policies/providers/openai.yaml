@@ -62,7 +62,7 @@ rules:
     class: throttled
     pause: off
   - name: rate_limit
-    when: { code: [rate_limit_exceeded, rate_limit_error, slow_down] }
+    when: { code: [rate_limit_exceeded, rate_limit_error, slow_down, RateLimitReached, too_many_requests, 429] }
     class: throttled
   - name: conflict
     when: { status: 409 }

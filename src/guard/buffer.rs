@@ -6,10 +6,12 @@
 //! Within an upstream that is short of room, credentials share by a dynamic threshold (Choudhury
 //! and Hahne): one may take more only while it holds less than some multiple of what is free.
 
-use std::collections::hash_map::Entry;
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    collections::hash_map::Entry,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use foldhash::HashMap;

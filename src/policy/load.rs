@@ -190,5 +190,5 @@ fn looks_like_a_preset(root: &Node) -> bool {
     let has = |name: &str| {
         root.entries().iter().any(|(key, _)| same_key(key.written().unwrap_or_default(), name))
     };
-    !has("upstreams") && ["url", "routes", "examples"].into_iter().any(has)
+    !has("upstreams") && ["url", "extends", "routes", "examples"].into_iter().any(has)
 }

@@ -36,6 +36,8 @@ keys! {
     struct UpstreamKeys {
         /// The name of a built-in preset, or the path of a preset file.
         provider: Spanned<PresetRef>,
+        /// In a preset file only: the preset that it builds on. No address is inherited.
+        extends: Spanned<PresetRef>,
         /// Kinds of call with settings of their own. The most specific match wins.
         routes: Vec<Spanned<RouteKeys>>,
         /// Named exchanges that `seawall check` classifies, and that `inject` can play.

@@ -6,6 +6,7 @@
 mod blocks;
 mod crosscheck;
 pub(super) mod policy;
+mod presets;
 mod reconcile;
 mod route;
 pub(super) mod upstream;

@@ -1,10 +1,10 @@
 //! Joins the files of a policy, loads the presets that they name, and builds the `Policy`.
 
-use std::{collections::HashMap, num::NonZeroUsize, path::Path, sync::Arc, time::Duration};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use serde_yaml::Value as Yaml;
 
-use super::{blocks, crosscheck, reconcile, upstream::RawUpstream};
+use super::{blocks, crosscheck, presets::Presets, reconcile, upstream::RawUpstream};
 use crate::policy::{
     model::{
         AdminSettings, Allow, Limits, LogSettings, Policy, Shutdown, StoreLocation, StoreSettings,
@@ -13,21 +13,17 @@ use crate::policy::{
     preset,
     raw::{
         address::RedisUrl,
-        entries::PresetRef,
         layer_keys::LayerKeys,
         merge::Layered,
         policy_keys::{
             AdminKeys, AllowKeys, LimitsKeys, LogKeys, NamedUpstream, NamedUpstreams, PolicyKeys,
-            ProcessKeys, SentryKeys, ShutdownKeys, StoreKeys, UpstreamKeys,
+            ProcessKeys, SentryKeys, ShutdownKeys, StoreKeys,
         },
         print,
         read::{FromYaml, Spanned, TWICE, items, unless_off, value},
         reader::{FileOrigin, Reader},
     },
-    yaml::{
-        files,
-        tree::{Node, same_key},
-    },
+    yaml::tree::{Node, same_key},
 };
 
 const MAX_UPSTREAMS: usize = 2000;
@@ -37,7 +33,7 @@ pub struct PolicyFiles {
     builtin: LayerKeys,
     defaults: Option<Spanned<LayerKeys>>,
     pub upstreams: Vec<NamedUpstream>,
-    presets: HashMap<PresetRef, Option<Spanned<UpstreamKeys>>>,
+    presets: Presets,
     /// The top-level keys of the files so far.
     top_keys: Vec<Node>,
 }
@@ -59,7 +55,7 @@ impl PolicyFiles {
             builtin,
             defaults: None,
             upstreams: Vec::new(),
-            presets: HashMap::new(),
+            presets: Presets::default(),
             top_keys: Vec::new(),
         };
         Some((document, keys.upstreams?))
@@ -99,8 +95,10 @@ impl PolicyFiles {
                 continue;
             }
             if let Some(provider) = upstream.keys.as_ref().and_then(|keys| keys.provider.as_ref()) {
-                let entry = self.presets.entry(provider.value.clone());
-                entry.or_insert_with(|| read_preset(provider, reader));
+                self.presets.load(provider, reader);
+            }
+            if let Some(base) = upstream.keys.as_ref().and_then(|keys| keys.extends.as_ref()) {
+                reader.report(base.node.id, "an upstream names its preset with `provider`");
             }
             self.upstreams.push(upstream);
         }
@@ -114,7 +112,7 @@ impl PolicyFiles {
                 builtin: &self.builtin,
                 defaults: self.defaults.as_deref(),
                 preset: match &user.provider {
-                    Some(provider) => Some(self.presets.get(provider)?.as_ref()?),
+                    Some(provider) => Some(self.presets.get(provider)?),
                     None => None,
                 },
                 user,
@@ -171,37 +169,6 @@ impl PolicyFiles {
         };
         reader.report(raw.user.node.id, message);
     }
-}
-
-fn read_preset(
-    provider: &Spanned<PresetRef>,
-    reader: &mut Reader,
-) -> Option<Spanned<UpstreamKeys>> {
-    let root = match &provider.value {
-        PresetRef::BuiltIn(name) => {
-            let text = preset::find(name)?.yaml.into();
-            reader.parse(Path::new(&format!("(preset {name})")), text, FileOrigin::BuiltIn)?
-        }
-        PresetRef::File(path) => {
-            reader.referenced_files.insert(path.clone());
-            match files::read_text(path) {
-                Ok(text) => reader.parse(path, text.into(), FileOrigin::Preset)?,
-                Err(error) => {
-                    return reader
-                        .refuse(&provider.node, format!("cannot read {{value}}: {error}"));
-                }
-            }
-        }
-    };
-    let keys = Spanned::<UpstreamKeys>::read(&root, reader)?;
-    let nodes = [
-        keys.provider.as_ref().map(|at| &at.node),
-        keys.settings.listen.as_ref().map(|at| &at.node),
-    ];
-    for node in nodes.into_iter().flatten() {
-        reader.report(node.id, "this key belongs on an upstream, not in a preset");
-    }
-    Some(keys)
 }
 
 fn store(keys: &StoreKeys, reader: &mut Reader) -> Option<StoreSettings> {

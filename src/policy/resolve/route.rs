@@ -14,7 +14,6 @@ use crate::policy::{
         read::{OrAuto, SharedList, Spanned, items, unless_off, value},
         reader::Reader,
     },
-    yaml::tree::Node,
 };
 
 /// A route as a preset or the user wrote it.
@@ -188,7 +187,7 @@ impl<'a> RouteLayers<'a> {
             fallbacks: sharing.get(
                 |r| &r.fallbacks,
                 |l| &l.fallback,
-                |list| Some(self.fallbacks(items(list))),
+                |list| Some(self.fallbacks(list)),
             )?,
             inject: sharing.get(
                 |r| &r.inject,
@@ -204,26 +203,31 @@ impl<'a> RouteLayers<'a> {
         Owned { route: route.map(|route| route.name.clone()), block: block.into() }
     }
 
-    /// The name of the route in which `node` is written, if it is in one.
-    fn route_containing(self, node: &Node) -> Option<Arc<str>> {
-        let contains = |route: &NamedRoute| route.keys.node.extent().contains(&node.id);
-        self.strongest_first().find(contains).map(|route| route.name.clone())
+    /// The name of the route that wrote `list` under `key`, if a route did.
+    fn route_that_wrote<T>(
+        self,
+        list: &Option<Spanned<T>>,
+        key: fn(&LayerKeys) -> &Option<Spanned<T>>,
+    ) -> Option<Arc<str>> {
+        let id = |list: &Option<Spanned<T>>| list.as_ref().map(|list| list.node.id);
+        let route = self.strongest_first().find(|route| id(key(&route.keys.layer)) == id(list));
+        route.map(|route| route.name.clone())
     }
 
     fn rate_limits(
         self,
         list: &Option<Spanned<SharedList<Arc<RateLimit>>>>,
     ) -> Vec<Owned<RateLimit>> {
-        let route = list.as_ref().and_then(|list| self.route_containing(&list.node));
+        let route = self.route_that_wrote(list, |layer| &layer.rate_limit);
         items(list).iter().cloned().map(|block| Owned { route: route.clone(), block }).collect()
     }
 
-    fn fallbacks(self, list: &[Spanned<Fallback>]) -> Arc<[Fallback]> {
-        let fallbacks = list.iter().map(|fallback| match &fallback.value {
-            Fallback::Respond { answer, .. } => Fallback::Respond {
-                answer: answer.clone(),
-                for_writes: self.route_containing(&fallback.node).is_some(),
-            },
+    fn fallbacks(self, list: &Option<Spanned<SharedList<Spanned<Fallback>>>>) -> Arc<[Fallback]> {
+        let for_writes = self.route_that_wrote(list, |layer| &layer.fallback).is_some();
+        let fallbacks = items(list).iter().map(|fallback| match &fallback.value {
+            Fallback::Respond { answer, .. } => {
+                Fallback::Respond { answer: answer.clone(), for_writes }
+            }
             other => other.clone(),
         });
         fallbacks.collect()

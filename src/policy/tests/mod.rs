@@ -1,4 +1,5 @@
 mod errors;
+mod extending;
 mod forms;
 mod layers;
 mod mistakes;
