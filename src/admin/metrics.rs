@@ -59,6 +59,11 @@ fn add_upstream(scrape: &mut Scrape, LiveUpstream { policy, state, .. }: &LiveUp
     ] {
         scrape.gauge(name, help, &[upstream], value as f64);
     }
+    for (rule, count) in state.critical_errors.sweep(now) {
+        let (help, labels) =
+            ("Critical errors that no success has followed.", [upstream, ("rule", &rule)]);
+        scrape.gauge("seawall_critical_errors", help, &labels, count as f64);
+    }
 
     let provider = ("provider", policy.provider.as_deref().unwrap_or_default());
     let page = ("page", if policy.page { "true" } else { "false" });

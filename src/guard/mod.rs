@@ -7,6 +7,7 @@ mod breaker;
 mod budget;
 mod buffer;
 mod bulkhead;
+mod critical_errors;
 mod limiter;
 mod meter;
 mod negative_cache;
@@ -21,6 +22,7 @@ pub use breaker::{Admit, Breaker, BreakerOutcome, BreakerState, BreakerTicket, T
 pub use budget::Budget;
 pub use buffer::{BufferLimits, BufferShare, Reserved};
 pub use bulkhead::Bulkhead;
+pub use critical_errors::CriticalErrors;
 pub use limiter::Limiter;
 pub use meter::{Allowance, Blocked, Cost, Meter};
 pub use negative_cache::{NegativeCache, RefusalRun};

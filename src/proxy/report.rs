@@ -8,15 +8,17 @@ use std::time::Duration;
 
 use http::HeaderValue;
 pub use spans::began;
+use tokio::time::Instant;
 use tracing::Level;
 
-use super::{Body, Call, LiveRoute, Outcome, ProxyError, attempt::Attempt};
+use super::{Body, Call, LiveRoute, Outcome, ProxyError, admission::account_scope, attempt::Attempt};
 use crate::{
     classify::Verdict,
     guard::Transition,
     policy::{Class, Rule},
     telemetry::{sentry, trace::Trace},
     upstream::SendError,
+    util::Digest,
 };
 
 /// `tracing` needs an event's level at compile time.
@@ -51,6 +53,7 @@ pub fn sending(call: &Call, earlier_sends: u32) {
 
 /// For an attempt whose body is still arriving. [`body_ended`] follows.
 pub fn head_arrived(call: &Call, attempt: &Attempt) {
+    call.route.state.critical_errors.succeeded(|| account_scope(call));
     if let Some(trace) = &call.trace {
         spans::head_arrived(trace, call, attempt);
     }
@@ -60,7 +63,7 @@ pub fn attempted(call: &Call, number: u32, attempt: &Attempt, next_delay: Option
     let (route, verdict) = (&call.route, &attempt.verdict);
     let is_plain_success = verdict.class == Class::Success && verdict.rule.is_none();
     let kind = (!is_plain_success).then(|| attempt.kind());
-    route.count_attempt(verdict.class, kind.as_deref());
+    route.count_attempt(verdict.class, kind.as_deref(), || account_scope(call));
     if let Some(trace) = &call.trace {
         spans::head_arrived(trace, call, attempt);
         spans::attempt_ended(trace, verdict.class, kind.as_deref(), attempt.result.as_ref().err());
@@ -101,7 +104,8 @@ pub fn body_ended(
         (None, Some(_)) => (Class::Transient, Some("stream_cut")),
         (None, None) => (Class::Success, None),
     };
-    route.count_attempt(class, kind);
+    // The call is gone by now, so no later success can answer for it.
+    route.count_attempt(class, kind, || Digest::of([kind.unwrap_or_default().as_bytes()]));
     trace.inspect(|trace| spans::attempt_ended(trace, class, kind, cut));
     if let Some(kind) = kind {
         failures::broke_off(route, id, number, (class, kind), cut);
@@ -220,7 +224,13 @@ impl Drop for HungUp<'_> {
 }
 
 impl LiveRoute {
-    fn count_attempt(&self, class: Class, kind: Option<&str>) {
+    fn count_attempt(&self, class: Class, kind: Option<&str>, scope: impl FnOnce() -> Digest) {
+        let errors = &self.state.critical_errors;
+        match class {
+            Class::Success => errors.succeeded(scope),
+            Class::Critical => errors.failed(scope(), kind.unwrap_or_default(), Instant::now()),
+            _ => {}
+        }
         match kind {
             Some(kind) => self.state.metrics.count_attempt(&self.policy.name, class, kind),
             None => self.metrics.count_plain_success(),

@@ -14,7 +14,7 @@ use super::{
     remembered::RulesInUse,
 };
 use crate::{
-    guard::{BreakerState, Budget, BufferShare, Bulkhead, Limiter, Pacer, RepeatHolds},
+    guard::{BreakerState, Budget, BufferShare, Bulkhead, CriticalErrors, Limiter, Pacer, RepeatHolds},
     telemetry::UpstreamMetrics,
     util::Scopes,
 };
@@ -27,6 +27,7 @@ pub struct UpstreamState {
     pub pacers: Scopes<Gate<Pacer>>,
     pub narrow_pauses: NarrowPauses,
     pub repeat_holds: RepeatHolds,
+    pub critical_errors: CriticalErrors,
     pub(super) limiters: Scopes<Gate<Limiter>>,
     pub(super) bulkheads: Scopes<Gate<Bulkhead>>,
     pub(super) budget: Mutex<Budget>,
@@ -59,6 +60,7 @@ impl UpstreamState {
             pacers: Scopes::default(),
             narrow_pauses: NarrowPauses::default(),
             repeat_holds: RepeatHolds::default(),
+            critical_errors: CriticalErrors::default(),
             limiters: Scopes::default(),
             bulkheads: Scopes::default(),
             budget: Mutex::new(Budget::new(Instant::now())),

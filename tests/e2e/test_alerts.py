@@ -143,10 +143,18 @@ def single_count(alert, name, **labels):
     yield never(alert, "missed scrapes", gap)
 
 
+def critical_errors():
+    def errors(*spans, pod=0):
+        return gauge("seawall_critical_errors", *spans, upstream="crm", rule="key", pod=pod)
+
+    alert, lasting = "SeawallCriticalError", [(10, GONE), (5, 1), (45, GONE)]
+    yield fires(alert, "no success follows", errors(*lasting), at=10.5, quiet_at=(10, 26))
+    yield fires(alert, "one alert for a fleet", fleet(lambda pod: errors(*lasting, pod=pod)), 10.5)
+    yield never(alert, "it passes by itself", errors((10, GONE), (0.5, 1), (49, GONE)))
+
+
 def other_counts():
     old = process((60, LONG_AGO))
-    transient = counter("seawall_attempts_total", (60, 9), class_="transient", rule="status_503")
-    yield never("SeawallCriticalError", "other classes", old + transient)
     refused = counter("seawall_shielded_total", (60, 9), reason="circuit_open")
     yield never("SeawallBulkheadExhausted", "other refusals", old + refused)
 
@@ -246,7 +254,7 @@ CASES = [
     *failure_rate("SeawallFailureRateHigh", over=22, under=18),
     *failure_rate("SeawallFailureRateElevated", over=6, under=4),
     *slowness(),
-    *single_count("SeawallCriticalError", "seawall_attempts_total", class_="critical", rule="key"),
+    *critical_errors(),
     *single_count("SeawallBulkheadExhausted", "seawall_shielded_total", reason="overloaded"),
     *single_count("SeawallBreakerOpened", "seawall_breaker_opened_total"),
     *other_counts(),

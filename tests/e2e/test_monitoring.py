@@ -107,14 +107,15 @@ def test_an_outage_reaches_pagerduty_and_slack(mock, seawall, prometheus, on_cal
         alerting={"alertmanagers": [{"static_configs": [{"targets": [on_call.address]}]}]},
     )
     keep(repeating(lambda: requests.get(f"{proxy.url}/crm/users", timeout=30)))
-    keep(repeating(lambda: requests.get(f"{proxy.url}/sms/balance", timeout=30)))
+    keep(repeating(lambda: requests.get(f"{proxy.url}/sms/usage", timeout=30)))
     wait_until(lambda: server.query("job:seawall_replicas:count offset 15s"), "history", 90)
     # SeawallDown rightly fires while Prometheus takes its first seconds to find the target.
     assert {alert for alert, _ in on_call.pages()} <= {"SeawallDown"}
     assert not on_call.chat()
 
     mock.on("GET /users", Reply(503))
-    mock.on("GET /balance", Reply(401), Reply(200))
+    mock.on("GET /balance", Reply(401))
+    requests.get(f"{proxy.url}/sms/balance", timeout=30)
     outage = {("SeawallFailureRateHigh", "crm"), ("SeawallBreakerStuckOpen", "crm")}
     one_bad_answer = ("SeawallCriticalError", "sms")
     wait_until(lambda: on_call.pages().keys() >= {*outage, one_bad_answer}, "pages", 60)

@@ -1,7 +1,11 @@
 //! Faults that are narrow, brief or random, and the calls that must notice nothing of them.
 //! `tests/judge` varies these at random.
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::HashSet,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::future::join_all;
 
@@ -164,6 +168,17 @@ async fn a_key_that_is_refused_for_a_moment_is_not_remembered_past_it() {
     assert_eq!(seawall.get("/api/user").await.source(), Some("memory"));
     sleep(ms(1000)).await;
     assert_served_at_once(&three_calls().await);
+}
+
+#[tokio::test]
+async fn a_critical_error_is_reported_until_a_call_like_it_succeeds() {
+    let is_first = AtomicBool::new(true);
+    let upstream = failing_if(move |_| is_first.swap(false, Relaxed), status(401));
+    let seawall = Seawall::before(&upstream, "provider: github").await;
+    for (token, status, reported) in [("new", 401, 1.0), ("old", 200, 1.0), ("new", 200, 0.0)] {
+        assert_eq!(seawall.get("/api/user").header("authorization", token).await.status, status);
+        assert_eq!(seawall.metric("seawall_critical_errors").await, reported);
+    }
 }
 
 #[tokio::test(start_paused = true)]

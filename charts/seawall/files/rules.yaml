@@ -117,13 +117,8 @@ groups:
     interval: 30s
     rules:
       - alert: SeawallCriticalError
-        expr: |
-          sum by (namespace, job, upstream, rule) (
-            (seawall_attempts_total{class="critical"} and on (job, instance) time() - process_start_time_seconds < 300)
-            or (seawall_attempts_total{class="critical"} unless seawall_attempts_total{class="critical"} offset 5m)
-              and on (job, instance) seawall_policy_reload_ok offset 5m
-            or increase(seawall_attempts_total{class="critical"}[5m])
-          ) > 0
+        expr: sum by (namespace, job, upstream, rule) (seawall_critical_errors) > 0
+        for: 30s
         keep_firing_for: 10m
         labels: { severity: critical }
         annotations:

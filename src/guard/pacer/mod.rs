@@ -101,7 +101,7 @@ impl Throttle<'_> {
 }
 
 impl Pacer {
-    /// False for a call that goes by [`Self::send`], without waiting in line.
+    /// False for a call that need not wait in line.
     pub fn holds(&self, now: Instant, call: &Traits) -> bool {
         self.pace().is_some_and(|pace| !pace.is_idle(now))
             && self.throttled.as_ref().is_some_and(|state| state.footprint.covers(call))
@@ -111,8 +111,12 @@ impl Pacer {
         self.throttled.as_ref().map(|state| state.footprint.clone()).unwrap_or_default()
     }
 
-    /// Counts a send. [`Self::finished`] must follow, however it ends.
-    pub fn send(&mut self, now: Instant, cost: Cost) -> Sent {
+    /// [`Self::finished`] must follow each send, however it ends.
+    pub fn send_unless_held(&mut self, now: Instant, cost: Cost, call: &Traits) -> Option<Sent> {
+        (!self.holds(now, call)).then(|| self.send(now, cost))
+    }
+
+    fn send(&mut self, now: Instant, cost: Cost) -> Sent {
         let Self { total: before, in_flight, peak, .. } = *self;
         (self.total, self.in_flight, self.peak) =
             (before + cost, in_flight + 1, peak.max(in_flight));

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -104,7 +104,7 @@ impl BreakerPermit {
 
     /// Completes the call's traits. A healthy call on a healthy upstream never needs to.
     pub(super) fn read_body(&mut self, call: &Call) {
-        self.ticket.traits = traits::with_body(self.ticket.traits, call);
+        traits::add_body(&mut self.ticket.traits, call);
     }
 
     pub(super) fn admit(&mut self, call: &Call, now: Instant) -> Result<(), Denied> {
@@ -114,10 +114,11 @@ impl BreakerPermit {
                 (Switch::Auto, Some(scope), Some(policy)) => (scope, &policy.block),
                 _ => return Ok(()),
             };
-        if scope.breaker.lock().is_troubled() {
-            self.ticket.traits = traits::with_body(self.ticket.traits, call);
+        let mut breaker = scope.breaker.lock();
+        if breaker.is_troubled() {
+            MutexGuard::unlocked(&mut breaker, || traits::add_body(&mut self.ticket.traits, call));
         }
-        match scope.breaker.lock().admit(now, policy, &mut self.ticket) {
+        match breaker.admit(now, policy, &mut self.ticket) {
             Admit::Go => Ok(()),
             Admit::Hold => Err(Denied::Breaker { is_suspect: true, until: now }),
             Admit::Refuse { until } => Err(Denied::Breaker { is_suspect: false, until }),

@@ -17,6 +17,7 @@ pub use narrow::NarrowPauses;
 pub use route_gates::RouteGates;
 use smallvec::SmallVec;
 use tokio::time::Instant;
+pub use traits::account_scope;
 
 use super::{Call, Code, LiveRoute, ProxyError, SharedLimit};
 use crate::{
@@ -142,6 +143,10 @@ impl Admission {
                 EntryGate::Fleet(gate) => gate.update(|it| it.refund(self.cost)),
             }
         }
+        self.refund_exits();
+    }
+
+    fn refund_exits(&mut self) {
         for limit in &self.limits[..std::mem::take(&mut self.exited)] {
             limit.exit.update(|it| it.refund(self.cost));
         }
@@ -156,7 +161,6 @@ impl Admission {
             if passage.waited && self.is_paused(call, passage.now) {
                 continue;
             }
-            self.exited = 0;
             for limit in &self.limits {
                 passage.pass(&limit.exit).await?;
                 self.exited += 1;
@@ -164,6 +168,7 @@ impl Admission {
             if passage.waited {
                 self.breaker.confirm(call, passage.now)?;
                 if self.is_paused(call, passage.now) {
+                    self.refund_exits();
                     continue;
                 }
             }
@@ -176,17 +181,15 @@ impl Admission {
         for pause in route.state.narrow_pauses.holding(passage.call, passage.now) {
             passage.pass(&pause).await?;
         }
-        if self.is_paced(passage.now) {
-            self.breaker.read_body(passage.call);
-        }
-        for limit in &self.limits[self.entered..] {
+        while self.entered < self.limits.len() {
             // A call that its pause will turn away takes nothing from a limit that others share.
-            if let Some(until) =
-                self.paused_until(passage.now).filter(|&at| at > passage.deadline())
-            {
-                return Err(Denied::Rate { until });
+            let is_late = |until: &Instant| *until > passage.deadline();
+            let late = |it: &Self| it.paused_until(passage.now).filter(is_late);
+            if late(self).is_some() {
+                self.breaker.read_body(passage.call);
+                late(self).map_or(Ok(()), |until| Err(Denied::Rate { until }))?;
             }
-            match &limit.entry {
+            match &self.limits[self.entered].entry {
                 EntryGate::Replica(gate) => passage.pass(gate).await?,
                 EntryGate::Fleet(gate) => passage.pass_shared(gate).await?,
             }
@@ -194,12 +197,18 @@ impl Admission {
         }
         let mut permit = Permit { route: Arc::clone(route), paced: None, has_slot: false };
         if let Some(gate) = &self.pacer {
-            let is_held = self.is_paced(passage.now);
-            let sent = match is_held {
-                true => passage.pass(gate).await?,
-                false => gate.update(|pacer| pacer.send(passage.now, self.cost)),
+            let (now, cost) = (passage.now, self.cost);
+            let go = |traits| gate.update(|pacer| pacer.send_unless_held(now, cost, &traits));
+            // The body may show that the pace is not for this call.
+            let free = go(self.breaker.traits()).or_else(|| {
+                self.breaker.read_body(passage.call);
+                go(self.breaker.traits())
+            });
+            let sent = match free {
+                Some(sent) => sent,
+                None => passage.pass(gate).await?,
             };
-            permit.paced = Some(PacedSend { gate: Arc::clone(gate), sent, is_held });
+            permit.paced = Some(PacedSend { gate: Arc::clone(gate), sent, is_held: free.is_none() });
         }
         passage.take_slot().await?;
         permit.has_slot = true;

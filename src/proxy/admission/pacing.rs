@@ -51,12 +51,9 @@ impl Admission {
         };
         paced.gate.update(|pacer| pacer.throttled(now, &throttle, policy.throttle.learn));
         paced.gate.turn_away_hopeless(now);
-        if self.paused_until(now).is_some() {
-            self.setback += PROBE_SETBACK;
-        }
-        if let Some(peers) = &call.route.state.peers
-            && let Some(until) = self.paused_until(now).filter(|&until| until > known)
-        {
+        let Some(until) = self.paused_until(now) else { return };
+        self.setback += PROBE_SETBACK;
+        if let Some(peers) = call.route.state.peers.as_ref().filter(|_| until > known) {
             let footprint = paced.gate.read(|pacer| pacer.footprint());
             peers.paused(&call.route.state.name, self.pacer_scope, until - now, footprint);
         }

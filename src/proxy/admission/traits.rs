@@ -9,6 +9,7 @@ use crate::{
     guard::{Trait, Traits},
     policy::Selector,
     proxy::Call,
+    util::Digest,
 };
 
 /// The same on every replica, so that they can tell each other of footprints.
@@ -31,9 +32,9 @@ pub fn of_head(call: &Call, view: &RequestView) -> Traits {
 }
 
 /// Adds those that cost a read of the body.
-pub fn with_body(traits: Traits, call: &Call) -> Traits {
+pub fn add_body(traits: &mut Traits, call: &Call) {
     if traits.get(Trait::Request).is_some() {
-        return traits;
+        return;
     }
     let model = MODEL.as_ref().and_then(|model| call.view().get(model));
     let request = match call.payload.bytes() {
@@ -43,7 +44,15 @@ pub fn with_body(traits: Traits, call: &Call) -> Traits {
         }
         None => HASHER.hash_one(&call.id),
     };
-    traits.with(Trait::Model, HASHER.hash_one(model)).with(Trait::Request, request)
+    *traits = traits.with(Trait::Model, HASHER.hash_one(model)).with(Trait::Request, request);
+}
+
+/// The calls that a fault of the account hits alike: a key may lack one endpoint or one model.
+pub fn account_scope(call: &Call) -> Digest {
+    let mut traits = of_head(call, &call.view());
+    add_body(&mut traits, call);
+    let scope = [Trait::Credential, Trait::Endpoint, Trait::Model].map(|it| traits.get(it));
+    Digest(HASHER.hash_one(scope).into())
 }
 
 /// A version, such as `v1` or `v1beta`, is a word.
