@@ -4,19 +4,30 @@
 //! depends on the answer.
 
 use apollo_parser::{Parser, cst::Definition};
-use http::header::CONTENT_ENCODING;
+use http::{Method, header::CONTENT_ENCODING, uri::PathAndQuery};
 
 use super::{RequestView, json};
-use crate::policy::{Effect, HarmlessKinds, Selector, Step};
+use crate::policy::{Effect, HarmlessKinds, Route, Selector, Step};
 
 /// At the end of a kind's name, it stands for a version such as `20250305` or `2025_08_26`.
 const DATE: &str = "{date}";
 /// A GraphQL document past either of these is a write.
 const MAX_DEPTH: usize = 100;
 const MAX_TOKENS: usize = 50_000;
+const GRAPHQL_PATHS: [&str; 3] = ["/graphql", "/graphql/", "/graphql.json"];
+/// The fields of a request in the GraphQL over HTTP specification.
+const GRAPHQL_FIELDS: [&str; 4] = ["query", "operationName", "variables", "extensions"];
 
 impl RequestView<'_> {
+    /// False if the route and method settle the effect.
+    pub fn effect_needs_body(route: &Route, method: &Method, target: &PathAndQuery) -> bool {
+        route.has_conditional_effect() || may_be_graphql(route, method, target)
+    }
+
     pub fn effect(&self) -> Effect {
+        if may_be_graphql(self.route, self.method, self.target) && self.is_plain_graphql_query() {
+            return Effect::None;
+        }
         let is_write = self.route.write_if.iter().any(|field| self.is_set(field) != Some(false))
             || self.route.write_unless.iter().any(|kinds| self.has_only(kinds).is_none())
             || !self.route.graphql_from.iter().all(|field| self.holds_only_queries(field));
@@ -28,6 +39,15 @@ impl RequestView<'_> {
         let mut is_set = false;
         self.each_strictly(field, |value| is_set |= value != b"false")?;
         Some(is_set)
+    }
+
+    /// Any other field, such as the id of a stored document, may be what the server runs.
+    fn is_plain_graphql_query(&self) -> bool {
+        let is_known = |key: &[u8]| GRAPHQL_FIELDS.iter().any(|field| field.as_bytes() == key);
+        let body = self.plain_body().unwrap_or_default().trim_ascii();
+        body.starts_with(b"{")
+            && json::all_keys(body, is_known)
+            && self.holds_only_queries(&Selector::Json(vec![Step::Key("query".into())]))
     }
 
     fn holds_only_queries(&self, field: &Selector) -> bool {
@@ -68,6 +88,16 @@ impl RequestView<'_> {
         let encoding = self.headers.get(CONTENT_ENCODING);
         self.body.filter(|_| encoding.is_none_or(|it| it == "identity"))
     }
+}
+
+/// A POST to the usual GraphQL path, of whose effect the policy says nothing. A server may take
+/// the document from the URL in place of the body, so there must be no query string.
+fn may_be_graphql(route: &Route, method: &Method, target: &PathAndQuery) -> bool {
+    route.effect.is_none()
+        && method == Method::POST
+        && GRAPHQL_PATHS.iter().any(|end| target.as_str().ends_with(end))
+        && target.query().is_none()
+        && !route.has_conditional_effect()
 }
 
 fn are_queries(document: &[u8]) -> bool {

@@ -13,6 +13,7 @@ mod evidence;
 mod form;
 mod framer;
 mod json;
+mod rate_limit_header;
 mod request;
 mod scanner;
 mod secret;

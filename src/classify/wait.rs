@@ -12,7 +12,7 @@ use http::{
 };
 use smallvec::SmallVec;
 
-use super::evidence::Evidence;
+use super::{evidence::Evidence, rate_limit_header};
 use crate::policy::{Route, Timeout, Unit};
 
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
@@ -46,6 +46,7 @@ fn read_allowances(route: &Route, headers: &HeaderMap, clock: &ProviderClock) ->
         sent.iter().find(|(sent, _)| *sent == name).map(|(_, value)| value.as_bytes())
     };
     let limits = route.throttle.limit_headers.iter();
+    let standard = value(&rate_limit_header::NAME).map(|_| rate_limit_header::read(headers));
     limits
         .filter_map(|names| {
             Some(Allowance {
@@ -55,6 +56,7 @@ fn read_allowances(route: &Route, headers: &HeaderMap, clock: &ProviderClock) ->
                 reset: names.reset.as_ref().and_then(value).and_then(|text| clock.reset(text)),
             })
         })
+        .chain(standard.into_iter().flatten())
         .collect()
 }
 
@@ -78,13 +80,15 @@ pub(super) fn hint(
         let found = evidence.find(&route.dialect.wait_from);
         found.values.iter().filter_map(|value| clock.wait(value)).max()
     };
-    let from_spent_limit = || {
-        let limits = read_allowances(route, headers, &clock);
+    let until_reset = |limits: Allowances| {
         limits.iter().filter(|limit| limit.remaining == 0).filter_map(|limit| limit.reset).max()
     };
+    let from_spent_limit = || until_reset(read_allowances(route, headers, &clock));
     (values(RETRY_AFTER_MS).filter_map(in_milliseconds).max())
         .or_else(|| values(RETRY_AFTER).filter_map(|value| clock.wait(value)).max())
         .or_else(from_preset)
+        // Unlike other resets, the standard's is when there is room again.
+        .or_else(|| until_reset(rate_limit_header::read(headers)))
         .map(|wait| Hint { wait, is_refill: false })
         .or_else(|| from_spent_limit().map(|wait| Hint { wait, is_refill: true }))
 }

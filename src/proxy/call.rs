@@ -60,6 +60,8 @@ pub struct Call {
     pub send_hook: Option<Arc<dyn SendHook>>,
     /// Present if the call's repeats are to be held, should it get no answer.
     pub(super) watched: Option<Arc<WatchedWrite>>,
+    /// Whether it is a client's own retry of a final failure. Found out only if it fails too.
+    pub(super) is_client_retry: OnceLock<bool>,
     history: Mutex<SendHistory>,
     /// How long the provider has spent taking the body, which does not count as the call's time.
     upload_time: Mutex<Duration>,
@@ -125,6 +127,7 @@ impl Call {
             abandoned: None,
             send_hook: None,
             watched: None,
+            is_client_retry: OnceLock::new(),
             history: Mutex::default(),
             upload_time: Mutex::default(),
             upgrade: None,
@@ -158,7 +161,7 @@ impl Call {
     }
 
     pub fn effect(&self) -> Effect {
-        if !self.route.policy.has_conditional_effect() {
+        if !RequestView::effect_needs_body(&self.route.policy, &self.method, &self.target) {
             return self.route.policy.effect_of(&self.method);
         }
         *self.effect.get_or_init(|| self.view().effect())

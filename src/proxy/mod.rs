@@ -6,6 +6,7 @@ mod attempt;
 mod body;
 pub mod browser;
 mod call;
+mod client_retries;
 mod error;
 mod fallback;
 pub mod headers;

@@ -55,6 +55,8 @@ pub enum Stop {
     BodyTooLarge,
     BufferFull,
     Abandoned,
+    /// The call is the client's own retry of one that has used up its attempts.
+    ClientRetry,
 }
 
 #[derive(Clone, Debug)]
@@ -95,6 +97,11 @@ impl Outcome {
     ) -> Self {
         let Verdict { class, rule, message, .. } = verdict;
         Self { rule, message, ..Self::new(result, class, source) }
+    }
+
+    /// Whether the caller gets a failure, and no stand-in for it.
+    pub fn is_failure(&self) -> bool {
+        self.class != Class::Success && !matches!(self.source, Some(Source::Stale | Source::Default))
     }
 
     pub fn status(&self) -> StatusCode {

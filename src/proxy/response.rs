@@ -9,7 +9,7 @@ use http::{
 };
 
 use super::{
-    Body, Call, LiveRoute, Outcome, Port, ProxyError, Source, address, error::ErrorBody, headers,
+    Body, Call, LiveRoute, Outcome, Port, ProxyError, Source, address, client_retries, error::ErrorBody, headers,
     replay_body, report,
 };
 use crate::policy::{self, Class, ErrorStyle, OwnErrors, Route, preset};
@@ -59,8 +59,11 @@ pub fn respond(
 
 pub(super) fn finish(call: &Call, mut outcome: Outcome) -> Response<Body> {
     report::ended(call, &mut outcome);
-    let unknown = outcome.unknown;
+    let (unknown, stops_retries) = (outcome.unknown, client_retries::note_end(call, &outcome));
     let mut response = render(Some(&call.route.policy), &call.id, outcome);
+    if stops_retries && let Some(name) = &call.route.policy.dialect.retry_header {
+        response.headers_mut().insert(name, HeaderValue::from_static("false"));
+    }
     // With the key, the caller can repeat the call safely and learn what happened.
     if unknown
         && let Some((key, keys)) =
@@ -83,9 +86,8 @@ pub fn error_response(
 }
 
 pub fn render(route: Option<&Route>, id: &HeaderValue, outcome: Outcome) -> Response<Body> {
+    let failed = outcome.is_failure();
     let Outcome { result, class, rule, message, source, attempts, unknown, stop, .. } = outcome;
-    let failed =
-        class != Class::Success && !matches!(source, Some(Source::Stale | Source::Default));
     let shape = route.map(|route| &route.dialect.own_errors).or_else(|| SHAPE_FOR_ANY_SDK.as_ref());
     let mut response = match result {
         Err(refusal) => refusal.response(shape, id),
@@ -121,10 +123,6 @@ pub fn render(route: Option<&Route>, id: &HeaderValue, outcome: Outcome) -> Resp
         if let Some(word) = word {
             headers.insert(name, HeaderValue::from_static(word));
         }
-    }
-    // seawall has done all the retrying that is safe and useful; the SDK's would multiply it.
-    if failed && let Some(name) = route.and_then(|route| route.dialect.retry_header.as_ref()) {
-        headers.insert(name, HeaderValue::from_static("false"));
     }
     response
 }

@@ -14,7 +14,7 @@ use super::{
     remembered::RulesInUse,
 };
 use crate::{
-    guard::{BreakerState, Budget, BufferShare, Bulkhead, CriticalErrors, Limiter, Pacer, RepeatHolds},
+    guard::{BreakerState, Budget, BufferShare, Bulkhead, CriticalErrors, FailedRequests, Limiter, Pacer, RepeatHolds},
     telemetry::UpstreamMetrics,
     util::Scopes,
 };
@@ -28,6 +28,7 @@ pub struct UpstreamState {
     pub narrow_pauses: NarrowPauses,
     pub repeat_holds: RepeatHolds,
     pub critical_errors: CriticalErrors,
+    pub(super) failed_requests: FailedRequests,
     pub(super) limiters: Scopes<Gate<Limiter>>,
     pub(super) bulkheads: Scopes<Gate<Bulkhead>>,
     pub(super) budget: Mutex<Budget>,
@@ -61,6 +62,7 @@ impl UpstreamState {
             narrow_pauses: NarrowPauses::default(),
             repeat_holds: RepeatHolds::default(),
             critical_errors: CriticalErrors::default(),
+            failed_requests: FailedRequests::default(),
             limiters: Scopes::default(),
             bulkheads: Scopes::default(),
             budget: Mutex::new(Budget::new(Instant::now())),

@@ -78,9 +78,9 @@ async fn an_unreadable_error_is_judged_by_its_status_and_forwarded_as_it_came() 
     let upstream = Upstream::always(ok(""));
     let settings = "{ provider: twilio, retry: { base_delay: 1ms }, breaker: off }";
     let seawall = Seawall::before(&upstream, settings).await;
-    for (encoding, body) in bodies {
+    for (number, (encoding, body)) in bodies.into_iter().enumerate() {
         upstream.now([status(502).header("content-encoding", encoding).body(body.clone())]);
-        let answer = seawall.get("/api/x").await;
+        let answer = seawall.get(&format!("/api/x?n={number}")).await;
         assert_eq!((answer.status, answer.class(), answer.attempts()), (502, "transient", 3));
         assert!(answer.body == body, "{encoding}");
     }

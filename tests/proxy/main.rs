@@ -19,6 +19,7 @@ mod bulkhead;
 mod callers;
 mod classification;
 mod cli;
+mod client_retries;
 mod connections;
 mod dead_letters;
 mod duplicates;

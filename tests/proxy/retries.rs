@@ -5,15 +5,6 @@ use std::time::SystemTime;
 use crate::support::*;
 
 #[tokio::test]
-async fn a_final_failure_switches_the_sdks_own_retries_off() {
-    let upstream = Upstream::always(status(503).header("x-should-retry", "true").body("down"));
-    let seawall = Seawall::before(&upstream, OPENAI).await;
-    let answer = seawall.chat("m").await;
-    assert_eq!((answer.status, answer.text(), answer.attempts()), (503, "down", 3));
-    assert_eq!((answer.header("x-should-retry"), upstream.count()), (Some("false"), 3));
-}
-
-#[tokio::test]
 async fn a_retry_has_the_very_headers_of_the_first_send() {
     let upstream = Upstream::in_turn([status(503), ok("")]);
     let seawall = Seawall::before(&upstream, "retry: { base_delay: 1ms }").await;
@@ -84,8 +75,8 @@ async fn the_budget_holds_retries_to_a_share_of_the_traffic() {
     let settings = "{ retry: { base_delay: 0ms, budget: 10% }, breaker: off }";
     let seawall = Seawall::before(&upstream, settings).await;
     let started = Instant::now();
-    for _ in 0..10 {
-        let answers = together(vec![seawall.get("/api/x"); 40]).await;
+    for round in 0..10 {
+        let answers = together(vec![seawall.get(&format!("/api/x?round={round}")); 40]).await;
         assert!(answers.iter().all(|answer| answer.status == 503 && answer.source().is_none()));
     }
 

@@ -129,3 +129,28 @@ fn a_graphql_call_is_a_write_unless_it_has_only_queries() {
     ];
     check("github", "/graphql", &reads, &writes);
 }
+
+#[test]
+fn a_plain_query_to_the_usual_graphql_path_is_a_read_with_no_setting() {
+    let effect_at = |keys, target: &str, body: &str| {
+        let (route, target, headers) = (route(keys, "/"), target.parse().unwrap(), headers(&[]));
+        RequestView::new(&route, &Method::POST, &target, &headers, Some(body.as_bytes())).effect()
+    };
+    let query = r#"{"query":"query A { a }","operationName":"A","variables":{"id":1}}"#;
+    for target in ["/graphql", "/v1/graphql/", "/admin/api/graphql.json"] {
+        assert_eq!(effect_at("", target, query), Effect::None, "{target}");
+    }
+    for (keys, target, body) in [
+        ("", "/graphql", r#"{"query":"mutation { a }"}"#),
+        ("", "/graphql", r#"{"query":"{ a }","documentId":"1"}"#),
+        ("", "/graphql", r#"{"extensions":{"persistedQuery":{}}}"#),
+        ("", "/graphql", r#"[{"query":"{ a }"}]"#),
+        ("", "/graphql", ""),
+        ("", "/graphql?query=mutation%7Ba%7D&to=/graphql", query),
+        ("", "/saved-searches", query),
+        ("effect: write", "/graphql", query),
+        ("write_if: json.variables", "/graphql", query),
+    ] {
+        assert_eq!(effect_at(keys, target, body), Effect::Write, "{keys} {target} {body}");
+    }
+}

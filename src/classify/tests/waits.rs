@@ -89,3 +89,35 @@ fn allowances_are_read_without_the_clock_unless_they_name_a_time() {
     let tokens = Allowance { unit: Unit::Tokens, limit: Some(30000), remaining: 29000, reset };
     assert_eq!(*found, [tokens]);
 }
+
+#[test]
+fn the_standard_header_gives_the_wait_of_its_longest_spent_limit() {
+    let route = route("", "/");
+    for (text, seconds) in [
+        (r#""default";r=0;t=20"#, Some(20)),
+        (r#""a, b"; r=0; t=2, "hour";r=0;t=9;pk=:YQ==:, day;r=5;t=900"#, Some(9)),
+        ("limit=100, remaining=0, reset=7", Some(7)),
+        (r#""default";r=1;t=20"#, None),
+        (r#""default";r=0"#, None),
+        (r#""default";r=0;t=-1"#, None),
+        (r#""default;r=0;t=20"#, None),
+    ] {
+        let verdict = judge(&route, 429, &[("ratelimit", text)], "");
+        assert_eq!(verdict.wait, seconds.map(Duration::from_secs), "{text}");
+        assert!(!verdict.wait_is_refill);
+    }
+    let spent = ("ratelimit", "a;r=0;t=999999999999999");
+    assert_eq!(wait(&route, &[spent]), Some(Timeout::NEVER));
+    assert_eq!(wait(&route, &[spent, ("retry-after", "2")]), Some(Duration::from_secs(2)));
+}
+
+#[test]
+fn the_standard_header_reports_requests_under_the_policy_of_its_name() {
+    let headers = headers(&[
+        ("ratelimit", r#""minute";r=7;t=30, "bytes";r=500;t=1"#),
+        ("ratelimit-policy", r#""bytes";q=900;qu="content-bytes", "minute";q=50;w=60"#),
+    ]);
+    let reset = Some(Duration::from_secs(30));
+    let requests = Allowance { unit: Unit::Requests, limit: Some(50), remaining: 7, reset };
+    assert_eq!(*allowances(&route("", "/"), &headers, noon), [requests]);
+}

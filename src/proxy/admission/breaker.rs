@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use super::{Denied, traits};
 use crate::{
     classify::RequestView,
-    guard::{Admit, Breaker, BreakerOutcome, BreakerTicket, Traits, Transition},
+    guard::{Admit, Breaker, BreakerOutcome, BreakerState, BreakerTicket, Traits, Transition},
     policy::{self, Class, Rule, Selector},
     proxy::{Call, LiveRoute, report},
     util::{Digest, Forgettable, Scopes},
@@ -144,6 +144,10 @@ impl BreakerPermit {
             Class::Throttled => BreakerOutcome::Throttled,
             _ => BreakerOutcome::Neutral,
         });
+    }
+
+    pub fn is_open(&self, now: Instant) -> bool {
+        self.scope.as_ref().is_some_and(|it| it.breaker.lock().state(now) == BreakerState::Open)
     }
 
     /// For a failure that was not the provider's.

@@ -11,7 +11,7 @@ use crate::{
     proxy::{
         Call, Code, FailedAttempt, Outcome, ProxyError, Stop,
         admission::{Admission, Denied},
-        report,
+        client_retries, report,
         upstream_state::Counted,
     },
     resend::{self, CallClock, Obstacle, SendResult},
@@ -183,6 +183,9 @@ impl AttemptLog {
                 Err(Obstacle::Attempts) => return stop(Stop::Attempts),
                 Err(Obstacle::Wait) => return stop(Stop::Deadline),
             };
+        if poll.is_none() && client_retries::is_retry(call) {
+            return stop(Stop::ClientRetry);
+        }
         if verdict.class == Class::Throttled || poll.is_some() {
             let room = (wait / 2).min(MAX_SPREAD).min((clock.time_left - wait) / 2);
             let is_spread = verdict.wait.is_some() && admission.is_paced(now);

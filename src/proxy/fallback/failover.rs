@@ -81,6 +81,7 @@ fn translate(proxy: &Proxy, call: &Call, spare: &Failover) -> Option<Call> {
     (moved.priority, moved.timeout, moved.user) = (call.priority, timeout, call.user.clone());
     (moved.abandoned, moved.send_hook) = (call.abandoned.clone(), call.send_hook.clone());
     moved.watched = call.watched.clone();
+    moved.is_client_retry = call.is_client_retry.clone();
     moved.is_bare = call.is_bare && spare.path.is_none();
     moved.resume(call.history());
     Some(moved)
