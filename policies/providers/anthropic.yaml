@@ -27,6 +27,7 @@ throttle:
       reset: anthropic-ratelimit-tokens-reset
   patience_from: [header.x-stainless-timeout, header.x-stainless-read-timeout]
 idempotency: { handled_by: seawall }
+affinity: { named_in: path } # files and batches belong to one workspace
 code_from: [json.error.type, json.error.details.error_code]
 request_id_from: [header.request-id]
 retry_header: x-should-retry
@@ -83,9 +84,15 @@ routes:
           "tool_search_tool_bm25_{date}", tool_search_tool_regex, "tool_search_tool_regex_{date}",
         ]
     stream: { closing_events: [message_stop] }
+    affinity: &stored
+      named_in: [
+        json.container, json.container.id, json.messages.*.content.*.file_id,
+        json.messages.*.content.*.source.file_id, json.messages.*.content.*.content.*.source.file_id,
+      ]
   - name: count_tokens # has limits of its own
     match: POST /v1/messages/count_tokens
     effect: none
+    affinity: *stored
     throttle: { per: [credential, path] }
 
 examples:

@@ -10,6 +10,7 @@ throttle:
   per: [credential, path.model, json.model]
   patience_from: [header.x-server-timeout]
 idempotency: { handled_by: seawall }
+affinity: { named_in: path } # files, caches and batches belong to one project
 code_from: [json.error.status, json.error.code, json.error.details.*.reason]
 wait_from: [json.error.details.*.retryDelay]
 stream: { error_fields: [json.promptFeedback.blockReason] }
@@ -60,19 +61,28 @@ routes:
           googleSearch, google_search, googleSearchRetrieval, google_search_retrieval, googleMaps, google_maps,
           urlContext, url_context, fileSearch, file_search, codeExecution, code_execution,
         ]
+    affinity: &stored
+      named_in: [
+        json.cachedContent, json.cached_content, json.contents.*.parts.*.fileData.fileUri,
+        json.contents.*.parts.*.file_data.file_uri, json.tools.*.fileSearch, json.tools.*.file_search,
+        json.extra_body.google.cached_content,
+      ]
     errors_in_success: true
   - name: stream # without alt=sse this is a JSON array in pieces, which must not be held back
     match: POST /{version}/models/{model}:streamGenerateContent
     effect: none
     write_unless: *harmless_tools
+    affinity: *stored
   - name: embeddings
     match:
       - POST /{version}/models/{model}:embedContent
       - POST /{version}/models/{model}:batchEmbedContents
     effect: none
+    affinity: { named_in: [json.content.parts.*.fileData.fileUri, json.requests.*.content.parts.*.fileData.fileUri] }
   - name: count_tokens # has limits of its own
     match: POST /{version}/models/{model}:countTokens
     effect: none
+    affinity: *stored
     throttle: { per: [credential, path] }
   - name: compute
     match:
@@ -80,6 +90,7 @@ routes:
       - POST /{version}/openai/chat/completions
       - POST /{version}/openai/embeddings
     effect: none
+    affinity: *stored
     write_unless:
       - in: [json.extra_body.google.cached_content, json.extra_body.google.tools]
       - { in: json.tools, kind_from: json.type, kinds: [function] }

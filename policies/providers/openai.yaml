@@ -25,6 +25,7 @@ throttle:
   reserved_tokens_from: [json.max_tokens, json.max_completion_tokens, json.max_output_tokens]
   patience_from: [header.x-stainless-timeout, header.x-stainless-read-timeout]
 idempotency: { handled_by: seawall }
+affinity: { named_in: path } # files, batches and the like belong to one project
 code_from: [json.error.code, json.error.type, json.response.error.code, json.code]
 message_from: [json.error.message, json.response.error.message, json.message]
 retry_header: x-should-retry
@@ -79,6 +80,7 @@ routes:
     match: [POST /v1/chat/completions, POST /v1/completions]
     effect: none
     write_unless: { in: json.tools, kind_from: json.type, kinds: [function, custom] }
+    affinity: { named_in: [json.messages.*.content.*.file.file_id, json.messages.*.audio.id] }
     stream: { closing_events: ["[DONE]"] }
   - name: responses # a repeat leaves an unused stored response, and with harmless tools no more
     match: POST /v1/responses
@@ -108,9 +110,18 @@ routes:
           web_search_call, file_search_call, image_generation_call, code_interpreter_call, mcp_call,
         ]
     stream: { closing_events: [response.completed, response.incomplete] }
+    affinity:
+      named_in: [
+        json.previous_response_id, json.conversation, json.conversation.id, json.prompt.id,
+        json.input.*.id, json.input.*.encrypted_content, json.input.*.content.*.file_id,
+        json.input.*.output.*.file_id, json.tools.*.vector_store_ids.*, json.tools.*.container,
+        json.tools.*.input_image_mask.file_id,
+      ]
+      made_in: [json.id, json.response.id]
   - name: embeddings
     match: POST /v1/embeddings
     effect: none
+    affinity: off
   - name: compute
     match:
       - POST /v1/moderations
@@ -121,6 +132,11 @@ routes:
       - POST /v1/responses/input_tokens
       - POST /v1/vector_stores/{store}/search
     effect: none
+    affinity:
+      named_in: [
+        path.store, json.previous_response_id, json.conversation, json.input.*.content.*.file_id,
+        json.images.*.file_id, json.mask.file_id, json.voice.id,
+      ]
 
 examples:
   - name: rate_limit

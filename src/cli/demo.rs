@@ -21,7 +21,8 @@ pub(super) fn run() -> anyhow::Result<()> {
     rlimit::increase_nofile_limit(u64::MAX)?;
     super::print(format!(
         "Playing {} incidents at once against a fake provider on this machine, each with and\n\
-         without seawall. seawall is told at most which provider it is. This takes about 20 s.\n\n\
+         without seawall. Unless a scene says more, seawall is told at most which provider it is.\n\
+         This takes about 40 s.\n\n\
          {}",
         scenes.len(),
         row("", "without", "with seawall"),

@@ -96,6 +96,7 @@ fn details(upstream: &UpstreamStatus) -> Vec<String> {
     };
     section("why", upstream.why.clone());
     section("seawall", upstream.doing.clone());
+    section("advice", upstream.advice.clone());
     // A single breaker is already described under "seawall".
     let breakers = tripped.first.iter().filter(|_| tripped.total > 1).map(|breaker| {
         format!("{} {}: {}", <&str>::from(breaker.state), breaker.label, breaker.reason)

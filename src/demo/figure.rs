@@ -1,5 +1,7 @@
 //! What is counted in a scene, and the target for it.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 
 use super::{Scene, load::CallResult, provider::Served};
@@ -36,6 +38,8 @@ enum FigureKind {
     Seconds,
     /// The time that half of the calls took at most.
     MedianSeconds,
+    /// And 99 in 100.
+    P99Seconds,
     /// The time that the provider's rate needs for what it accepted, over the time taken.
     PercentOfRate,
     BreakerOpenings,
@@ -62,11 +66,8 @@ impl Figure {
             FigureKind::Seconds => {
                 calls.iter().map(|c| c.ended).max().unwrap_or_default().as_secs_f64()
             }
-            FigureKind::MedianSeconds => {
-                let mut times = Vec::from_iter(calls.iter().map(|call| call.ended - call.began));
-                times.sort();
-                times.get(times.len() / 2).map_or(f64::NAN, |time| time.as_secs_f64())
-            }
+            FigureKind::MedianSeconds => percentile(calls, 50),
+            FigureKind::P99Seconds => percentile(calls, 99),
             FigureKind::PercentOfRate => {
                 scene.provider.throttle.as_ref().map_or(f64::NAN, |throttle| {
                     let latency = scene.provider.latency.as_secs_f64();
@@ -104,8 +105,14 @@ impl Figure {
             FigureKind::Seconds | FigureKind::PercentServed | FigureKind::PercentOfRate => {
                 format!("{value:.1}")
             }
-            FigureKind::MedianSeconds => format!("{value:.2}"),
+            FigureKind::MedianSeconds | FigureKind::P99Seconds => format!("{value:.2}"),
             _ => format!("{value:.0}"),
         }
     }
+}
+
+fn percentile(calls: &[CallResult], percent: usize) -> f64 {
+    let mut times = Vec::from_iter(calls.iter().map(|call| call.ended - call.began));
+    times.sort();
+    times.get(times.len() * percent / 100).map_or(f64::NAN, Duration::as_secs_f64)
 }

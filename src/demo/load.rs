@@ -16,7 +16,6 @@ use super::{Scene, scene::App};
 
 /// Tells the fake provider which call a send belongs to.
 pub(super) const CALL_NUMBER: HeaderName = HeaderName::from_static("x-demo-call");
-const CALL_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// How one call went. Times count from the start of the scene.
 #[derive(Clone, Copy, Debug)]
@@ -47,13 +46,14 @@ pub(super) async fn drive(scene: &Scene, started: Instant, base: &str) -> Vec<Ca
         for number in numbers {
             calls.push(generator.call(number).await);
         }
-        return calls;
+        return calls.split_off(scene.app.warm_up);
     };
     join_all(numbers.map(async |number| {
         sleep_until(started + Duration::from_secs_f64(number as f64 / per_second)).await;
         generator.call(number).await
     }))
     .await
+    .split_off(scene.app.warm_up)
 }
 
 impl LoadGenerator<'_> {
@@ -61,7 +61,8 @@ impl LoadGenerator<'_> {
         let (began, is_marked) = (self.started.elapsed(), self.app.is_marked(number));
         let mut call = CallResult { began, ended: began, is_marked, succeeded: false, sends: 0 };
         for _ in 0..=usize::from(self.app.repeats_failures) {
-            let answer = timeout(CALL_TIMEOUT, self.send(number)).await.ok().and_then(Result::ok);
+            let answer =
+                timeout(self.app.patience, self.send(number)).await.ok().and_then(Result::ok);
             let (succeeded, sends) = answer.unwrap_or((false, 1));
             call = CallResult {
                 ended: self.started.elapsed(),

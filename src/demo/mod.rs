@@ -8,6 +8,7 @@ mod limit;
 mod load;
 mod provider;
 mod scene;
+mod stream;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -18,6 +19,7 @@ pub use limit::{Change, FakeLimiter, ProviderLimit, Shape};
 use provider::FakeProvider;
 pub use scene::Scene;
 use serde_json::json;
+pub use stream::chat_stream;
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 
@@ -68,7 +70,8 @@ impl<'a> Stage<'a> {
         let with_preset = json!({ "provider": scene.preset, "url": url });
         let preset = policy::parse(&json!({ "upstreams": { UPSTREAM: with_preset } }).to_string())?;
         let preset = preset.upstream(UPSTREAM).context("the upstream is missing")?;
-        let upstream = if scene.url_only { json!({ "url": url }) } else { with_preset };
+        let mut upstream = if scene.url_only { json!({ "url": url }) } else { with_preset };
+        upstream["hedge"] = scene.hedge.into();
         let policy = json!({
             "listen": ANY_PORT,
             "admin": { "listen": ANY_PORT },

@@ -1,11 +1,11 @@
 //! The fake provider. Its failures are the preset's own examples.
 
-use std::{collections::HashMap, io, sync::Arc, time::Duration};
+use std::{collections::HashMap, convert::Infallible, io, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
@@ -13,15 +13,17 @@ use tokio::{net::TcpListener, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Scene,
+    Scene, chat_stream,
     limit::FakeLimiter,
     load::CALL_NUMBER,
-    scene::{Enforcer, SceneFault},
+    scene::{Behaviour, Enforcer, SceneFault},
 };
 use crate::{
     policy::{Canned, LimitHeaders, Upstream},
     util::Digest,
 };
+
+type FakeBody = UnsyncBoxBody<Bytes, Infallible>;
 
 pub(super) struct FakeProvider {
     responder: Arc<Responder>,
@@ -59,7 +61,7 @@ struct ResponderState {
 
 enum FakeReply {
     Failure(Canned),
-    Success(HeaderMap),
+    Success { headers: HeaderMap, takes: Duration },
     Lost,
 }
 
@@ -135,7 +137,7 @@ impl Responder {
         })
     }
 
-    async fn answer(&self, request: Request<Incoming>) -> io::Result<Response<Full<Bytes>>> {
+    async fn answer(&self, request: Request<Incoming>) -> io::Result<Response<FakeBody>> {
         let number = request.headers().get(CALL_NUMBER).and_then(|value| value.to_str().ok());
         let call = number.and_then(|number| number.parse::<u32>().ok()).unwrap_or_default();
         let body = request.into_body().collect().await.map_err(io::Error::other)?.to_bytes();
@@ -145,16 +147,23 @@ impl Responder {
         let reply = match self.decide(call as usize, size) {
             FakeReply::Lost => return Err(io::ErrorKind::ConnectionReset.into()),
             FakeReply::Failure(reply) => reply,
-            FakeReply::Success(mut headers) => {
-                if !self.scene.provider.latency.is_zero() {
-                    tokio::time::sleep(self.scene.provider.latency).await;
+            FakeReply::Success { mut headers, takes } if self.scene.provider.streams => {
+                headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+                let mut response =
+                    Response::new(StreamBody::new(chat_stream(takes)).boxed_unsync());
+                *response.headers_mut() = headers;
+                return Ok(response);
+            }
+            FakeReply::Success { mut headers, takes } => {
+                if !takes.is_zero() {
+                    tokio::time::sleep(takes).await;
                 }
                 self.state.lock().limiter.iter_mut().for_each(|limiter| limiter.complete(size));
                 headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
                 Canned { status: StatusCode::OK, headers, body: Bytes::from_static(b"{}") }
             }
         };
-        let mut response = Response::new(Full::new(reply.body));
+        let mut response = Response::new(Full::new(reply.body).boxed_unsync());
         (*response.status_mut(), *response.headers_mut()) = (reply.status, reply.headers);
         Ok(response)
     }
@@ -163,7 +172,7 @@ impl Responder {
         let ResponderState { started, limiter, calls, served } = &mut *self.state.lock();
         let (now, (sends, is_done)) = (started.elapsed(), calls.entry(call).or_default());
         *sends += 1;
-        served.sends += 1;
+        served.sends += usize::from(call >= self.scene.app.warm_up);
 
         let fault = self.scene.provider.fault.as_ref();
         let is_hit = fault.is_some_and(|fault| self.hits(fault, now, call, *sends));
@@ -187,7 +196,14 @@ impl Responder {
         served.duplicates += usize::from(std::mem::replace(is_done, true));
         served.amount += size;
         served.last_accepted = now;
-        if is_hit { FakeReply::Lost } else { FakeReply::Success(headers) }
+        let Behaviour { latency, spread, .. } = self.scene.provider;
+        match fault.filter(|_| is_hit) {
+            Some(fault) if fault.loses_replies() => FakeReply::Lost,
+            Some(fault) => FakeReply::Success { headers, takes: fault.takes },
+            None => {
+                FakeReply::Success { headers, takes: latency + spread.mul_f64(fastrand::f64()) }
+            }
+        }
     }
 
     /// Whether the fault hits this send. The roll is a hash of the seed, call and send, so that it
@@ -197,7 +213,7 @@ impl Responder {
         let roll = Digest::of(parts.iter().map(|part| &part[..]));
         (fault.from..fault.until).contains(&now)
             && (!fault.marked_only || self.scene.app.is_marked(call))
-            && (fault.example.is_some() || send == 1)
+            && (!fault.loses_replies() || send == 1)
             && f64::from(roll.0 as u32) <= fault.share * f64::from(u32::MAX)
     }
 

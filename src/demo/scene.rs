@@ -17,6 +17,9 @@ pub struct Scene {
     /// seawall is given only the `url`.
     #[serde(default)]
     pub(super) url_only: bool,
+    /// seawall is given `hedge: on` as well.
+    #[serde(default)]
+    pub(super) hedge: bool,
     pub(super) app: App,
     pub(super) provider: Behaviour,
     pub figures: Vec<Figure>,
@@ -26,6 +29,12 @@ pub struct Scene {
 #[serde(deny_unknown_fields)]
 pub(super) struct App {
     pub calls: usize,
+    /// So many of the calls come first, and are in no figure.
+    #[serde(default)]
+    pub warm_up: usize,
+    /// How long a caller waits for the whole answer.
+    #[serde(default = "default_patience", deserialize_with = "duration")]
+    pub patience: Duration,
     /// Calls start at this rate whatever the answers do. Unset, each waits for the one before.
     pub per_second: Option<f64>,
     pub request: RequestTemplate,
@@ -53,6 +62,11 @@ pub(super) struct Behaviour {
     /// Of a success. A failure comes at once.
     #[serde(deserialize_with = "duration")]
     pub latency: Duration,
+    /// A success takes up to this much longer, at random.
+    #[serde(deserialize_with = "duration")]
+    pub spread: Duration,
+    /// A success is an event stream, whose latency is the time to its content.
+    pub streams: bool,
     pub fault: Option<SceneFault>,
     pub throttle: Option<SceneThrottle>,
 }
@@ -60,9 +74,12 @@ pub(super) struct Behaviour {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct SceneFault {
-    /// The preset's example to answer with. Unset, the first send of a call is carried out and
-    /// its reply is lost.
+    /// The preset's example to answer with. With neither this nor `takes`, the first send of a
+    /// call is carried out and its reply is lost.
     pub example: Option<String>,
+    /// The send succeeds, but only after this long.
+    #[serde(deserialize_with = "duration")]
+    pub takes: Duration,
     pub share: f64,
     pub marked_only: bool,
     #[serde(deserialize_with = "duration")]
@@ -127,11 +144,21 @@ impl SceneThrottle {
     }
 }
 
+impl SceneFault {
+    pub fn loses_replies(&self) -> bool {
+        self.example.is_none() && self.takes.is_zero()
+    }
+}
+
 impl Default for SceneFault {
     fn default() -> Self {
         let (from, until) = (Duration::ZERO, Duration::MAX);
-        Self { example: None, share: 1.0, marked_only: false, from, until }
+        Self { example: None, takes: Duration::ZERO, share: 1.0, marked_only: false, from, until }
     }
+}
+
+fn default_patience() -> Duration {
+    Duration::from_secs(45)
 }
 
 fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

@@ -139,3 +139,16 @@
   figures:
     - { count: unmarked_failed, label: other endpoint's calls failed, at_most: 0 }
     - { count: faulted, label: sends to the dead one, at_most: 150 }
+
+- name: Slow tail
+  story: 3% of answers take 8 s, and the rest 0.25 s. 1,000 calls at 50 a second, with `hedge` on.
+  preset: openai
+  hedge: true
+  app: { calls: 1100, warm_up: 100, per_second: 50, patience: 10s, request: *chat }
+  provider:
+    latency: 200ms
+    spread: 100ms
+    fault: { share: 0.03, takes: 8s }
+  figures:
+    - { count: p99_seconds, label: seconds at p99, at_most: 1.1 }
+    - { count: sends, label: sends, at_most: 1070 }

@@ -180,7 +180,11 @@ mod tests {
     /// Makes a call that fails at once, and says whether it was taken for a retry.
     fn fail(requests: &FailedRequests, now: Instant) -> bool {
         let is_retry = requests.claim(key(1), now, now);
-        requests.failed(key(1), FinalFailure { was_retry: is_retry, ..FinalFailure::default() }, now);
+        requests.failed(
+            key(1),
+            FinalFailure { was_retry: is_retry, ..FinalFailure::default() },
+            now,
+        );
         is_retry
     }
 
@@ -233,7 +237,8 @@ mod tests {
     #[test]
     fn other_requests_are_not_read_and_nothing_is_left_behind() {
         let (requests, now) = (FailedRequests::default(), Instant::now());
-        (0..MAX_REQUESTS as u128 + 9).for_each(|n| requests.failed(key(n), FinalFailure::default(), now));
+        (0..MAX_REQUESTS as u128 + 9)
+            .for_each(|n| requests.failed(key(n), FinalFailure::default(), now));
         assert_eq!(requests.table.lock().requests.len(), MAX_REQUESTS);
         for (now, is_empty) in [(now, false), (now + FIRST_WINDOW + SECOND, true)] {
             requests.succeeded(RequestKey { outline: 2, digest: || unreachable!() }, now);

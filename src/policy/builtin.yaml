@@ -78,7 +78,8 @@ defaults:
   dead_letter: false
   own_errors: { first_number: 990001 }
 
-  # These four are off until another layer names them.
+  # These five are off until another layer names them.
+  hedge: { after: auto, budget: 5% }
   idempotency: { handled_by: seawall, ttl: 24h, header: idempotency-key }
   dedupe: { window: 1m, by: [query, body] }
   queue: { expires_after: 1h, rounds: 20, base_delay: 5s, max_delay: 5m }

@@ -137,6 +137,25 @@ impl Call {
         }
     }
 
+    /// A call of its own that asks the same of the same upstream. `None` if the body was not kept.
+    pub(super) fn copy(&self, proxy: &Proxy) -> Option<Self> {
+        let (route, host, method) = (self.route.clone(), self.host.clone(), self.method.clone());
+        let (target, headers) = (self.target.clone(), self.headers.clone());
+        let mut copy =
+            Self::new(proxy, route, host, method, target, headers, self.payload.share()?);
+        copy.inherit(self);
+        Some(copy)
+    }
+
+    /// Takes on what stays the same wherever `origin` is sent.
+    pub(super) fn inherit(&mut self, origin: &Self) {
+        (self.priority, self.user) = (origin.priority, origin.user.clone());
+        (self.abandoned, self.send_hook) = (origin.abandoned.clone(), origin.send_hook.clone());
+        (self.watched, self.is_bare) = (origin.watched.clone(), origin.is_bare);
+        self.is_client_retry = origin.is_client_retry.clone();
+        self.resume(origin.history());
+    }
+
     /// The call's time starts when its body is in: a slow upload is not the provider's doing.
     pub(super) fn set_payload(&mut self, payload: ReplayBody) {
         self.payload = payload;
@@ -165,6 +184,15 @@ impl Call {
             return self.route.policy.effect_of(&self.method);
         }
         *self.effect.get_or_init(|| self.view().effect())
+    }
+
+    /// Whether the call names or makes something that no other upstream would hold.
+    pub(super) fn has_affinity(&self) -> bool {
+        self.route.policy.affinity.as_ref().is_some_and(|affinity| {
+            let view = self.view();
+            !affinity.made_in.is_empty()
+                || affinity.named_in.iter().any(|it| view.get(it).is_some())
+        })
     }
 
     pub fn repeat_is_harmless(&self) -> bool {

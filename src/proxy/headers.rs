@@ -12,6 +12,7 @@ pub static CLASS: HeaderName = HeaderName::from_static("seawall-class");
 pub static ATTEMPTS: HeaderName = HeaderName::from_static("seawall-attempts");
 pub static RULE: HeaderName = HeaderName::from_static("seawall-rule");
 pub static SOURCE: HeaderName = HeaderName::from_static("seawall-source");
+pub static UPSTREAM: HeaderName = HeaderName::from_static("seawall-upstream");
 pub static OUTCOME: HeaderName = HeaderName::from_static("seawall-outcome");
 pub static STOPPED: HeaderName = HeaderName::from_static("seawall-stopped");
 pub static TIMEOUT: HeaderName = HeaderName::from_static("seawall-timeout");

@@ -16,14 +16,16 @@ use std::{
 use arc_swap::{ArcSwap, Guard};
 use foldhash::HashMap;
 use http::{Method, uri::Authority};
+use parking_lot::Mutex;
 use siphasher::sip128::{Hasher128, SipHasher13};
 use tokio::time::Instant;
 
 use super::{
-    ScopedBreaker, UpstreamState, Workload, admission::RouteGates, fallback::LastGood, peers::Peers,
+    ScopedBreaker, UpstreamState, Workload, admission::RouteGates, fallback::LastGood,
+    latency::LatencySampler, peers::Peers,
 };
 use crate::{
-    guard::{BufferLimits, NegativeCache},
+    guard::{BufferLimits, HedgeBudget, NegativeCache},
     policy::{Policy, Route, Target, Upstream},
     telemetry::RouteMetrics,
     upstream::{Dial, Pool},
@@ -66,6 +68,8 @@ pub struct LiveRoute {
     pub(super) buffer_limits: BufferLimits,
     pub(super) gates: RouteGates,
     pub(super) answer_time: AnswerTime,
+    pub(super) sampler: LatencySampler,
+    pub(super) hedge_budget: Arc<Mutex<HedgeBudget>>,
     pub(super) pool: Arc<Pool>,
 }
 
@@ -123,8 +127,11 @@ impl Proxy {
         let index = upstream.policy.route_index(method, path);
         let route = upstream.routes[index].get_or_init(|| {
             let (policy, state) = (&upstream.policy.routes[index], &upstream.state);
+            let (name, now) = (Digest::of([policy.name.as_bytes()]), Instant::now());
             Arc::new(LiveRoute {
                 answer_time: AnswerTime::default(),
+                sampler: LatencySampler::new(now),
+                hedge_budget: state.hedge_budgets.get_or_make(name, now, Mutex::default),
                 metrics: state.metrics.route(&policy.name),
                 buffer_limits: upstream.buffer_limits,
                 gates: RouteGates::new(policy, state),

@@ -11,6 +11,7 @@ mod error;
 mod fallback;
 pub mod headers;
 pub mod intake;
+mod latency;
 mod live;
 mod outcome;
 mod peers;

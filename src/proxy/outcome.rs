@@ -101,7 +101,8 @@ impl Outcome {
 
     /// Whether the caller gets a failure, and no stand-in for it.
     pub fn is_failure(&self) -> bool {
-        self.class != Class::Success && !matches!(self.source, Some(Source::Stale | Source::Default))
+        self.class != Class::Success
+            && !matches!(self.source, Some(Source::Stale | Source::Default))
     }
 
     pub fn status(&self) -> StatusCode {

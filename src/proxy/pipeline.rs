@@ -39,7 +39,7 @@ pub(super) async fn deliver(proxy: &Proxy, call: &Call) -> Outcome {
     } else if let Some(remembered) = remembered::recall(proxy, call) {
         remembered
     } else {
-        let outcome = attempt::until_settled(call).await;
+        let outcome = attempt::until_settled(proxy, call).await;
         remembered::learn(proxy, call, &outcome);
         outcome
     };

@@ -48,7 +48,7 @@ pub fn recall(proxy: &Proxy, call: &Call) -> Option<Outcome> {
 
 pub fn learn(proxy: &Proxy, call: &Call, outcome: &Outcome) {
     let state = &call.route.state;
-    if outcome.class == Class::Success {
+    if outcome.class == Class::Success && outcome.source != Some(Source::Failover) {
         for key in keys_in_use(call)
             .into_iter()
             .map(|(key, _)| key)

@@ -112,6 +112,12 @@ impl ReplayBody {
         }
     }
 
+    /// The same bytes, for a second call. They stay counted against the first.
+    pub(super) fn share(&self) -> Option<Self> {
+        let (bytes, trailers) = (self.bytes()?.clone(), self.trailers());
+        Some(Self(Content::Kept { bytes, trailers, _reservation: None }))
+    }
+
     /// Why the body was not kept, if it was not.
     pub fn why_streamed(&self) -> Option<Stop> {
         self.with_upload(|upload| upload.not_kept)

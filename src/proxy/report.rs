@@ -11,7 +11,9 @@ pub use spans::began;
 use tokio::time::Instant;
 use tracing::Level;
 
-use super::{Body, Call, LiveRoute, Outcome, ProxyError, admission::account_scope, attempt::Attempt};
+use super::{
+    Body, Call, LiveRoute, Outcome, ProxyError, admission::account_scope, attempt::Attempt,
+};
 use crate::{
     classify::Verdict,
     guard::Transition,
@@ -122,6 +124,26 @@ pub fn body_ended(
         correlation_id = text(id),
         cause = cut.map(|error| &*error.cause),
     );
+}
+
+/// `copy` is about to be sent as the hedge of `call`.
+pub fn hedged(call: &Call, copy: &Call) {
+    call.route.state.metrics.count_hedge();
+    call.trace.iter().for_each(|trace| spans::hedged(trace, "lost"));
+    copy.trace.iter().for_each(|trace| spans::is_hedge(trace));
+}
+
+/// For a hedge at its call's own upstream, where it is not counted as a call.
+pub fn hedge_ended(copy: &Call, outcome: &Outcome) {
+    copy.trace.iter().for_each(|trace| spans::ended(trace, outcome));
+}
+
+pub fn hedge_won(call: &Call) {
+    call.route.state.metrics.count_hedge_won();
+    if let Some(trace) = &call.trace {
+        trace.end_attempt();
+        spans::hedged(trace, "won");
+    }
 }
 
 /// Logs a call that seawall refuses itself.

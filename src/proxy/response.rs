@@ -9,8 +9,8 @@ use http::{
 };
 
 use super::{
-    Body, Call, LiveRoute, Outcome, Port, ProxyError, Source, address, client_retries, error::ErrorBody, headers,
-    replay_body, report,
+    Body, Call, LiveRoute, Outcome, Port, ProxyError, Source, address, client_retries,
+    error::ErrorBody, headers, replay_body, report,
 };
 use crate::policy::{self, Class, ErrorStyle, OwnErrors, Route, preset};
 

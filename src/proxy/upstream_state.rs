@@ -10,11 +10,15 @@ use tokio::time::Instant;
 
 use super::{
     admission::{Gate, NarrowPauses, ScopedBreaker, Switch, SwitchCell},
+    latency::KindLatency,
     peers::Peers,
     remembered::RulesInUse,
 };
 use crate::{
-    guard::{BreakerState, Budget, BufferShare, Bulkhead, CriticalErrors, FailedRequests, Limiter, Pacer, RepeatHolds},
+    guard::{
+        BreakerState, Budget, BufferShare, Bulkhead, CriticalErrors, FailedRequests, HedgeBudget,
+        Limiter, Pacer, RepeatHolds,
+    },
     telemetry::UpstreamMetrics,
     util::Scopes,
 };
@@ -32,6 +36,9 @@ pub struct UpstreamState {
     pub(super) limiters: Scopes<Gate<Limiter>>,
     pub(super) bulkheads: Scopes<Gate<Bulkhead>>,
     pub(super) budget: Mutex<Budget>,
+    /// By route.
+    pub(super) hedge_budgets: Scopes<Mutex<HedgeBudget>>,
+    pub(super) latencies: Scopes<KindLatency>,
     pub(super) buffer: BufferShare,
     pub(super) remembering: RulesInUse,
     /// `None` without Redis.
@@ -66,6 +73,8 @@ impl UpstreamState {
             limiters: Scopes::default(),
             bulkheads: Scopes::default(),
             budget: Mutex::new(Budget::new(Instant::now())),
+            hedge_budgets: Scopes::default(),
+            latencies: Scopes::default(),
             buffer: BufferShare::new(common_buffer),
             remembering: RulesInUse::default(),
             peers,

@@ -38,6 +38,8 @@ pub struct UpstreamMetrics {
     stops: IntCounterVec,
     fallbacks: IntCounterVec,
     cancelled: IntCounter,
+    hedges: IntCounter,
+    hedges_won: IntCounter,
     breaker_opened: IntCounter,
     routes: Mutex<BTreeMap<String, RouteMetrics>>,
     other_attempts: AtomicU64,
@@ -64,6 +66,8 @@ pub enum Counter {
     Fallbacks(String),
     Stops(String),
     Cancelled,
+    Hedges,
+    HedgesWon,
     /// Calls whose duration fell in this one of [`DURATION_BUCKETS`] and no lower one. The last
     /// also takes all slower calls.
     DurationBucket(usize),
@@ -122,6 +126,11 @@ impl UpstreamMetrics {
                 "cancelled_total",
                 "Callers that left before their answer.",
             ))?,
+            hedges: IntCounter::with_opts(opts("hedges_total", "Second sends of slow calls."))?,
+            hedges_won: IntCounter::with_opts(opts(
+                "hedges_won_total",
+                "Hedges that delivered first.",
+            ))?,
             breaker_opened: IntCounter::with_opts(opts(
                 "breaker_opened_total",
                 "Times that a breaker opened.",
@@ -150,7 +159,7 @@ impl UpstreamMetrics {
     pub fn activity(&self) -> u64 {
         let routes = self.routes.lock();
         let counters = routes.values().flat_map(|it| it.calls.iter().chain([&it.plain_successes]));
-        counters.chain([&self.cancelled]).map(IntCounter::get).sum::<u64>()
+        counters.chain([&self.cancelled, &self.hedges]).map(IntCounter::get).sum::<u64>()
             + self.other_attempts.load(Relaxed)
     }
 
@@ -173,6 +182,14 @@ impl UpstreamMetrics {
 
     pub fn count_cancelled(&self) {
         self.cancelled.inc();
+    }
+
+    pub fn count_hedge(&self) {
+        self.hedges.inc();
+    }
+
+    pub fn count_hedge_won(&self) {
+        self.hedges_won.inc();
     }
 
     pub fn count_breaker_opened(&self) {
@@ -211,11 +228,13 @@ impl UpstreamMetrics {
         series(&self.stops, [REASON]).for_each(|([it], n)| add(Counter::Stops(it), n));
         series(&self.fallbacks, [SOURCE]).for_each(|([it], n)| add(Counter::Fallbacks(it), n));
         add(Counter::Cancelled, self.cancelled.get());
+        add(Counter::Hedges, self.hedges.get());
+        add(Counter::HedgesWon, self.hedges_won.get());
         snapshot
     }
 
     pub fn collect(&self) -> impl Iterator<Item = MetricFamily> {
-        let collectors: [&dyn Collector; 8] = [
+        let collectors: [&dyn Collector; _] = [
             &self.requests,
             &self.attempts,
             &self.duration,
@@ -223,6 +242,8 @@ impl UpstreamMetrics {
             &self.stops,
             &self.fallbacks,
             &self.cancelled,
+            &self.hedges,
+            &self.hedges_won,
             &self.breaker_opened,
         ];
         collectors.into_iter().flat_map(Collector::collect)

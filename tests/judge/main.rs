@@ -10,17 +10,22 @@ mod play;
 mod provider;
 mod rules;
 mod scene;
+mod stalls;
 
 use scene::Scene;
 
 const DEFAULT_SEEDS: &str = "0..60";
 
+fn seeds(default: &str) -> std::ops::Range<u64> {
+    let seeds = std::env::var("SEAWALL_SCENES").unwrap_or(default.into());
+    let (first, last) = seeds.split_once("..").expect("SEAWALL_SCENES is FIRST..LAST");
+    first.parse().unwrap()..last.parse().unwrap()
+}
+
 #[test]
 fn seawall_is_never_worse_than_a_plain_client() {
-    let seeds = std::env::var("SEAWALL_SCENES").unwrap_or(DEFAULT_SEEDS.into());
-    let (first, last) = seeds.split_once("..").expect("SEAWALL_SCENES is FIRST..LAST");
     let (mut margins, mut broken) = (Vec::new(), Vec::new());
-    for seed in first.parse().unwrap()..last.parse().unwrap() {
+    for seed in seeds(DEFAULT_SEEDS) {
         let scene = Scene::random(seed);
         let found = rules::judge(&scene, &play::plainly(&scene), &play::through_seawall(&scene));
         if let Some(worst) = found.iter().find(|margin| margin.used > 1.0) {

@@ -5,8 +5,8 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::{Request, Response, header::RETRY_AFTER};
-use http_body_util::{BodyExt, Empty, Full};
+use http::{HeaderMap, Request, Response, StatusCode, header::RETRY_AFTER};
+use http_body_util::{BodyExt, Empty, Full, combinators::UnsyncBoxBody};
 use hyper::{body::Incoming, client, server, service::service_fn};
 use hyper_util::rt::TokioIo;
 use seawall::in_process::{
@@ -15,13 +15,14 @@ use seawall::in_process::{
 };
 use tokio::{
     io::duplex,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tower::ServiceExt;
 
 use crate::{
     provider::{Met, Provider},
     scene::{Call, Part, Scene},
+    stalls,
 };
 
 /// Only what a user would have to write: that calls are reads, and how long one may take.
@@ -45,7 +46,7 @@ pub fn plainly(scene: &Scene) -> Vec<CallResult> {
             let provider = Arc::clone(&provider);
             async move {
                 for backoff in [0.1, 0.2] {
-                    let (status, headers) = provider.answer(&call).await;
+                    let (status, headers) = send_plainly(&provider, &call).await;
                     let asked =
                         headers.get(RETRY_AFTER).map(|it| it.to_str().unwrap().parse().unwrap());
                     if status.is_success() || asked > Some(MAX_WAIT) {
@@ -56,16 +57,26 @@ pub fn plainly(scene: &Scene) -> Vec<CallResult> {
                     ))
                     .await;
                 }
-                provider.answer(&call).await.0.is_success()
+                send_plainly(&provider, &call).await.0.is_success()
             }
         }
     })
 }
 
+async fn send_plainly(provider: &Provider, call: &Call) -> (StatusCode, HeaderMap) {
+    let stall = stalls::of_next_send(provider, call);
+    let (status, headers) = provider.answer(call).await;
+    if let Some(stall) = stall.filter(|_| status.is_success()) {
+        sleep(stall).await;
+    }
+    (status, headers)
+}
+
 /// One attempt, to seawall.
 pub fn through_seawall(scene: &Scene) -> Vec<CallResult> {
     play(scene, |provider| {
-        let policy = parse_policy(POLICY).unwrap_or_else(|problems| panic!("{problems}"));
+        let policy = format!("{POLICY}\ndefaults: {{ hedge: {} }}", scene.stalls.is_some());
+        let policy = parse_policy(&policy).unwrap_or_else(|problems| panic!("{problems}"));
         let store = LazyStore::new(policy.store.clone());
         let proxy = Proxy::new(policy, move |_| Box::new(Pipes(Arc::clone(&provider))), None);
         let port = Port { upstream: None, loopback: true };
@@ -80,7 +91,8 @@ pub fn through_seawall(scene: &Scene) -> Vec<CallResult> {
                 let (mut sender, connection) =
                     client::conn::http1::handshake(TokioIo::new(ours)).await.unwrap();
                 tokio::spawn(connection);
-                sender.send_request(request(&call)).await.unwrap().status().is_success()
+                let (head, body) = sender.send_request(request(&call)).await.unwrap().into_parts();
+                head.status.is_success() && body.collect().await.is_ok()
             }
         }
     })
@@ -100,7 +112,8 @@ where
         let results = scene.calls.iter().map(async |call| {
             sleep(Duration::from_secs_f64(call.at)).await;
             let began = Instant::now();
-            let is_served = client(*call).await;
+            let patience = scene.stalls.map_or(Duration::MAX, |_| stalls::PATIENCE);
+            let is_served = timeout(patience, client(*call)).await == Ok(true);
             CallResult {
                 is_served,
                 seconds: began.elapsed().as_secs_f64(),
@@ -143,10 +156,15 @@ impl Dial for Pipes {
 async fn answer(
     provider: Arc<Provider>,
     request: Request<Incoming>,
-) -> Result<Response<Empty<Bytes>>, Infallible> {
+) -> Result<Response<UnsyncBoxBody<Bytes, Infallible>>, Infallible> {
     let number: usize = request.headers()["x-call"].to_str().unwrap().parse().unwrap();
     request.into_body().collect().await.unwrap();
-    let mut response = Response::new(Empty::new());
+    if let Some(stalls) = provider.scene.stalls {
+        return Ok(
+            stalls::answer(Arc::clone(&provider), provider.scene.calls[number], stalls).await
+        );
+    }
+    let mut response = Response::new(Empty::new().boxed_unsync());
     (*response.status_mut(), *response.headers_mut()) =
         provider.answer(&provider.scene.calls[number]).await;
     Ok(response)

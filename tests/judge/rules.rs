@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use crate::{
     play::CallResult,
     scene::{Call, FaultKind, Scene},
+    stalls,
 };
 
 pub const RULES: [&str; 3] = ["served", "delay", "sends"];
@@ -62,7 +63,7 @@ pub fn judge(scene: &Scene, plain: &[CallResult], seawall: &[CallResult]) -> Vec
             calls.iter().map(|it| f64::from(results[it.number].met.sends)).sum::<f64>()
         };
         let (theirs, ours, first) = (sends(plain), sends(seawall), calls.len() as f64);
-        let allowed = chance(theirs - first, (ours - first).max(0.0));
+        let allowed = chance(theirs - first, (ours - first).max(0.0)) + stalls::allowance(scene);
         note(
             "sends",
             (ours - theirs) / allowed.max(0.5),

@@ -5,6 +5,8 @@ use std::{fmt, ops::Range};
 use fastrand::Rng;
 use seawall::demo::{ProviderLimit, Shape};
 
+use crate::stalls::Stalls;
+
 const MAX_CALLS: f64 = 600.0;
 const MIN_CALLS: f64 = 30.0;
 
@@ -16,6 +18,7 @@ pub struct Scene {
     pub calls: Vec<Call>,
     /// Every answer says that a limit is spent for an hour, and it is not enforced.
     pub has_soft_headers: bool,
+    pub stalls: Option<Stalls>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -91,7 +94,7 @@ impl Scene {
         let calls = Vec::from_iter((0..count as usize).map(call));
         let faults =
             (0..pick(rng, &[1, 1, 2])).map(|_| Fault::random(rng, &load, length)).collect();
-        Self { seed, load, faults, calls, has_soft_headers: rng.u8(..10) == 0 }
+        Self { seed, load, faults, calls, has_soft_headers: rng.u8(..10) == 0, stalls: None }
     }
 
     /// The same for both clients, whatever the order of their sends.
@@ -166,10 +169,10 @@ impl fmt::Display for Scene {
     }
 }
 
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     *rng.choice(choices).unwrap()
 }
 
-fn log_uniform(rng: &mut Rng, low: f64, high: f64) -> f64 {
+pub fn log_uniform(rng: &mut Rng, low: f64, high: f64) -> f64 {
     low * (high / low).powf(rng.f64())
 }

@@ -28,6 +28,7 @@ mod errors;
 mod fallback;
 mod forwarding;
 mod harmless;
+mod hedging;
 mod idempotency;
 mod inject;
 mod layout;

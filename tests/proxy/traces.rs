@@ -170,3 +170,18 @@ async fn a_collector_that_hangs_holds_up_neither_calls_nor_the_exit() {
     assert!(line["dropped"].as_u64() >= Some(8300 - 8192));
     seawall.stop().await;
 }
+
+#[tokio::test]
+async fn a_hedge_comes_under_its_call_and_the_loser_is_marked() {
+    let (upstream, collector) = (Upstream::in_turn([hold(), ok("")]), Upstream::always(ok("{}")));
+    let policy = Policy::api(&upstream, "hedge: { after: 500ms }");
+    let mut seawall = traced(policy, &collector).start().await;
+    seawall.get("/api/x").await;
+    seawall.stop().await;
+
+    let (calls, attempts) = (spans(&collector, SERVER), spans(&collector, CLIENT));
+    assert_has(&calls[0], json!({ "seawall.hedge_result": "won", "seawall.attempts": "2" }));
+    assert_has(&calls[1], json!({ "seawall.hedge": true, "parentSpanId": calls[0]["spanId"] }));
+    assert_has(&attempts[0], json!({ "seawall.cancelled": true, "seawall.hedge": null }));
+    assert_has(&attempts[1], json!({ "seawall.class": "success", "seawall.hedge": true }));
+}

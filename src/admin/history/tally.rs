@@ -19,6 +19,8 @@ pub struct Tally {
     pub fallbacks: BTreeMap<String, u64>,
     pub stops: BTreeMap<String, u64>,
     pub cancelled: u64,
+    pub hedges: u64,
+    pub hedges_won: u64,
 }
 
 impl Tally {
@@ -34,6 +36,8 @@ impl Tally {
             Counter::Fallbacks(source) => self.fallbacks.entry(source.clone()).or_default(),
             Counter::Stops(reason) => self.stops.entry(reason.clone()).or_default(),
             Counter::Cancelled => &mut self.cancelled,
+            Counter::Hedges => &mut self.hedges,
+            Counter::HedgesWon => &mut self.hedges_won,
             Counter::DurationBucket(bucket) => &mut self.durations[*bucket],
         } += count;
     }

@@ -19,6 +19,7 @@
  * @property {Health} health
  * @property {string[]} why
  * @property {string[]} doing
+ * @property {string[]} advice
  * @property {Switch} switch
  * @property {string} breaker
  * @property {{ total: number, first: Tripped[] }} tripped
@@ -46,6 +47,8 @@
  * @property {number} calls
  * @property {number} failed
  * @property {number} attempts
+ * @property {number} hedges
+ * @property {number} hedges_won
  * @property {Record<string, number>} shielded
  * @property {?number} p50_ms
  * @property {?number} p99_ms

@@ -178,7 +178,7 @@ function heading(upstream) {
 }
 
 /** @param {Upstream} upstream */
-function story({ health, why, doing }) {
+function story({ health, why, doing, advice }) {
   /**
    * @param {string} title
    * @param {string[]} sentences
@@ -187,7 +187,11 @@ function story({ health, why, doing }) {
   const part = (title, sentences, tone) =>
     sentences.length > 0 &&
     h("div", { "data-tone": tone }, h("h3", {}, title), ...sentences.map((it) => h("p", {}, it)));
-  const parts = [part("Why", why, health), part("What seawall is doing", doing, "p50")];
+  const parts = [
+    part("Why", why, health),
+    part("What seawall is doing", doing, "p50"),
+    part("What would help", advice, "p50"),
+  ];
   return h("div", { class: "story" }, ...parts);
 }
 
@@ -213,6 +217,9 @@ function figures({ name, traffic, in_flight, waiting, queued, dead_letters }) {
     ["In flight", exact(in_flight), `${exact(waiting)} waiting`],
     ["Dead letters", dead_letters > 0 ? letters : "0", `${exact(queued)} queued`],
   ];
+  if (traffic.hedges > 0) {
+    tiles.push(["Hedges", exact(traffic.hedges), `${exact(traffic.hedges_won)} won`]);
+  }
   const tile = (/** @type {[string, Child, string]} */ [title, value, note]) =>
     h("div", {}, h("dt", {}, title), h("dd", {}, value), h("dd", { class: "aside" }, note));
   return h("dl", { class: "figures" }, ...tiles.map(tile));

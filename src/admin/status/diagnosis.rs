@@ -119,6 +119,7 @@ pub(super) fn doing(facts: &Facts) -> Vec<String> {
         retrying,
         tell(stopped("unsafe_to_resend"), "not sent again, as the provider may have acted"),
         tell(stopped("budget"), "not sent again, as the budget for retries is spent"),
+        tell(traffic.hedges, &format!("hedged, and the hedge won {}", traffic.hedges_won)),
         tell(traffic.fallbacks.values().sum(), "answered by a fallback"),
         tell(traffic.shielded.values().sum(), "kept from the provider"),
         tell(facts.waiting, "waiting for a turn"),

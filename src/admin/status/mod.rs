@@ -1,5 +1,6 @@
 //! `/api/status`: how each upstream is, read from the live state.
 
+mod advice;
 mod diagnosis;
 mod model;
 
@@ -118,6 +119,7 @@ impl Sources<'_> {
             health,
             why: diagnosis::why(&facts, health),
             doing: diagnosis::doing(&facts),
+            advice: Vec::from_iter(advice::hedging(policy, state, self.now)),
             facts,
         }
     }
@@ -184,6 +186,8 @@ fn traffic(tally: &Tally, minutes_ago: u64) -> Traffic {
         attempts: tally.attempts,
         failed_attempts: tally.failed_attempts(),
         cancelled: tally.cancelled,
+        hedges: tally.hedges,
+        hedges_won: tally.hedges_won,
         shielded: tally.shielded.clone(),
         fallbacks: tally.fallbacks.clone(),
         retries_stopped: tally.stops.clone(),

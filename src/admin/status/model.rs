@@ -37,6 +37,9 @@ pub struct UpstreamStatus {
     pub why: Vec<String>,
     /// What seawall is doing about it.
     pub doing: Vec<String>,
+    /// What a change of the policy would gain.
+    #[serde(default)]
+    pub advice: Vec<String>,
     #[serde(flatten)]
     pub facts: Facts,
 }
@@ -112,6 +115,10 @@ pub struct Traffic {
     pub attempts: u64,
     pub failed_attempts: u64,
     pub cancelled: u64,
+    #[serde(default)]
+    pub hedges: u64,
+    #[serde(default)]
+    pub hedges_won: u64,
     pub shielded: BTreeMap<String, u64>,
     pub fallbacks: BTreeMap<String, u64>,
     pub retries_stopped: BTreeMap<String, u64>,

@@ -188,6 +188,10 @@ impl Pacer {
         self.pace().filter(|pace| pace.is_stalled()).map(Pace::next).filter(|&until| until > now)
     }
 
+    pub fn last_throttled(&self) -> Option<Instant> {
+        self.throttled.as_ref().map(|state| state.last_at)
+    }
+
     pub fn learned(&self, now: Instant) -> Learned {
         let pace = self.pace().filter(|pace| !pace.is_idle(now) && !pace.has_given_up());
         let rate = |in_tokens| {

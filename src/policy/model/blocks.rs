@@ -94,6 +94,21 @@ pub enum RetryBudget {
     Off,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HedgePolicy {
+    /// `None` is `auto`.
+    pub after: Option<Duration>,
+    /// Above 0, and up to 1.
+    pub budget: f64,
+}
+
+/// How to tell that a call concerns something which only one upstream holds.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Affinity {
+    pub named_in: Vec<Selector>,
+    pub made_in: Vec<Selector>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct BreakerPolicy {
     pub failures: Failures,

@@ -8,10 +8,10 @@ mod rule;
 mod selector;
 
 pub use blocks::{
-    BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, EgressProxy, ErrorStyle, Failover,
-    Failures, Fallback, Handler, HarmlessKinds, HeaderDoubts, Idempotency, Inject, LimitHeaders,
-    OwnErrors, QueuePolicy, RateLimit, Retry, RetryBudget, Secret, StreamRules, Target,
-    ThrottlePolicy, Timeout, Tls, Unit,
+    Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, EgressProxy, ErrorStyle,
+    Failover, Failures, Fallback, Handler, HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency,
+    Inject, LimitHeaders, OwnErrors, QueuePolicy, RateLimit, Retry, RetryBudget, Secret,
+    StreamRules, Target, ThrottlePolicy, Timeout, Tls, Unit,
 };
 pub(super) use policy::is_host_name;
 pub use policy::{

@@ -6,9 +6,9 @@ use http::{HeaderMap, HeaderName, Method};
 
 use super::{
     blocks::{
-        BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, ErrorStyle, Fallback, HarmlessKinds,
-        HeaderDoubts, Idempotency, Inject, QueuePolicy, RateLimit, Retry, Secret, Target,
-        ThrottlePolicy, Timeout, Tls,
+        Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, ErrorStyle, Fallback,
+        HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency, Inject, QueuePolicy, RateLimit,
+        Retry, Secret, Target, ThrottlePolicy, Timeout, Tls,
     },
     pattern::Pattern,
     router::Router,
@@ -167,6 +167,7 @@ pub struct Route {
     pub errors: ErrorStyle,
     pub timeout: Timeout,
     pub retry: Retry,
+    pub hedge: Option<HedgePolicy>,
     pub throttle: Arc<ThrottlePolicy>,
     pub breaker: Option<Owned<BreakerPolicy>>,
     pub rate_limits: Vec<Owned<RateLimit>>,
@@ -178,6 +179,7 @@ pub struct Route {
     pub queue: Option<Arc<QueuePolicy>>,
     pub dead_letter: bool,
     pub fallbacks: Arc<[Fallback]>,
+    pub affinity: Option<Arc<Affinity>>,
     pub inject: Option<Inject>,
     /// Those of its patterns that have a `{name}`, the user's first.
     pub(in crate::policy) patterns: Box<[Pattern]>,

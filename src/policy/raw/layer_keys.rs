@@ -27,6 +27,8 @@ layered! {
         timeout: ToggleBlock<TimeoutKeys>,
         /// How a failure that may pass is tried again.
         retry: ToggleBlock<RetryKeys>,
+        /// Sends a slow call that has no effect once more, and uses whichever delivers first.
+        hedge: OptInBlock<HedgeKeys>,
         /// Refuses calls at once while the upstream is failing.
         breaker: ToggleBlock<BreakerKeys>,
         /// Limits that seawall enforces. A route's replace its upstream's.
@@ -55,6 +57,8 @@ layered! {
         dead_letter: Spanned<bool>,
         /// What to answer when the upstream fails, in order.
         fallback: Spanned<SharedList<Spanned<Fallback>>>,
+        /// Where calls name, and answers give, things that only one upstream holds.
+        affinity: ToggleBlock<AffinityKeys>,
         /// Answers a share of calls with an example, to rehearse a fault.
         inject: ToggleBlock<InjectKeys>,
         /// Set on every call on its way out.
@@ -132,6 +136,20 @@ layered! {
         budget: Spanned<OrOff<OrAuto<Fraction>>>,
         /// Resend a write even when it may have happened.
         risk_duplicates: Spanned<bool>,
+    }
+
+    struct HedgeKeys {
+        /// How long a send may go without an answer or content. `auto` learns what is usual.
+        after: Spanned<OrAuto<Duration>>,
+        /// Hedges, as a share of calls.
+        budget: Spanned<Fraction>,
+    }
+
+    struct AffinityKeys {
+        /// The parts of a request that name something which an upstream holds.
+        named_in: Spanned<SharedList<Selector>>,
+        /// The fields of an answer that give the id of something which the call made.
+        made_in: Spanned<SharedList<ResponseSelector>>,
     }
 
     struct BreakerKeys {

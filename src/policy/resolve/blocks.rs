@@ -9,18 +9,18 @@ use http::{HeaderName, header::COOKIE, uri::Authority};
 
 use crate::policy::{
     model::{
-        BreakerPolicy, Concurrency, Dedupe, Dialect, EgressProxy, Example, Failures, HeaderDoubts,
-        Idempotency, Inject, OwnErrors, QueuePolicy, Retry, RetryBudget, Secret, Selector,
-        StreamRules, Target, ThrottlePolicy, Timeout, Tls,
+        Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, EgressProxy, Example, Failures,
+        HeaderDoubts, HedgePolicy, Idempotency, Inject, OwnErrors, QueuePolicy, Retry, RetryBudget,
+        Secret, Selector, StreamRules, Target, ThrottlePolicy, Timeout, Tls,
     },
     problem::suggest,
     raw::{
         address::{BaseUrl, key_fits},
         conditions::ResponseSelector,
         layer_keys::{
-            BreakerKeys, ConcurrencyKeys, ConnectionKeys, DedupeKeys, DialectKeys, IdempotencyKeys,
-            InjectKeys, OwnErrorsKeys, ProxyKeys, QueueKeys, RetryKeys, StreamKeys, ThrottleKeys,
-            TimeoutKeys, TlsKeys,
+            AffinityKeys, BreakerKeys, ConcurrencyKeys, ConnectionKeys, DedupeKeys, DialectKeys,
+            HedgeKeys, IdempotencyKeys, InjectKeys, OwnErrorsKeys, ProxyKeys, QueueKeys, RetryKeys,
+            StreamKeys, ThrottleKeys, TimeoutKeys, TlsKeys,
         },
         merge::{AdditiveList, ToggleBlock, if_on},
         read::{OrAuto, SharedList, Spanned, items, unless_off, value},
@@ -187,6 +187,16 @@ pub(super) fn retry(block: &ToggleBlock<RetryKeys>) -> Option<Retry> {
         },
         risk_duplicates: block.on && value(risk_duplicates)?,
     })
+}
+
+pub(super) fn hedge(keys: &HedgeKeys) -> Option<HedgePolicy> {
+    let HedgeKeys { after, budget } = keys;
+    Some(HedgePolicy { after: value(after)?.0, budget: value(budget)?.0 })
+}
+
+pub(super) fn affinity(keys: &AffinityKeys) -> Affinity {
+    let AffinityKeys { named_in, made_in } = keys;
+    Affinity { named_in: items(named_in).to_vec(), made_in: selectors(made_in) }
 }
 
 pub(super) fn throttle(block: &ToggleBlock<ThrottleKeys>) -> Option<ThrottlePolicy> {

@@ -47,6 +47,7 @@ impl PolicyFiles {
         let mut builtin = keys.defaults?.value;
         // `builtin.yaml` gives these their defaults, but only another layer turns them on.
         builtin.idempotency.as_mut()?.on = false;
+        builtin.hedge.as_mut()?.on = false;
         builtin.dedupe.as_mut()?.on = false;
         builtin.queue.as_mut()?.on = false;
         builtin.inject.as_mut()?.on = false;

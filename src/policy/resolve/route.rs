@@ -102,6 +102,8 @@ impl<'a> RouteLayers<'a> {
             dedupe: _,
             queue: _,
             fallback: _,
+            hedge: _,
+            affinity: _,
             inject: _,
         } = &merged;
         let own = self.strongest_first().take(if self.user.is_some() { 1 } else { 2 });
@@ -188,6 +190,14 @@ impl<'a> RouteLayers<'a> {
                 |r| &r.fallbacks,
                 |l| &l.fallback,
                 |list| Some(self.fallbacks(list)),
+            )?,
+            hedge: sharing
+                .if_on(|r| &r.hedge, |l| &l.hedge, blocks::hedge)?
+                .filter(|hedge| hedge.budget > 0.0),
+            affinity: sharing.if_on(
+                |r| &r.affinity,
+                |l| &l.affinity,
+                |keys| Some(blocks::affinity(keys).into()),
             )?,
             inject: sharing.get(
                 |r| &r.inject,

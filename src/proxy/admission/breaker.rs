@@ -98,7 +98,7 @@ impl BreakerPermit {
         }
     }
 
-    pub(super) fn traits(&self) -> Traits {
+    pub fn traits(&self) -> Traits {
         self.ticket.traits
     }
 

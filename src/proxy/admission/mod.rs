@@ -11,6 +11,7 @@ mod traits;
 use std::{sync::Arc, time::Duration};
 
 pub use breaker::{BreakerPermit, ScopedBreaker, Switch, SwitchCell};
+use futures_util::FutureExt;
 use gate::{Candidate, TurnedAway};
 pub use gate::{Gate, Priority};
 pub use narrow::NarrowPauses;
@@ -135,6 +136,15 @@ impl Admission {
         self.pass_all(&mut passage).await.inspect_err(|_| self.refund())
     }
 
+    /// For a send that is worth making only if it need not wait.
+    pub fn admit_at_once(&mut self, call: &Call) -> Option<Permit> {
+        let permit = self.admit(call).now_or_never().and_then(Result::ok);
+        if permit.is_none() {
+            self.refund();
+        }
+        permit
+    }
+
     /// Gives back what was taken from the limits for an attempt that is not sent after all.
     pub fn refund(&mut self) {
         for limit in &self.limits[..std::mem::take(&mut self.entered)] {
@@ -208,7 +218,8 @@ impl Admission {
                 Some(sent) => sent,
                 None => passage.pass(gate).await?,
             };
-            permit.paced = Some(PacedSend { gate: Arc::clone(gate), sent, is_held: free.is_none() });
+            permit.paced =
+                Some(PacedSend { gate: Arc::clone(gate), sent, is_held: free.is_none() });
         }
         passage.take_slot().await?;
         permit.has_slot = true;

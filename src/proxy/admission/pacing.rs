@@ -18,6 +18,8 @@ const MIN_SHARED_EXTENSION: Duration = Duration::from_millis(20);
 const PROBE_SETBACK: Duration = Duration::from_secs(2);
 /// Bounds the harm of a wrong hint.
 const MAX_NARROW_PAUSE: Duration = Duration::from_hours(1);
+/// A scope counts as throttled for this long after a throttle, though no pace came of it.
+const STRAIN_LASTS: Duration = Duration::from_secs(1);
 
 impl Admission {
     pub fn learn(&mut self, call: &Call, permit: &Permit, attempt: &Attempt, now: Instant) {
@@ -57,6 +59,14 @@ impl Admission {
             let footprint = paced.gate.read(|pacer| pacer.footprint());
             peers.paused(&call.route.state.name, self.pacer_scope, until - now, footprint);
         }
+    }
+
+    /// Whether the provider wants fewer calls like this one, so that none should be sent for speed.
+    pub fn is_strained(&self, call: &Call, now: Instant) -> bool {
+        let throttled = self.pacer.as_ref().and_then(|gate| gate.read(|it| it.last_throttled()));
+        throttled.is_some_and(|at| now < at + STRAIN_LASTS)
+            || self.is_paced(now)
+            || self.is_paused(call, now)
     }
 
     pub fn is_paused(&self, call: &Call, now: Instant) -> bool {

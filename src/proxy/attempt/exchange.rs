@@ -55,6 +55,10 @@ impl Attempt {
         }
     }
 
+    pub(super) fn is_excused(&self) -> bool {
+        self.result.as_ref().is_err_and(|error| error.excused)
+    }
+
     pub(super) fn source(&self) -> Option<Source> {
         match self.result {
             Ok(_) => self.injected.then_some(Source::Injected),

@@ -66,12 +66,16 @@ impl AttemptLog {
         }
     }
 
-    pub fn succeeded(self, attempt: Attempt) -> Outcome {
+    /// For a call that is settled by one attempt, whatever that came to.
+    pub fn outcome_of(call: &Call, attempt: Attempt) -> Outcome {
         let source = attempt.source();
-        let result =
-            attempt.result.map_err(|_| Code::InternalError.because("seawall lost the answer."));
-        let (attempts, failed_attempts) = (self.sends, self.failed_attempts);
-        Outcome { attempts, failed_attempts, ..Outcome::judged(result, attempt.verdict, source) }
+        let result = attempt.result.map_err(|error| describe(&error, call));
+        Outcome { attempts: 1, ..Outcome::judged(result, attempt.verdict, source) }
+    }
+
+    /// Adds what the call has been through to the outcome that ends it.
+    pub fn conclude(self, last: Outcome) -> Outcome {
+        Outcome { attempts: self.sends, failed_attempts: self.failed_attempts, ..last }
     }
 
     pub fn failed(
@@ -92,7 +96,7 @@ impl AttemptLog {
             Next::Stop(_) => None,
         };
         // A call that ends on an excused attempt counts by its earlier ones, when its permit drops.
-        if !attempt.result.as_ref().is_err_and(|error| error.excused) {
+        if !attempt.is_excused() {
             admission.breaker.record(verdict.class, verdict.rule.as_deref(), delay.is_some());
         } else if delay.is_some() {
             admission.breaker.excuse();
@@ -132,8 +136,8 @@ impl AttemptLog {
         Next::Stop(Some(stop))
     }
 
-    pub fn stopped(self, call: &Call, stop: Option<Stop>) -> Outcome {
-        let Some(last) = self.last else {
+    pub fn stopped(mut self, call: &Call, stop: Option<Stop>) -> Outcome {
+        let Some(last) = self.last.take() else {
             let refusal = self.denied.unwrap_or(Denied::Slots).refusal();
             if stop == Some(Stop::Abandoned) {
                 return Outcome { stop, ..refusal.into() };
@@ -144,14 +148,7 @@ impl AttemptLog {
         if let Some(stop) = stop {
             call.route.state.metrics.count_stop(stop.into());
         }
-        let source = last.source();
-        let result = last.result.map_err(|error| describe(&error, call));
-        Outcome {
-            attempts: self.sends,
-            stop,
-            failed_attempts: self.failed_attempts,
-            ..Outcome::judged(result, last.verdict, source)
-        }
+        Outcome { stop, ..self.conclude(Self::outcome_of(call, *last)) }
     }
 
     fn next_attempt(

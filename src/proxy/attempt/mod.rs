@@ -1,26 +1,70 @@
 //! The attempt loop.
 
 mod exchange;
+mod hedge;
 mod log;
 mod send;
 
+use std::pin::pin;
+
 pub(super) use exchange::Attempt;
+use hedge::{Hedge, Raced};
 use http::StatusCode;
 use log::{AttemptLog, Next};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    Body, Call, Outcome,
+    Body, Call, Outcome, Proxy, Stop,
     admission::{Admission, Permit},
+    latency::SendTimer,
     report,
     streaming_body::OpenAttempt,
 };
 use crate::{policy::Class, resend::SendResult};
 
-/// Sends the call until it succeeds or another attempt would be useless, unsafe or late.
-pub async fn until_settled(call: &Call) -> Outcome {
+/// A success and its permit, or why there was no further attempt after a failure that may pass.
+type Ending = Result<(Attempt, Permit), Option<Stop>>;
+
+pub async fn until_settled(proxy: &Proxy, call: &Call) -> Outcome {
     let mut admission = Admission::new(call);
     let mut log = AttemptLog::default();
+    let timer = SendTimer::of(call, || admission.breaker.traits());
+    let timer = timer.as_deref();
+    let raced = {
+        let attempts = pin!(attempts(call, &mut admission, &mut log, timer));
+        match call.route.policy.hedge.zip(timer) {
+            None => Raced::Attempts { ending: attempts.await, hedges: 0 },
+            Some((policy, timer)) => {
+                Box::pin(Hedge { proxy, call, policy, timer }.race(attempts)).await
+            }
+        }
+    };
+    match raced {
+        Raced::Attempts { ending: Ok((mut attempt, permit)), hedges } => {
+            succeed(call, &mut attempt, log.sends, admission, permit);
+            log.sends += hedges;
+            log.conclude(AttemptLog::outcome_of(call, attempt))
+        }
+        Raced::Attempts { ending: Err(stop), hedges } => {
+            log.sends += hedges;
+            log.stopped(call, stop)
+        }
+        Raced::Hedge(outcome) => {
+            admission.breaker.excuse();
+            report::hedge_won(call);
+            log.sends += 1 + u32::from(timer.and_then(SendTimer::sent_at).is_some());
+            log.conclude(*outcome)
+        }
+    }
+}
+
+/// Sends the call until it succeeds or another attempt would be useless, unsafe or late.
+async fn attempts(
+    call: &Call,
+    admission: &mut Admission,
+    log: &mut AttemptLog,
+    timer: Option<&SendTimer<'_>>,
+) -> Ending {
     loop {
         let next = match admission.admit(call).await {
             Err(denied) => log.denied(call, denied),
@@ -29,11 +73,14 @@ pub async fn until_settled(call: &Call) -> Outcome {
                 let is_paused = || admission.is_paused(call, Instant::now());
                 let retrying = log.count_retry_in_flight(call);
                 let on_overdue = || admission.breaker.mark_overdue();
+                timer.inspect(|timer| timer.start());
                 let sent = exchange::run(call, log.freshness(), is_paused, on_overdue).await;
                 drop(retrying);
+                let is_good = |it: &Attempt| it.verdict.class == Class::Success && !it.injected;
+                timer.inspect(|timer| timer.stop(sent.as_ref().is_some_and(is_good)));
                 let is_lost = |it: &Attempt| it.result.is_err() && it.verdict.processed;
                 call.set_unanswered(sent.as_ref().is_some_and(is_lost));
-                let Some(mut attempt) = sent else {
+                let Some(attempt) = sent else {
                     drop(permit);
                     admission.refund();
                     after_send(call).await;
@@ -43,17 +90,16 @@ pub async fn until_settled(call: &Call) -> Outcome {
                 log.count_send(call, &attempt, now);
                 admission.learn(call, &permit, &attempt, now);
                 if attempt.verdict.class == Class::Success {
-                    succeed(call, &mut attempt, log.sends, admission, permit);
-                    return log.succeeded(attempt);
+                    return Ok((attempt, permit));
                 }
                 drop(permit);
-                let next = log.failed(call, attempt, &mut admission, now);
+                let next = log.failed(call, attempt, admission, now);
                 after_send(call).await;
                 next
             }
         };
         match next {
-            Next::Stop(stop) => return log.stopped(call, stop),
+            Next::Stop(stop) => return Err(stop),
             // Waiting in the line keeps the call's place in it.
             Next::RetryAt(at) if admission.pauses_end(call, Instant::now()) >= Some(at) => {}
             Next::RetryAt(at) if at <= Instant::now() => {}

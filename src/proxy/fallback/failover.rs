@@ -13,7 +13,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use crate::{
     classify::{SECRET_WORDS, sounds_secret},
     policy::{Class, Failover, Fallback, Selector, Step},
-    proxy::{Call, Outcome, Proxy, Source, Stop, address, pipeline, report},
+    proxy::{Call, Outcome, Proxy, Source, Stop, address, headers, pipeline, report},
 };
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -32,17 +32,21 @@ pub async fn run(proxy: &Proxy, call: &Call, spare: &Failover, failure: Outcome)
         let unknown = outcome.unknown;
         return Outcome { attempts, unknown, ..if was_passed_over { outcome } else { failure } };
     }
-    if let Ok(answer) = &mut outcome.result
-        && let Some(location) = answer.headers_mut().get_mut(LOCATION)
-        && let Some(absolute) = address::away_from_seawall(location, &moved)
+    mark_as_spares(&moved, &mut outcome);
+    Outcome { attempts, failed_attempts: failure.failed_attempts, ..outcome }
+}
+
+/// Readies the outcome of `moved` for a caller who asked another upstream.
+pub fn mark_as_spares(moved: &Call, outcome: &mut Outcome) {
+    outcome.source = Some(Source::Failover);
+    let Ok(answer) = &mut outcome.result else { return };
+    if let Some(location) = answer.headers_mut().get_mut(LOCATION)
+        && let Some(absolute) = address::away_from_seawall(location, moved)
     {
         *location = absolute;
     }
-    Outcome {
-        attempts,
-        source: Some(Source::Failover),
-        failed_attempts: failure.failed_attempts,
-        ..outcome
+    if let Ok(name) = moved.route.upstream.name.parse() {
+        answer.headers_mut().insert(&headers::UPSTREAM, name);
     }
 }
 
@@ -78,12 +82,9 @@ fn translate(proxy: &Proxy, call: &Call, spare: &Failover) -> Option<Call> {
         proxy.route(proxy.snapshot().upstream(&spare.upstream)?, &call.method, target.path());
     let mut moved =
         Call::new(proxy, route, None, call.method.clone(), target, headers, body.into());
-    (moved.priority, moved.timeout, moved.user) = (call.priority, timeout, call.user.clone());
-    (moved.abandoned, moved.send_hook) = (call.abandoned.clone(), call.send_hook.clone());
-    moved.watched = call.watched.clone();
-    moved.is_client_retry = call.is_client_retry.clone();
-    moved.is_bare = call.is_bare && spare.path.is_none();
-    moved.resume(call.history());
+    moved.inherit(call);
+    moved.timeout = timeout;
+    moved.is_bare &= spare.path.is_none();
     Some(moved)
 }
 

@@ -5,7 +5,7 @@ mod last_good;
 
 use std::sync::Arc;
 
-pub(super) use failover::at_spares;
+pub(super) use failover::{at_spares, mark_as_spares};
 use http::StatusCode;
 pub use last_good::LastGood;
 

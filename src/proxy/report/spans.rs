@@ -52,6 +52,14 @@ pub fn attempt_ended(trace: &Trace, class: Class, kind: Option<&str>, error: Opt
     trace.end_attempt();
 }
 
+pub fn hedged(trace: &Trace, result: &'static str) {
+    trace.describe_call(|span| span.set("seawall.hedge_result", Some(result)));
+}
+
+pub fn is_hedge(trace: &Trace) {
+    trace.describe_call(|span| span.set("seawall.hedge", Some(true)));
+}
+
 /// The call had been a success.
 pub fn broke_off(trace: &Trace, class: Class, kind: &str) {
     trace.describe_call(|span| judged(span, class, Some(kind)));

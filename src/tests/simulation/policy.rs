@@ -16,6 +16,8 @@ pub struct Settings {
     pub max_wait: Duration,
     pub provider_honours_keys: bool,
     pub slots: Option<usize>,
+    /// `hedge.after`, if hedging is on.
+    pub hedge: Option<Duration>,
     others: Vec<&'static str>,
 }
 
@@ -55,6 +57,8 @@ impl Settings {
             max_wait: millis(rng, &[300, 2000, 30_000]),
             provider_honours_keys: rng.u8(..4) == 0,
             slots: rng.bool().then(|| rng.usize(1..4)),
+            // Above the time to connect, so that a provider that is well is not hedged.
+            hedge: (rng.u8(..3) == 0).then(|| millis(rng, &[40, 100])),
             others: OTHER_KEYS.iter().map(|choices| *rng.choice(*choices).unwrap()).collect(),
         }
     }
@@ -77,6 +81,7 @@ impl Settings {
         let keys = if self.provider_honours_keys { "{ handled_by: upstream }" } else { "off" };
         let slots =
             self.slots.map_or("off".into(), |max| format!("{{ max: {max}, max_waiting: 4 }}"));
+        let hedge = self.hedge.map_or("off".into(), |after| format!("{{ after: {after:?} }}"));
         let others = self.others.join("\n    ");
         let yaml = format!(
             "
@@ -95,6 +100,7 @@ upstreams:
     url: http://main
     idempotency: {keys}
     concurrency: {slots}
+    hedge: {hedge}
     {others}
 "
         );

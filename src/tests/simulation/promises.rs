@@ -11,7 +11,7 @@ use super::{
     policy::Settings,
     provider::{Act, Arrival, END, Provider},
 };
-use crate::{guard::BreakerState, proxy::Proxy};
+use crate::{guard::BreakerState, proxy::Proxy, telemetry::Counter};
 
 /// Timers fire on the next millisecond.
 const SLACK: Duration = Duration::from_millis(10);
@@ -27,7 +27,8 @@ macro_rules! ensure {
 pub(super) use ensure;
 
 pub const PATHS: &str = "memory stale default failover proxy unknown caller_left \
-                         attempts unsafe_to_resend deadline circuit_open rate_limited overloaded";
+                         attempts unsafe_to_resend deadline circuit_open rate_limited overloaded \
+                         hedge_won hedge_lost hedged_at_spare";
 
 pub fn check(played: &Played) -> Result<(), String> {
     let arrivals = played.provider.arrivals();
@@ -37,6 +38,8 @@ pub fn check(played: &Played) -> Result<(), String> {
         let checks = [
             Judged::few_sends,
             Judged::never_twice,
+            Judged::only_reads_overlap,
+            Judged::no_retry_sooner_than_asked,
             Judged::in_time,
             Judged::true_answer,
             Judged::private,
@@ -46,7 +49,6 @@ pub fn check(played: &Played) -> Result<(), String> {
             .try_for_each(|check| check(&call))
             .map_err(|broken| format!("call {}: {broken}", plan.number))?;
     }
-    no_retry_sooner_than_asked(played, &arrivals)?;
     within_the_bulkhead(played, &arrivals)?;
     nothing_leaked(played)
 }
@@ -66,10 +68,24 @@ struct Judged<'a> {
 }
 
 impl Judged<'_> {
+    fn may_be_hedged(&self) -> bool {
+        self.plan.method == Method::GET && self.played.most(|s| s.hedge.is_some())
+    }
+
+    fn only_reads_overlap(&self) -> Result<(), String> {
+        let most = 1 + usize::from(self.may_be_hedged());
+        for send in &self.sends {
+            let at_once = self.sends.iter().filter(|other| other.is_open_at(send.at)).count();
+            ensure!(at_once <= most, "was in flight {at_once} times at once");
+        }
+        Ok(())
+    }
+
     fn few_sends(&self) -> Result<(), String> {
         for spare in [false, true] {
             let count = self.sends.iter().filter(|send| send.spare == spare).count();
-            ensure!(count as u32 <= self.played.most(|s| s.attempts), "sent {count} times");
+            let most = self.played.most(|s| s.attempts) + u32::from(self.may_be_hedged());
+            ensure!(count as u32 <= most, "sent {count} times");
         }
         if let Ok(told) = self.seen.header("seawall-attempts").parse::<usize>() {
             ensure!(self.sends.len() <= told, "sent more often than its header says");
@@ -102,6 +118,23 @@ impl Judged<'_> {
             told || settled || self.seen.head.is_none(),
             "a write that may have happened looks as if it had not"
         );
+        Ok(())
+    }
+
+    /// A hedge is no retry, and what it is told is not for the attempts that it races.
+    fn no_retry_sooner_than_asked(&self) -> Result<(), String> {
+        let holds_without = |hedge: Option<usize>| {
+            let sends = self.sends.iter().enumerate().filter(|(index, _)| Some(*index) != hedge);
+            let sends = sends.map(|(_, send)| send);
+            sends.clone().all(|send| match (send.act, send.ended) {
+                (Act::Throttle(Some(wait)), Some((from, true))) => !sends
+                    .clone()
+                    .any(|it| it.spare == send.spare && it.at > from && it.at < from + wait),
+                _ => true,
+            })
+        };
+        let mut hedges = (0..self.sends.len()).filter(|_| self.may_be_hedged()).map(Some);
+        ensure!(holds_without(None) || hedges.any(holds_without), "was resent sooner than asked");
         Ok(())
     }
 
@@ -158,29 +191,10 @@ impl Judged<'_> {
     }
 }
 
-fn no_retry_sooner_than_asked(_: &Played, arrivals: &[Arrival]) -> Result<(), String> {
-    for throttled in arrivals {
-        let (Act::Throttle(Some(wait)), Some((from, true))) = (throttled.act, throttled.ended)
-        else {
-            continue;
-        };
-        let is_retry =
-            |later: &&Arrival| (later.call, later.spare) == (throttled.call, throttled.spare);
-        for later in arrivals.iter().filter(is_retry).filter(|later| later.at > from) {
-            ensure!(later.at >= from + wait, "call {} was resent sooner than asked", later.call);
-        }
-    }
-    Ok(())
-}
-
 fn within_the_bulkhead(played: &Played, arrivals: &[Arrival]) -> Result<(), String> {
     let Some(slots) = played.settings[0].slots else { return Ok(()) };
     for arrival in arrivals {
-        let is_open = |other: &&Arrival| {
-            !other.spare
-                && other.at <= arrival.at
-                && other.ended.is_none_or(|(end, _)| end > arrival.at)
-        };
+        let is_open = |other: &&Arrival| !other.spare && other.is_open_at(arrival.at);
         ensure!(
             arrivals.iter().filter(is_open).count() <= slots,
             "more calls in flight than slots"
@@ -247,5 +261,15 @@ pub fn paths(played: &Played) -> Vec<String> {
             words.chain(no_room).chain(seen.left.map(|_| "caller_left")).map(str::to_owned),
         )
     };
-    played.calls.iter().flat_map(of_call).collect()
+    let (snapshot, arrivals) = (played.proxy.snapshot(), played.provider.arrivals());
+    let counts = snapshot.upstream("main").unwrap().state.metrics.snapshot();
+    let [sent, won] = [Counter::Hedges, Counter::HedgesWon].map(|it| counts.get(&it).copied());
+    let races = |send: &Arrival| {
+        arrivals.iter().any(|it| it.call == send.call && !it.spare && it.is_open_at(send.at))
+    };
+    let at_spare = arrivals.iter().any(|send| send.spare && races(send));
+    let hedges =
+        [("hedge_won", won.is_some()), ("hedge_lost", sent > won), ("hedged_at_spare", at_spare)];
+    let hedges = hedges.into_iter().filter(|(_, was_taken)| *was_taken).map(|(it, _)| it.into());
+    played.calls.iter().flat_map(of_call).chain(hedges).collect()
 }

@@ -101,6 +101,13 @@ impl State {
     }
 }
 
+impl Arrival {
+    /// Whether it was waiting for the head of its answer then.
+    pub fn is_open_at(&self, time: Instant) -> bool {
+        self.at <= time && self.ended.is_none_or(|(end, _)| end > time)
+    }
+}
+
 impl Act {
     pub fn may_have_had_effect(self) -> bool {
         !matches!(self, Self::FailUnprocessed | Self::Throttle(_) | Self::Refuse)

@@ -1,0 +1,157 @@
+//! Hedged requests: races a call's attempts against one more send, made when one of them is overdue.
+//!
+//! The hedge is a copy of the call, with an admission of its own. It never waits in line and is
+//! never retried. Only its success counts: whatever else it meets, the attempts go on as they would
+//! have. The loser is cancelled by being dropped.
+
+use std::{pin::pin, time::Duration};
+
+use futures_util::future::{Either, select};
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Ending, exchange, log::AttemptLog, succeed};
+use crate::{
+    guard::{HedgeBudget, MIN_HEDGE_DELAY},
+    policy::{Class, Effect, HedgePolicy},
+    proxy::{
+        Call, Outcome, Proxy,
+        admission::{Admission, Permit},
+        fallback,
+        latency::SendTimer,
+        report,
+    },
+    upstream::Freshness,
+    util::Forgettable,
+};
+
+pub(super) struct Hedge<'c> {
+    pub proxy: &'c Proxy,
+    pub call: &'c Call,
+    pub policy: HedgePolicy,
+    pub timer: &'c SendTimer<'c>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "every healthy call ends in the large one")]
+pub(super) enum Raced {
+    /// The call's own attempts ended it.
+    Attempts {
+        ending: Ending,
+        hedges: u32,
+    },
+    Hedge(Box<Outcome>),
+}
+
+/// A copy of the call that may be sent at once.
+struct Admitted {
+    copy: Call,
+    admission: Admission,
+    permit: Permit,
+}
+
+impl Hedge<'_> {
+    pub async fn race(self, attempts: impl Future<Output = Ending> + Unpin) -> Raced {
+        self.call.route.hedge_budget.lock().earn(self.policy.budget);
+        let (admitted, attempts) = match select(attempts, pin!(self.admit_when_due())).await {
+            Either::Left((ending, _)) => return Raced::Attempts { ending, hedges: 0 },
+            Either::Right(both) => both,
+        };
+        report::hedged(self.call, &admitted.copy);
+        let (ending, won) = match select(attempts, Box::pin(self.send(admitted))).await {
+            // The attempts have run out on a failure that may pass, so the hedge is the last hope.
+            Either::Left((ending @ Err(Some(_)), hedge)) => (ending, hedge.await),
+            Either::Left((ending, _)) => (ending, None),
+            Either::Right((Some(outcome), _)) => return Raced::Hedge(outcome),
+            Either::Right((None, attempts)) => (attempts.await, None),
+        };
+        won.map_or(Raced::Attempts { ending, hedges: 1 }, Raced::Hedge)
+    }
+
+    /// While something stands in the way, looks again each time the send is half as old again.
+    async fn admit_when_due(&self) -> Admitted {
+        loop {
+            let Some(sent_at) = self.timer.sent_at() else {
+                self.timer.next_start().await;
+                continue;
+            };
+            let waited = sent_at.elapsed();
+            let look_after = match self.policy.after.or_else(|| self.timer.learned_delay()) {
+                Some(delay) if waited < delay => delay,
+                delay => match delay.and_then(|delay| self.admit_within_budget(waited, delay)) {
+                    Some(admitted) => return admitted,
+                    None => waited + (waited / 2).max(MIN_HEDGE_DELAY),
+                },
+            };
+            let _ = timeout_at(sent_at + look_after, self.timer.next_start()).await;
+        }
+    }
+
+    fn admit_within_budget(&self, waited: Duration, delay: Duration) -> Option<Admitted> {
+        let budget = &self.call.route.hedge_budget;
+        budget.lock().try_spend(waited, delay).then_some(())?;
+        let admitted = self.admit();
+        if admitted.is_none() {
+            budget.lock().refund();
+        }
+        admitted
+    }
+
+    /// At the first spare that has room, or else at the call's own upstream.
+    fn admit(&self) -> Option<Admitted> {
+        let (call, now) = (self.call, Instant::now());
+        let time_left = call.deadline().checked_duration_since(now).filter(|it| !it.is_zero())?;
+        if call.is_abandoned() || Admission::new(call).is_strained(call, now) {
+            return None;
+        }
+        let spares = (!call.has_affinity()).then(|| fallback::at_spares(self.proxy, call));
+        let at_home = std::iter::once_with(|| call.copy(self.proxy)).flatten();
+        spares.into_iter().flatten().chain(at_home).find_map(|mut copy| {
+            copy.timeout = Some(time_left);
+            // The same call may be a write at a spare.
+            (copy.effect() == Effect::None && copy.fits_base_path()).then_some(())?;
+            let mut admission = Admission::new(&copy);
+            (!admission.is_strained(&copy, now)).then_some(())?;
+            let permit = admission.admit_at_once(&copy)?;
+            Some(Admitted { copy, admission, permit })
+        })
+    }
+
+    /// Gives the outcome only if it is a success.
+    async fn send(&self, admitted: Admitted) -> Option<Box<Outcome>> {
+        let Admitted { copy, mut admission, permit } = admitted;
+        let is_at_spare = copy.route.upstream.name != self.call.route.upstream.name;
+        report::sending(&copy, 0);
+        let is_paused = || admission.is_paused(&copy, Instant::now());
+        let Some(mut attempt) = exchange::run(&copy, Freshness::Recent, is_paused, || {}).await
+        else {
+            admission.refund();
+            return None;
+        };
+        admission.learn(&copy, &permit, &attempt, Instant::now());
+        let class = attempt.verdict.class;
+        if class == Class::Success {
+            succeed(&copy, &mut attempt, 1, admission, permit);
+        } else {
+            // At its own upstream the call counts once, by how its attempts end.
+            if is_at_spare && !attempt.is_excused() {
+                admission.breaker.record(class, attempt.verdict.rule.as_deref(), false);
+            }
+            report::attempted(&copy, 1, &attempt, None);
+        }
+        let mut outcome = AttemptLog::outcome_of(&copy, attempt);
+        if is_at_spare {
+            report::ended(&copy, &mut outcome);
+            fallback::mark_as_spares(&copy, &mut outcome);
+        } else {
+            report::hedge_ended(&copy, &outcome);
+        }
+        (class == Class::Success).then(|| Box::new(outcome))
+    }
+}
+
+/// A route holds its own for as long as it is in the policy.
+impl Forgettable for Mutex<HedgeBudget> {
+    fn is_at_rest(&self, _: Instant) -> bool {
+        true
+    }
+}
