@@ -3,10 +3,11 @@
 from .mock import Mock, Reply, Request, event_stream
 from .process import ROOT, Process, free_port, is_listening, wait_until
 from .seawall import Seawall, seawall_binary
-from .services import Prometheus, Redis
+from .services import LlamaCpp, Prometheus, Redis
 
 __all__ = [
     "ROOT",
+    "LlamaCpp",
     "Mock",
     "Process",
     "Prometheus",

@@ -1,4 +1,4 @@
-"""Real Prometheus and Redis servers on loopback."""
+"""Real Prometheus, Redis and llama.cpp servers on loopback."""
 
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, Self
 import requests
 import yaml
 
-from .process import Process, free_port
+from .process import ROOT, Process, free_port, is_listening
 
 
 class Prometheus(Process):
@@ -55,3 +55,25 @@ class Redis(Process):
     def cli(self, *arguments: str) -> str:
         command = ["redis-cli", "-p", str(self.port), *arguments]
         return subprocess.check_output(command, text=True, timeout=30).strip()
+
+
+class LlamaCpp(Process):
+    """One thread and one slot. Give the `port` of one that was killed to bring it back."""
+
+    CONTEXT = 512
+
+    def __init__(self, folder: Path, port: int | None = None) -> None:
+        self.port = port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        # `.ci/run setup` makes the model.
+        model = (ROOT / "target/tools/models/chat.gguf").resolve(strict=True)
+        address = ["--host", "127.0.0.1", "--port", str(self.port), "--offline", "--no-webui"]
+        size = ["--threads", "1", "--parallel", "1", "--ctx-size", str(self.CONTEXT)]
+        super().__init__(["llama-server", "--model", model, *address, *size], folder)
+
+    def await_ready(self) -> Self:
+        def is_healthy() -> bool:
+            return is_listening(self.port) and requests.get(f"{self.url}/health", timeout=30).ok
+
+        self.wait_for(is_healthy, "llama.cpp to load its model")
+        return self
