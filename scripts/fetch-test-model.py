@@ -47,7 +47,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
 def add_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     half_head = config["hidden_size"] // config["num_attention_heads"] // 2
-    for name, tensor in safetensors.deserialize((folder / "model.safetensors").read_bytes()):
+    stored = (folder / "model.safetensors").read_bytes()
+    for name, tensor in safetensors.deserialize(stored):  # type: ignore[no-untyped-call]
         assert tensor["dtype"] == "BF16", name
         # NumPy has no bfloat16, which is the upper half of a float32.
         bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16

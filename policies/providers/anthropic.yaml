@@ -51,6 +51,9 @@ rules:
     when: { status: 400, message: [credit balance is too low, reached your specified] }
     class: critical
     remember: *per_model
+  - name: long_context_not_in_plan # coded like any throttle
+    when: { status: 429, message: [extra usage is required, required for long context, required for 1m context] }
+    class: permanent
   - name: rate_limit
     when: { code: rate_limit_error }
     class: throttled
@@ -115,6 +118,12 @@ examples:
       status: 400
       body: { type: error, error: { type: invalid_request_error, message: Your credit balance is too low. } }
     expect: { class: critical, rule: no_credit }
+  - name: long_context_not_in_plan
+    request: *messages
+    response:
+      status: 429
+      body: { error: { type: rate_limit_error, message: Extra usage is required for long context requests. } }
+    expect: { class: permanent, rule: long_context_not_in_plan }
   - name: billing
     request: *messages
     response: { status: 402, body: { type: error, error: { type: billing_error, message: Payment failed. } } }

@@ -11,6 +11,9 @@ rules:
   - name: content_filter
     when: { code: [content_filter, content_policy_violation] }
     class: business
+  - name: access_denied # a firewall, a suspended resource, or keys that are switched off
+    when: { status: 403, code: [403, Forbidden, AuthenticationTypeDisabled] }
+    class: critical
   - name: no_such_deployment
     when: { code: DeploymentNotFound }
     class: permanent
@@ -20,19 +23,15 @@ routes:
     match:
       - POST /openai/deployments/{deployment}/chat/completions
       - POST /openai/deployments/{deployment}/completions
-      - POST /openai/v1/chat/completions
-      - POST /openai/v1/completions
   - name: responses
-    match: [POST /openai/responses, POST /openai/v1/responses]
+    match: POST /openai/responses
   - name: embeddings
-    match:
-      - POST /openai/deployments/{deployment}/embeddings
-      - POST /openai/v1/embeddings
+    match: POST /openai/deployments/{deployment}/embeddings
   - name: compute
     match:
       - POST /openai/deployments/{deployment}/audio/{action}
       - POST /openai/deployments/{deployment}/images/{action}
-      - POST /openai/v1/audio/{action}
+      - POST /openai/responses/compact
       - POST /openai/v1/images/{action}
 
 examples:
@@ -44,6 +43,17 @@ examples:
     request: *chat
     response: { status: 429, headers: { retry-after: 86400 }, body: { error: { code: "429", message: Slow down. } } }
     expect: { class: throttled, resend: false, wait: 24h }
+  - name: wait_for_tokens
+    request: *chat
+    response:
+      status: 429
+      headers: { x-rate-limit-reset-tokens: 6 }
+      body: { error: { code: "429", message: Slow down. } }
+    expect: { class: throttled, resend: true, wait: 6s }
+  - name: access_denied
+    request: *chat
+    response: { status: 403, body: { error: { code: "403", message: A firewall rule denies access. } } }
+    expect: { class: critical, rule: access_denied }
   - name: content_filter
     request: *chat
     response: { status: 400, body: { error: { code: content_filter, message: The prompt was filtered. } } }

@@ -24,6 +24,10 @@ rules:
     when: { status: 429, message: "limit: 0" }
     class: critical
     remember: *per_model
+  - name: no_credit
+    when: { status: 429, message: [credits are depleted, spending cap] }
+    class: critical
+    remember: *per_model
   - name: rate_limit
     when: { status: 429, code: [RESOURCE_EXHAUSTED, 429] }
     class: throttled
@@ -31,6 +35,12 @@ rules:
     when: { status: 4xx, code: [API_KEY_INVALID, UNAUTHENTICATED] }
     class: critical
     remember: { after: 3, for: auto, by: [] }
+  - name: no_such_resource # a file or cache that has expired, or is another project's
+    when: { status: 403, message: [permission to access the file, cachedcontent, it may not exist.] }
+    class: permanent
+  - name: file_not_ready
+    when: { status: 400, code: FAILED_PRECONDITION, message: [active state, being processed, still processing] }
+    class: permanent
   - name: region_or_billing
     when: { status: 400, code: FAILED_PRECONDITION }
     class: critical
@@ -60,6 +70,7 @@ routes:
           # These only read or compute.
           googleSearch, google_search, googleSearchRetrieval, google_search_retrieval, googleMaps, google_maps,
           urlContext, url_context, fileSearch, file_search, codeExecution, code_execution,
+          retrieval, enterpriseWebSearch, enterprise_web_search,
         ]
     affinity: &stored
       named_in: [
@@ -120,6 +131,24 @@ examples:
       status: 400
       body: { error: { code: 400, status: INVALID_ARGUMENT, details: [{ reason: API_KEY_INVALID }] } }
     expect: { class: critical, rule: bad_key }
+  - name: no_credit
+    request: *generate
+    response:
+      status: 429
+      body: { error: { code: 429, status: RESOURCE_EXHAUSTED, message: Your prepayment credits are depleted. } }
+    expect: { class: critical, rule: no_credit }
+  - name: no_such_resource
+    request: *generate
+    response:
+      status: 403
+      body: { error: { code: 403, status: PERMISSION_DENIED, message: CachedContent not found. } }
+    expect: { class: permanent, rule: no_such_resource }
+  - name: file_not_ready
+    request: *generate
+    response:
+      status: 400
+      body: { error: { code: 400, status: FAILED_PRECONDITION, message: The file is not in an ACTIVE state. } }
+    expect: { class: permanent, rule: file_not_ready }
   - name: region_or_billing
     request: *generate
     response: { status: 400, body: { error: { code: 400, status: FAILED_PRECONDITION, message: Not served here. } } }

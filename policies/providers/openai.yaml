@@ -1,4 +1,5 @@
 # OpenAI: developers.openai.com/api/docs/guides/error-codes
+# Also for compatible servers: vLLM, SGLang, llama.cpp, Ollama, Groq, DeepSeek, Mistral and others.
 url: https://api.openai.com
 sdk_path: /v1
 hosts: [api.openai.com, "*.api.openai.com"]
@@ -28,6 +29,7 @@ idempotency: { handled_by: seawall }
 affinity: { named_in: path } # files, batches and the like belong to one project
 code_from: [json.error.code, json.error.type, json.response.error.code, json.code]
 message_from: [json.error.message, json.response.error.message, json.message]
+wait_from: [header.x-rate-limit-reset-tokens, header.x-rate-limit-reset-requests] # Azure
 retry_header: x-should-retry
 stream: { error_events: [error, response.failed] }
 own_errors: { id_header: x-request-id }
@@ -43,12 +45,24 @@ rules:
         - project_spend_limit_exceeded
         - billing_not_active
         - billing_hard_limit_reached
+        - blocked_api_access # Groq
+        - exceeded_current_quota_error # Moonshot
     class: critical
-    remember: { after: 3, for: auto, by: [path, json.model, form.model] }
+    remember: &per_model { after: 3, for: auto, by: [path, json.model, form.model] }
+  - name: payment_required # a cheaper call may still fit the balance
+    when: { status: 402 }
+    class: critical
+    remember: &same_call { after: 3, for: auto, by: [path, body] }
+  - name: no_credit_uncoded # never a 400, which may quote the prompt
+    when:
+      status: [403, 429]
+      json.error: { contains: [insufficient balance, insufficient credits, have any credits, all available credits] }
+    class: critical
+    remember: *same_call
   - name: bad_key
     when: { status: 401 }
     class: critical
-    remember: { after: 3, for: auto, by: [path, json.model, form.model] }
+    remember: *per_model
   - name: region_not_served
     when: { code: unsupported_country_region_territory }
     class: critical
@@ -58,13 +72,44 @@ rules:
   - name: request_too_large # above the whole limit for a minute; coded like any throttle
     when: { status: 429, message: Request too large }
     class: permanent
+  - name: payload_too_large # Groq codes it as a throttle
+    when: { status: 413 }
+    class: permanent
   - name: no_flex_capacity # shared capacity, which a slower pace does not help
     when: { status: 429, code: resource_unavailable }
+    class: throttled
+    pause: off
+  - name: no_shared_capacity # Mistral
+    when: { status: 429, message: capacity exceeded }
+    class: throttled
+    pause: off
+  - name: flex_tier_full # Groq
+    when: { status: 498 }
     class: throttled
     pause: off
   - name: rate_limit
     when: { code: [rate_limit_exceeded, rate_limit_error, slow_down, RateLimitReached, too_many_requests, 429] }
     class: throttled
+  - name: not_admitted # llama.cpp, Ollama and SGLang
+    when: { status: 503, message: [loading model, maximum pending requests, request queue is full] }
+    class: transient
+    processed: false
+  - name: unreadable_output # the model wrote a bad tool call, and may not next time
+    when: { status: 500, message: [error parsing tool call, failed to parse tool call, failed to parse input] }
+    class: transient
+    breaker: false
+  - name: bad_request_as_500 # llama.cpp
+    when:
+      status: 500
+      code: server_error
+      message:
+        - json.exception
+        - failed to parse messages
+        - failed to parse tools
+        - input is not supported
+        - too large to process
+        - elements must be a string
+    class: permanent
   - name: conflict
     when: { status: 409 }
     class: transient
@@ -77,13 +122,21 @@ rules:
 
 routes:
   - name: chat
-    match: [POST /v1/chat/completions, POST /v1/completions]
+    match:
+      - POST /v1/chat/completions
+      - POST /v1/completions
+      - POST /{prefix}/v1/chat/completions # Groq's is /openai
+      - POST /{prefix}/v1/completions
+      - POST /chat/completions # DeepSeek
+      - POST /beta/chat/completions
+      - POST /beta/completions
+      - POST /v1/fim/completions # Mistral
     effect: none
     write_unless: { in: json.tools, kind_from: json.type, kinds: [function, custom] }
     affinity: { named_in: [json.messages.*.content.*.file.file_id, json.messages.*.audio.id] }
     stream: { closing_events: ["[DONE]"] }
   - name: responses # a repeat leaves an unused stored response, and with harmless tools no more
-    match: POST /v1/responses
+    match: [POST /v1/responses, "POST /{prefix}/v1/responses"]
     effect: none
     write_if: [json.conversation, json.background, json.prompt, json.tools.*.server_label, json.tools.*.container]
     write_unless:
@@ -119,7 +172,7 @@ routes:
       ]
       made_in: [json.id, json.response.id]
   - name: embeddings
-    match: POST /v1/embeddings
+    match: [POST /v1/embeddings, "POST /{prefix}/v1/embeddings"]
     effect: none
     affinity: off
   - name: compute
@@ -130,7 +183,15 @@ routes:
       - POST /v1/audio/translations
       - POST /v1/images/{action}
       - POST /v1/responses/input_tokens
+      - POST /v1/responses/compact
       - POST /v1/vector_stores/{store}/search
+      - POST /v1/rerank
+      - POST /v1/ocr
+      - POST /{prefix}/v1/audio/speech
+      - POST /{prefix}/v1/audio/transcriptions
+      - POST /{prefix}/v1/audio/translations
+      - POST /{prefix}/v1/responses/compact
+      - POST /{prefix}/v1/rerank
     effect: none
     affinity:
       named_in: [
@@ -205,3 +266,99 @@ examples:
     request: *chat
     response: { status: 200, headers: { content-type: text/event-stream }, body: "data: {\"choices\":[]}\n\n" }
     expect: { class: transient, resend: false }
+  - name: compact
+    request: { method: POST, path: /v1/responses/compact }
+    response: { status: 500 }
+    expect: { class: transient, resend: true }
+
+  # Compatible servers.
+  - name: vllm_bad_request
+    request: *chat
+    response:
+      status: 400
+      body: { error: { type: BadRequestError, code: 400, message: The prompt is too long. } }
+    expect: { class: permanent }
+  - name: vllm_engine_dead
+    request: *chat
+    response:
+      status: 500
+      body: { error: { type: InternalServerError, code: 500, message: The engine has failed. } }
+    expect: { class: transient, resend: true }
+  - name: sglang_bad_request
+    request: *chat
+    response:
+      status: 400
+      body: { object: error, type: BadRequestError, code: 400, message: The input is too long. }
+    expect: { class: permanent }
+  - name: sglang_queue_full
+    request: *chat
+    response: { status: 503, body: { object: error, code: 503, message: The request queue is full. } }
+    expect: { class: transient, rule: not_admitted, resend: true }
+  - name: llama_cpp_long_prompt
+    request: *chat
+    response:
+      status: 400
+      body: { error: { code: 400, type: exceed_context_size_error, message: The prompt is too long. } }
+    expect: { class: permanent }
+  - name: llama_cpp_bad_request
+    request: *chat
+    response:
+      status: 500
+      body: { error: { code: 500, type: server_error, message: image input is not supported } }
+    expect: { class: permanent, rule: bad_request_as_500 }
+  - name: llama_cpp_loading
+    request: *chat
+    response: { status: 503, body: { error: { code: 503, type: unavailable_error, message: Loading model } } }
+    expect: { class: transient, rule: not_admitted, resend: true }
+  - name: ollama_no_such_model
+    request: *chat
+    response: { status: 404, body: { error: { code: null, type: not_found_error, message: No such model. } } }
+    expect: { class: permanent }
+  - name: ollama_busy
+    request: *chat
+    response:
+      status: 503
+      body: { error: { code: null, type: api_error, message: maximum pending requests exceeded } }
+    expect: { class: transient, rule: not_admitted, resend: true }
+  - name: ollama_bad_tool_call
+    request: *chat
+    response: { status: 500, body: { error: { code: null, type: api_error, message: error parsing tool call } } }
+    expect: { class: transient, rule: unreadable_output, resend: true }
+  - name: groq_request_too_large
+    request: &groq { method: POST, path: /openai/v1/chat/completions }
+    response:
+      status: 413
+      body: { error: { code: rate_limit_exceeded, type: tokens, message: Request too large. } }
+    expect: { class: permanent, rule: payload_too_large }
+  - name: groq_spend_limit
+    request: *groq
+    response: { status: 400, body: { error: { code: blocked_api_access, message: The spend limit is reached. } } }
+    expect: { class: critical, rule: no_credit }
+  - name: groq_no_flex_capacity
+    request: *groq
+    response: { status: 498, body: { error: { code: capacity_exceeded, message: Try again later. } } }
+    expect: { class: throttled, rule: flex_tier_full, resend: true }
+  - name: deepseek_no_balance
+    request: &deepseek { method: POST, path: /chat/completions }
+    response:
+      status: 402
+      body: { error: { code: invalid_request_error, type: unknown_error, message: Insufficient Balance } }
+    expect: { class: critical, rule: payment_required }
+  - name: deepseek_overloaded
+    request: *deepseek
+    response: { status: 503, body: { error: { message: The server is busy. } } }
+    expect: { class: transient, resend: true }
+  - name: mistral_no_capacity
+    request: *chat
+    response:
+      status: 429
+      body: { object: error, type: invalid_request_error, code: null, message: Service tier capacity exceeded. }
+    expect: { class: throttled, rule: no_shared_capacity, resend: true }
+  - name: mistral_bad_request
+    request: *chat
+    response: { status: 422, body: { object: error, message: { detail: [{ type: missing }] } } }
+    expect: { class: permanent }
+  - name: xai_no_credit
+    request: *chat
+    response: { status: 403, body: { error: "Your team doesn't have any credits yet." } }
+    expect: { class: critical, rule: no_credit_uncoded }

@@ -23,8 +23,8 @@ rules:
   - name: unauthorized
     when: { status: 401 }
     class: critical
-  - name: sending_not_allowed
-    when: { code: [405, 413] }
+  - name: sending_not_allowed # also an invalid server, and an IP address that is not listed
+    when: { code: [405, 413, 422, 1480] }
     class: critical
     remember: { after: 3, for: auto, by: [path, json.MessageStream] }
   - name: approval_pending # not remembered: mail to the account's own domain still goes
@@ -42,11 +42,14 @@ routes:
     match: [POST /email/batch, POST /email/batchWithTemplates]
     rules:
       - name: batch_not_allowed
-        when: { status: 200, json.*.ErrorCode: { not: 0 }, code: [10, 405, 412, 413] }
+        when: { status: 200, json.*.ErrorCode: { not: 0 }, code: [10, 405, 412, 413, 422, 1480] }
         class: critical
       - name: batch_refused
         when: { status: 200, json.*.ErrorCode: { not: 0 } }
         class: permanent
+  - name: validate
+    match: POST /templates/validate
+    effect: none
 
 examples:
   - name: inactive_recipient
@@ -93,3 +96,7 @@ examples:
     request: *batch
     response: { status: 200, body: [{ ErrorCode: 405 }, { ErrorCode: 405 }] }
     expect: { class: critical, rule: batch_not_allowed }
+  - name: validate
+    request: { method: POST, path: /templates/validate }
+    response: { status: 500, body: { ErrorCode: 101, Message: Something broke. } }
+    expect: { class: transient, resend: true }

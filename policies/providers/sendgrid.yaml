@@ -13,7 +13,7 @@ own_errors:
 
 rules:
   - name: no_credit
-    when: { message: Maximum credits exceeded }
+    when: { message: [maximum credits exceeded, exceeded your messaging limits] }
     class: critical
     remember: { after: 3, for: auto, by: [path, body] } # a mail to fewer people may still fit
   - name: bad_key
@@ -28,6 +28,20 @@ rules:
 routes:
   - name: send
     match: POST /v3/mail/send
+    rules:
+      - name: may_not_send # the key lacks the scope, or the IP address is not listed
+        when: { status: 403, message: [access forbidden, not whitelisted] }
+        class: critical
+  - name: search
+    match:
+      - POST /v3/logs
+      - POST /v3/marketing/contacts/batch
+      - POST /v3/marketing/contacts/search
+      - POST /v3/marketing/contacts/search/{*by}
+      - POST /v3/marketing/singlesends/search
+      - POST /v3/contactdb/recipients/search
+      - POST /v3/asm/groups/{group}/suppressions/search
+    effect: none
 
 examples:
   - name: no_credit
@@ -53,3 +67,11 @@ examples:
     request: *send
     response: { status: 500, body: { errors: [{ message: Something broke., field: null }] } }
     expect: { class: transient, resend: false }
+  - name: may_not_send
+    request: *send
+    response: { status: 403, body: { errors: [{ message: access forbidden, field: null }] } }
+    expect: { class: critical, rule: may_not_send }
+  - name: server_error_on_search
+    request: { method: POST, path: /v3/marketing/contacts/search }
+    response: { status: 500 }
+    expect: { class: transient, resend: true }

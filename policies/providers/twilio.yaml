@@ -45,6 +45,9 @@ rules:
     when: { code: [60202, 60203] }
     class: business
     user_message: Too many attempts. Please try again in 10 minutes.
+  - name: too_many_codes # a 429 about one authenticator, which no wait mends
+    when: { code: [60308, 60310] }
+    class: business
   - name: recipient_busy
     when: { code: 60212 }
     class: throttled
@@ -64,8 +67,8 @@ rules:
     when: { code: [10001, 20005] }
     class: critical
     remember: &per_account { after: 3, for: auto, by: [] }
-  - name: daily_limit # a 429 that lasts for hours
-    when: { code: 63038 }
+  - name: daily_limit # or the hourly one
+    when: { code: [63038, 60728] }
     class: critical
     remember: *per_account
   - name: bad_credentials
@@ -141,6 +144,10 @@ examples:
     request: *verify
     response: { status: 429, body: { code: 60203, message: Too many codes were sent. } }
     expect: { class: business, rule: too_many_tries, resend: false }
+  - name: too_many_codes
+    request: { method: POST, path: /v2/Services/VA1/Entities/a/Challenges/YC1 }
+    response: { status: 429, body: { code: 60308, message: Too many wrong codes. } }
+    expect: { class: business, rule: too_many_codes, resend: false }
   - name: recipient_busy
     request: *verify
     response: { status: 429, body: { code: 60212, message: Too many calls for this number. } }

@@ -19,14 +19,18 @@ macro_rules! embed {
 pub const ALL: &[Preset] = embed![
     "anthropic",
     "azure-openai",
+    "bedrock",
     "gemini",
     "github",
     "openai",
+    "openrouter",
     "postmark",
+    "resend",
     "sendgrid",
     "slack",
     "stripe",
-    "twilio"
+    "twilio",
+    "vertex"
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {

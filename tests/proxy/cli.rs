@@ -151,7 +151,7 @@ fn explain_takes_curl_output_for_a_write_unless_told_otherwise() {
 #[test]
 fn a_printed_preset_works_as_a_preset_file() {
     let names = seawall(&[], &["preset"]).stdout;
-    assert_eq!(names.lines().count(), 10);
+    assert_eq!(names.lines().count(), 14);
     for name in names.lines() {
         let preset = seawall(&[], &["preset", name]).stdout;
         let policy = "upstreams: { a: { provider: ./own.yaml, url: 'http://127.0.0.1:9' } }";

@@ -35,6 +35,7 @@ mod layout;
 mod old_stores;
 mod operating;
 mod panics;
+mod presets;
 mod queue;
 mod rate_limits;
 mod reload;
