@@ -153,3 +153,16 @@
       limit: { rate: 20, shape: { burst: 1 } }
       gateway: "limit_req zone=calls;"
   figures: *figures
+
+- name: Two deployments
+  story: A pool of two that admit 30 and 60 a second, each with a burst of 20. 800 calls in 2 s.
+  preset: openai
+  app: { calls: 800, per_second: 400, request: *chat }
+  provider:
+    throttle: { limit: { rate: 30, shape: { burst: 20 } }, refusal: *with_headers }
+  pooled_with:
+    - throttle: { limit: { rate: 60, shape: { burst: 20 } }, refusal: *with_headers }
+  figures:
+    - { count: failed, label: calls failed, at_most: 0 }
+    - { count: refused, label: 429s provoked, at_most: 40 }
+    - { count: seconds, label: seconds (8.4 at best), at_most: 10 }

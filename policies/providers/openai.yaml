@@ -174,7 +174,6 @@ routes:
   - name: embeddings
     match: [POST /v1/embeddings, "POST /{prefix}/v1/embeddings"]
     effect: none
-    affinity: off
   - name: compute
     match:
       - POST /v1/moderations

@@ -14,7 +14,7 @@ use super::{skip, without_mark};
 use crate::policy::Step;
 
 /// Takes each value found: a string decoded, anything else as written. Nulls are left out.
-pub(super) type Visit<'v, 'a> = &'v mut dyn FnMut(Cow<'a, [u8]>);
+pub type Visit<'v, 'a> = &'v mut dyn FnMut(Cow<'a, [u8]>);
 
 /// Visits the values at `path`. Returns false if the text broke off before the search was over.
 pub(super) fn find<'a>(text: &'a [u8], path: &[Step], visit: Visit<'_, 'a>) -> bool {

@@ -29,7 +29,7 @@ pub use decode::whole as decode_whole;
 pub use request::RequestView;
 pub use scanner::EventScanner;
 pub use secret::{SECRET_WORDS, sounds_secret};
-pub use verdict::{Judgement, ResponseView, Verdict, classify, judge_whole, needs_body};
+pub use verdict::{Judgement, ResponseView, Verdict, classify, fields, judge_whole, needs_body};
 pub use wait::{Allowance, allowances};
 
 /// How much of an answer's body is read to classify it, before decoding and after.

@@ -97,7 +97,8 @@ impl<'a> RequestView<'a> {
         digester.finish()
     }
 
-    pub(super) fn each(&self, selector: &Selector, visit: Visit<'_, 'a>) {
+    /// Visits each value, decoded.
+    pub fn each(&self, selector: &Selector, visit: Visit<'_, 'a>) {
         let query = || self.target.query().unwrap_or_default().as_bytes();
         match selector {
             Selector::Credential => visit(self.credential().0.to_le_bytes().to_vec().into()),

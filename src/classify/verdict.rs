@@ -55,6 +55,12 @@ pub fn classify(route: &Route, answer: &ResponseView, now: impl Fn() -> SystemTi
     judge_answer(route, answer, &now).verdict
 }
 
+/// The values of these fields of an answer, or of a stream's first event.
+pub fn fields(route: &Route, answer: &ResponseView, selectors: &[Selector]) -> Vec<Vec<u8>> {
+    let evidence = Evidence::new(&route.dialect, answer.headers, answer.body);
+    evidence.find(selectors).values.iter().map(|value| value.to_vec()).collect()
+}
+
 /// A verdict, and the part of its wait that the provider itself asked for.
 pub struct Judgement {
     pub verdict: Verdict,

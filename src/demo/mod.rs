@@ -18,7 +18,7 @@ use figure::Observations;
 pub use limit::{Change, FakeLimiter, ProviderLimit, Shape};
 use provider::FakeProvider;
 pub use scene::Scene;
-use serde_json::json;
+use serde_json::{Value, json};
 pub use stream::chat_stream;
 use tempfile::TempDir;
 use tokio::net::TcpListener;
@@ -38,6 +38,7 @@ pub struct Stage<'a> {
     bare: FakeProvider,
     bare_front: SocketAddr,
     shielded: FakeProvider,
+    _pooled: Vec<FakeProvider>,
     server: Arc<Server>,
     _state: TempDir,
 }
@@ -70,20 +71,33 @@ impl<'a> Stage<'a> {
         let with_preset = json!({ "provider": scene.preset, "url": url });
         let preset = policy::parse(&json!({ "upstreams": { UPSTREAM: with_preset } }).to_string())?;
         let preset = preset.upstream(UPSTREAM).context("the upstream is missing")?;
-        let mut upstream = if scene.url_only { json!({ "url": url }) } else { with_preset };
-        upstream["hedge"] = scene.hedge.into();
+        let upstream = if scene.url_only { json!({ "url": url }) } else { with_preset };
+        let (mut members, mut pooled) = (vec![upstream], Vec::new());
+        for provider in scene.pooled_with.iter().cloned() {
+            let listener = TcpListener::bind(ANY_PORT).await?;
+            let url = format!("http://{}", listener.local_addr()?);
+            members.push(json!({ "provider": scene.preset, "url": url }));
+            pooled.push(FakeProvider::start(
+                listener,
+                &Scene { provider, ..scene.clone() },
+                preset,
+                seed,
+            )?);
+        }
+        let mut upstreams = serving(members);
+        upstreams[UPSTREAM]["hedge"] = scene.hedge.into();
         let policy = json!({
             "listen": ANY_PORT,
             "admin": { "listen": ANY_PORT },
             "workers": 1,
             "store": { "path": state.path().join("state") },
-            "upstreams": { UPSTREAM: upstream },
+            "upstreams": upstreams,
         });
         let policy = policy::parse(&policy.to_string())?;
         let bare = FakeProvider::start(bare, scene, preset, seed)?;
         let shielded = FakeProvider::start(shielded, scene, preset, seed)?;
         let (server, _admin_port) = Server::start(policy).await?;
-        Ok(Self { scene, bare, bare_front, shielded, server, _state: state })
+        Ok(Self { scene, bare, bare_front, shielded, _pooled: pooled, server, _state: state })
     }
 
     /// Plays the scene with and without seawall, side by side. `position` is its place among the
@@ -110,6 +124,16 @@ impl<'a> Stage<'a> {
         let calls = load::drive(self.scene, provider.start_clock(), &base).await;
         Observations { calls, served: provider.served(), breaker_openings: 0 }
     }
+}
+
+/// A policy's `upstreams`: the one member itself, or a pool of them all.
+fn serving(members: Vec<Value>) -> Value {
+    if let [only] = &members[..] {
+        return json!({ UPSTREAM: only });
+    }
+    let names = Vec::from_iter((0..members.len()).map(|number| format!("member{number}")));
+    let pool = (UPSTREAM.to_owned(), json!({ "pool": names }));
+    names.into_iter().zip(members).chain([pool]).collect()
 }
 
 fn breaker_openings(server: &Server) -> u64 {

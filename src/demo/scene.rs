@@ -22,6 +22,9 @@ pub struct Scene {
     pub(super) hedge: bool,
     pub(super) app: App,
     pub(super) provider: Behaviour,
+    /// Further providers, with which seawall pools the first. The app alone calls only that.
+    #[serde(default)]
+    pub(super) pooled_with: Vec<Behaviour>,
     pub figures: Vec<Figure>,
 }
 

@@ -2,6 +2,7 @@
 //! randomness are arguments, so every decision can be tested exactly.
 
 mod backoff;
+mod balance;
 mod blame;
 mod breaker;
 mod budget;
@@ -18,6 +19,7 @@ mod pause;
 mod repeat_holds;
 
 pub use backoff::backoff;
+pub use balance::{Lot, MemberRecord, preference};
 pub use blame::{Footprint, Trait, Traits};
 use blame::{MAX_PRESUMED_SHARE, MIN_RUN, chance_of_run};
 pub use breaker::{Admit, Breaker, BreakerOutcome, BreakerState, BreakerTicket, Transition};

@@ -1,7 +1,8 @@
 //! One call, apart from the connection that brought it.
 
 use std::{
-    sync::{Arc, OnceLock},
+    borrow::Cow,
+    sync::{Arc, LazyLock, OnceLock},
     time::Duration,
 };
 
@@ -20,7 +21,7 @@ use super::{
 };
 use crate::{
     classify::RequestView,
-    policy::Effect,
+    policy::{Effect, Selector},
     resend::{self, Destination, SendHistory, SendResult},
     telemetry::trace::Trace,
     upstream::{Pool, RequestBody},
@@ -29,6 +30,8 @@ use crate::{
 
 /// The most that `http::Uri` holds.
 const MAX_TARGET: usize = u16::MAX as usize - 1;
+
+static MODEL: LazyLock<Option<Selector>> = LazyLock::new(|| "json.model".parse().ok());
 
 pub struct Call {
     pub route: Arc<LiveRoute>,
@@ -90,12 +93,25 @@ impl Call {
         host: Option<Authority>,
         method: Method,
         target: PathAndQuery,
+        headers: HeaderMap,
+        payload: ReplayBody,
+    ) -> Self {
+        let mut call = Self::untraced(proxy, route, host, method, target, headers, payload);
+        call.begin_trace();
+        call
+    }
+
+    /// For a call that may never be made, and should then leave no span.
+    pub(super) fn untraced(
+        proxy: &Proxy,
+        route: Arc<LiveRoute>,
+        host: Option<Authority>,
+        method: Method,
+        target: PathAndQuery,
         mut headers: HeaderMap,
         payload: ReplayBody,
     ) -> Self {
         let id = headers::ensure_correlation_id(&mut headers);
-        let trace =
-            Trace::begin(&mut headers).inspect(|it| report::began(it, &route, &method, &id));
         let made_key = resend::provider_keys(&route.policy).and_then(|keys| {
             let wanted = route.policy.effect_of(&method) == Effect::Write
                 && headers.get(&keys.header).is_none_or(HeaderValue::is_empty);
@@ -132,19 +148,29 @@ impl Call {
             upload_time: Mutex::default(),
             upgrade: None,
             pool,
-            trace,
+            trace: None,
             effect: OnceLock::new(),
         }
     }
 
-    /// A call of its own that asks the same of the same upstream. `None` if the body was not kept.
-    pub(super) fn copy(&self, proxy: &Proxy) -> Option<Self> {
+    pub(super) fn begin_trace(&mut self) {
+        self.trace = Trace::begin(&mut self.headers);
+        self.trace.iter().for_each(|it| report::began(it, &self.route, &self.method, &self.id));
+    }
+
+    /// Makes this call's attempts spans of the call that it is a part of.
+    pub(super) fn share_trace(&mut self, origin: &Self) {
+        self.trace.clone_from(&origin.trace);
+    }
+
+    /// A call of its own that asks the same of the same upstream.
+    pub(super) fn copy(&self, proxy: &Proxy) -> Self {
         let (route, host, method) = (self.route.clone(), self.host.clone(), self.method.clone());
         let (target, headers) = (self.target.clone(), self.headers.clone());
         let mut copy =
-            Self::new(proxy, route, host, method, target, headers, self.payload.share()?);
+            Self::untraced(proxy, route, host, method, target, headers, self.payload.share());
         copy.inherit(self);
-        Some(copy)
+        copy
     }
 
     /// Takes on what stays the same wherever `origin` is sent.
@@ -186,13 +212,13 @@ impl Call {
         *self.effect.get_or_init(|| self.view().effect())
     }
 
-    /// Whether the call names or makes something that no other upstream would hold.
-    pub(super) fn has_affinity(&self) -> bool {
-        self.route.policy.affinity.as_ref().is_some_and(|affinity| {
-            let view = self.view();
-            !affinity.made_in.is_empty()
-                || affinity.named_in.iter().any(|it| view.get(it).is_some())
-        })
+    pub(super) fn model(&self) -> Option<Cow<'_, [u8]>> {
+        MODEL.as_ref().and_then(|model| self.view().get(model))
+    }
+
+    /// Whether it is a member's part of a call to a pool.
+    pub(super) fn is_of_pool(&self) -> bool {
+        self.route.is_in_pool
     }
 
     pub fn repeat_is_harmless(&self) -> bool {

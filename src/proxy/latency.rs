@@ -53,6 +53,8 @@ pub(super) struct SendTimer<'c> {
     /// known, which it never is where paths hold names.
     kinds: [Digest; 2],
     sent_at: Mutex<Option<Instant>>,
+    /// The upstream of its latest send.
+    sent_to: Mutex<Option<Arc<str>>>,
     started: Notify,
 }
 
@@ -108,11 +110,19 @@ impl<'c> SendTimer<'c> {
                 kind.mix(Digest(place.into()))
             };
             let kinds = [traits().get(Trait::Endpoint), None].map(within);
-            Box::new(Self { call, kinds, sent_at: Mutex::default(), started: Notify::new() })
+            Box::new(Self {
+                call,
+                kinds,
+                sent_at: Mutex::default(),
+                sent_to: Mutex::default(),
+                started: Notify::new(),
+            })
         })
     }
 
-    pub fn start(&self) {
+    /// `sent` is the call, or its part at a member of its pool.
+    pub fn start(&self, sent: &Call) {
+        *self.sent_to.lock() = Some(Arc::clone(&sent.route.upstream.name));
         *self.sent_at.lock() = Some(Instant::now());
         self.started.notify_one();
     }
@@ -138,6 +148,10 @@ impl<'c> SendTimer<'c> {
     /// When the send that is in flight began, if one is.
     pub fn sent_at(&self) -> Option<Instant> {
         *self.sent_at.lock()
+    }
+
+    pub fn was_sent_to(&self, upstream: &str) -> bool {
+        self.sent_to.lock().as_deref() == Some(upstream)
     }
 
     /// Waits for a send to start. It may also end for one that started since it was last awaited.

@@ -21,8 +21,8 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 use tokio::time::Instant;
 
 use super::{
-    ScopedBreaker, UpstreamState, Workload, admission::RouteGates, fallback::LastGood,
-    latency::LatencySampler, peers::Peers,
+    ScopedBreaker, UpstreamState, Workload, admission::RouteGates, balancer::PoolState,
+    fallback::LastGood, latency::LatencySampler, peers::Peers, relay::Holders,
 };
 use crate::{
     guard::{BufferLimits, HedgeBudget, NegativeCache},
@@ -41,6 +41,7 @@ pub struct Proxy {
     /// `None` without Redis.
     peers: Option<Arc<dyn Peers>>,
     pub(super) last_good: Arc<LastGood>,
+    pub(super) holders: Holders,
     pools: Scopes<Pool>,
     dialer: Dialer,
     common_buffer: Arc<AtomicUsize>,
@@ -71,6 +72,10 @@ pub struct LiveRoute {
     pub(super) sampler: LatencySampler,
     pub(super) hedge_budget: Arc<Mutex<HedgeBudget>>,
     pub(super) pool: Arc<Pool>,
+    /// Empty unless the route has a pool of upstreams.
+    pub(super) members: PoolState,
+    /// It is a member's route, as a pool's calls have it.
+    pub(super) is_in_pool: bool,
 }
 
 /// How long the route's last success took to its head, so that no call waits until it is too late
@@ -103,6 +108,7 @@ impl Proxy {
             workload: Workload::default(),
             negative_cache: NegativeCache::default(),
             last_good: Arc::default(),
+            holders: Holders::default(),
             pools: Scopes::default(),
             dialer: Box::new(dialer),
             common_buffer,
@@ -125,23 +131,41 @@ impl Proxy {
     /// `path` has no query, and no prefix that names the upstream.
     pub fn route(&self, upstream: &LiveUpstream, method: &Method, path: &str) -> Arc<LiveRoute> {
         let index = upstream.policy.route_index(method, path);
-        let route = upstream.routes[index].get_or_init(|| {
-            let (policy, state) = (&upstream.policy.routes[index], &upstream.state);
-            let (name, now) = (Digest::of([policy.name.as_bytes()]), Instant::now());
-            Arc::new(LiveRoute {
-                answer_time: AnswerTime::default(),
-                sampler: LatencySampler::new(now),
-                hedge_budget: state.hedge_budgets.get_or_make(name, now, Mutex::default),
-                metrics: state.metrics.route(&policy.name),
-                buffer_limits: upstream.buffer_limits,
-                gates: RouteGates::new(policy, state),
-                pool: self.pool(&policy.target),
-                policy: Arc::clone(policy),
-                upstream: Arc::clone(&upstream.policy),
-                state: Arc::clone(state),
-            })
-        });
-        Arc::clone(route)
+        let make =
+            || Arc::new(self.live_route(upstream, Arc::clone(&upstream.policy.routes[index])));
+        Arc::clone(upstream.routes[index].get_or_init(make))
+    }
+
+    /// The route `own` of a `member`, for the calls that come through `outer`.
+    pub(super) fn route_in_pool(
+        &self,
+        outer: &LiveRoute,
+        member: &LiveUpstream,
+        own: Arc<LiveRoute>,
+    ) -> Arc<LiveRoute> {
+        outer.members.route_at(Arc::clone(&own), || {
+            let policy = own.policy.in_pool(&outer.policy).into();
+            Arc::new(LiveRoute { is_in_pool: true, ..self.live_route(member, policy) })
+        })
+    }
+
+    fn live_route(&self, upstream: &LiveUpstream, policy: Arc<Route>) -> LiveRoute {
+        let state = &upstream.state;
+        let (name, now) = (Digest::of([policy.name.as_bytes()]), Instant::now());
+        LiveRoute {
+            answer_time: AnswerTime::default(),
+            sampler: LatencySampler::new(now),
+            hedge_budget: state.hedge_budgets.get_or_make(name, now, Mutex::default),
+            metrics: state.metrics.route(&policy.name),
+            buffer_limits: upstream.buffer_limits,
+            gates: RouteGates::new(&policy, state),
+            pool: self.pool(&policy.target),
+            members: policy.pool.as_deref().map(PoolState::new).unwrap_or_default(),
+            is_in_pool: false,
+            policy,
+            upstream: Arc::clone(&upstream.policy),
+            state: Arc::clone(state),
+        }
     }
 
     /// The pool for a call that named one of the upstream's `hosts`.

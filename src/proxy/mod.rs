@@ -3,6 +3,7 @@
 mod address;
 mod admission;
 mod attempt;
+mod balancer;
 mod body;
 pub mod browser;
 mod call;
@@ -16,6 +17,7 @@ mod live;
 mod outcome;
 mod peers;
 pub mod pipeline;
+mod relay;
 pub mod remembered;
 pub mod repeats;
 mod replay_body;

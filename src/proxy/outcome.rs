@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc, time::SystemTime};
 
 use http::{Response, StatusCode};
 
-use super::{Body, ProxyError};
+use super::{Body, Code, ProxyError};
 use crate::{
     classify::Verdict,
     policy::{Class, Rule},
@@ -88,6 +88,11 @@ impl Outcome {
             stop: None,
             failed_attempts: Vec::new(),
         }
+    }
+
+    pub(super) fn unsafe_to_send() -> Self {
+        let message = "Another send of this call may have been carried out, so it was not sent.";
+        Self { stop: Some(Stop::UnsafeToResend), ..Code::OutcomeUnknown.because(message).into() }
     }
 
     pub fn judged(

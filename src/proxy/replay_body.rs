@@ -112,10 +112,16 @@ impl ReplayBody {
         }
     }
 
-    /// The same bytes, for a second call. They stay counted against the first.
-    pub(super) fn share(&self) -> Option<Self> {
-        let (bytes, trailers) = (self.bytes()?.clone(), self.trailers());
-        Some(Self(Content::Kept { bytes, trailers, _reservation: None }))
+    /// The same body, for a second call. It stays counted against the first.
+    pub(super) fn share(&self) -> Self {
+        Self(match &self.0 {
+            Content::Kept { bytes, trailers, .. } => Content::Kept {
+                bytes: bytes.clone(),
+                trailers: trailers.clone(),
+                _reservation: None,
+            },
+            Content::Streamed(shared) => Content::Streamed(Arc::clone(shared)),
+        })
     }
 
     /// Why the body was not kept, if it was not.

@@ -12,7 +12,9 @@ use tokio::time::Instant;
 use tracing::Level;
 
 use super::{
-    Body, Call, LiveRoute, Outcome, ProxyError, admission::account_scope, attempt::Attempt,
+    Body, Call, LiveRoute, Outcome, ProxyError,
+    admission::{Denied, account_scope},
+    attempt::Attempt,
 };
 use crate::{
     classify::Verdict,
@@ -150,6 +152,16 @@ pub fn hedge_won(call: &Call) {
 pub fn refused(call: &Call, refusal: ProxyError) -> Outcome {
     log_refusal(Some(&call.route), &call.id, call.user.as_ref(), &refusal);
     refusal.into()
+}
+
+/// For a call that was never admitted.
+pub fn denied(call: &Call, denied: Denied) -> Outcome {
+    let refusal = denied.refusal();
+    if matches!(denied, Denied::Abandoned) {
+        return Outcome { stop: Some(denied.stop()), ..refusal.into() };
+    }
+    call.route.state.metrics.count_shielded(refusal.code.into());
+    refused(call, refusal)
 }
 
 /// For a request that never became a call.

@@ -40,6 +40,8 @@ pub struct StreamingBody {
     waiting_since: Option<Instant>,
     must_end_by: Instant,
     attempt: Option<OpenAttempt>,
+    /// The slot of the pool that the call came through.
+    pool_permit: Option<Permit>,
     /// The routes whose call is counted by how this body ends.
     counts_for: SmallVec<[Arc<LiveRoute>; 1]>,
     copy: Option<Box<BodyCopy>>,
@@ -91,6 +93,7 @@ impl StreamingBody {
             waiting_since: None,
             must_end_by: now + timeout.response,
             attempt: None,
+            pool_permit: None,
             counts_for: SmallVec::new(),
             copy: None,
         })
@@ -145,6 +148,10 @@ impl StreamingBody {
 
     pub(super) fn watch(&mut self, attempt: OpenAttempt) {
         self.attempt = Some(attempt);
+    }
+
+    pub(super) fn keep(&mut self, pool_permit: Permit) {
+        self.pool_permit = Some(pool_permit);
     }
 
     pub(super) fn count_for(&mut self, route: &Arc<LiveRoute>) {

@@ -11,6 +11,7 @@ use super::{Body, Proxy, Work, admission::Permit, headers};
 use crate::net;
 
 /// The caller's half, which is ready once it has been answered 101.
+#[derive(Clone)]
 pub struct Upgrade {
     caller: OnUpgrade,
     work: Work,

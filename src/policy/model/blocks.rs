@@ -224,19 +224,43 @@ pub enum Fallback {
         answer: Canned,
         for_writes: bool,
     },
-    Upstream(Failover),
+    Upstream(Relay),
+}
+
+impl Fallback {
+    pub fn spare(&self) -> Option<&Relay> {
+        if let Self::Upstream(spare) = self { Some(spare) } else { None }
+    }
+}
+
+/// How a call is put to another upstream: a spare, or a member of a pool.
+#[derive(Clone, Debug)]
+pub struct Relay {
+    pub upstream: Arc<str>,
+    /// The path and query there. `{model}` is the mapped model; other names are path parts, or else
+    /// `{path}` is the whole path.
+    pub path: Option<String>,
+    /// From the `model` in the body to the other upstream's. If any is given, no other goes there.
+    pub models: Vec<(String, String)>,
+    /// Set on the call there.
+    pub headers: HeaderMap,
+    pub forward_credentials: bool,
 }
 
 #[derive(Clone, Debug)]
-pub struct Failover {
-    pub upstream: Arc<str>,
-    /// The path and query there. `{model}` is the mapped model; other names are path parts.
-    pub path: Option<String>,
-    /// From the `model` in the body to the other upstream's. If any is given, no other fails over.
-    pub models: Vec<(String, String)>,
-    /// Set on the failed-over call.
-    pub headers: HeaderMap,
-    pub forward_credentials: bool,
+pub struct PoolPolicy {
+    /// Never empty.
+    pub members: Vec<Member>,
+    /// Whether the pool writes each of these keys, which then replaces the members' own.
+    pub sets_timeout: bool,
+    pub sets_retry: bool,
+    pub sets_effect: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub relay: Relay,
+    pub weight: u32,
 }
 
 #[derive(Clone, Debug)]

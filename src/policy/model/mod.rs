@@ -9,9 +9,9 @@ mod selector;
 
 pub use blocks::{
     Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, EgressProxy, ErrorStyle,
-    Failover, Failures, Fallback, Handler, HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency,
-    Inject, LimitHeaders, OwnErrors, QueuePolicy, RateLimit, Retry, RetryBudget, Secret,
-    StreamRules, Target, ThrottlePolicy, Timeout, Tls, Unit,
+    Failures, Fallback, Handler, HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency, Inject,
+    LimitHeaders, Member, OwnErrors, PoolPolicy, QueuePolicy, RateLimit, Relay, Retry, RetryBudget,
+    Secret, StreamRules, Target, ThrottlePolicy, Timeout, Tls, Unit,
 };
 pub(super) use policy::is_host_name;
 pub use policy::{

@@ -7,8 +7,8 @@ use http::{HeaderMap, HeaderName, Method};
 use super::{
     blocks::{
         Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, ErrorStyle, Fallback,
-        HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency, Inject, QueuePolicy, RateLimit,
-        Retry, Secret, Target, ThrottlePolicy, Timeout, Tls,
+        HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency, Inject, PoolPolicy, QueuePolicy,
+        RateLimit, Retry, Secret, Target, ThrottlePolicy, Timeout, Tls,
     },
     pattern::Pattern,
     router::Router,
@@ -147,7 +147,7 @@ impl Upstream {
 }
 
 /// All that applies to one kind of call.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Route {
     pub name: Arc<str>,
     pub target: Arc<Target>,
@@ -179,6 +179,8 @@ pub struct Route {
     pub queue: Option<Arc<QueuePolicy>>,
     pub dead_letter: bool,
     pub fallbacks: Arc<[Fallback]>,
+    /// Its calls go to these members, and never to `target`.
+    pub pool: Option<Arc<PoolPolicy>>,
     pub affinity: Option<Arc<Affinity>>,
     pub inject: Option<Inject>,
     /// Those of its patterns that have a `{name}`, the user's first.
@@ -186,6 +188,26 @@ pub struct Route {
 }
 
 impl Route {
+    /// This route of a member's, as it is for the calls that come through the route `outer` of a pool.
+    pub fn in_pool(&self, outer: &Self) -> Self {
+        let (hedge, inject) = (outer.hedge, outer.inject.clone().or(self.inject.clone()));
+        let mut route = Self { hedge, inject, fallbacks: [].into(), ..self.clone() };
+        let Some(pool) = &outer.pool else { return route };
+        if pool.sets_timeout {
+            route.timeout = outer.timeout;
+        }
+        if pool.sets_retry {
+            route.retry = outer.retry;
+        }
+        if pool.sets_effect {
+            route.effect = outer.effect;
+            route.write_if.extend_from_slice(&outer.write_if);
+            route.write_unless.extend_from_slice(&outer.write_unless);
+            route.graphql_from.extend_from_slice(&outer.graphql_from);
+        }
+        route
+    }
+
     /// What `{name}` takes of `path`, still percent-encoded.
     pub fn path_part<'p>(&self, name: &str, path: &'p str) -> Option<&'p str> {
         self.patterns.iter().find_map(|pattern| pattern.part(name, path))

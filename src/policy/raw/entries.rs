@@ -15,8 +15,8 @@ use super::{
 };
 use crate::policy::{
     model::{
-        Canned, Class, Example, ExampleRequest, Expectation, Failover, Fallback, HarmlessKinds,
-        LimitHeaders, Pause, RateLimit, Remember, Rule, Selector, Step, Timeout, Unit, When,
+        Canned, Class, Example, ExampleRequest, Expectation, Fallback, HarmlessKinds, LimitHeaders,
+        Member, Pause, RateLimit, Relay, Remember, Rule, Selector, Step, Timeout, Unit, When,
     },
     preset,
     problem::suggest,
@@ -121,11 +121,21 @@ keys! {
         stale: Duration,
         /// A fixed answer.
         respond: Canned,
+        ..relay: RelayKeys,
+    }
+
+    struct MemberKeys {
+        /// Its share of the calls, while all members have room. 1 if unset.
+        weight: BoundedCount<1, 1_000_000>,
+        ..relay: RelayKeys,
+    }
+
+    struct RelayKeys {
         /// Another upstream to send the call to.
         upstream: Identifier,
-        /// The path and query there. {model} and the names of the route's pattern are filled in.
+        /// The path and query there. {model}, {path} and the names of the route's pattern are filled in.
         path: Spanned<String>,
-        /// From the model in the body to the other upstream's. No other model fails over.
+        /// From the model in the body to the other upstream's. No other model goes there.
         models: ModelMap,
         /// Set on the call to the other upstream.
         headers: OutboundHeaders,
@@ -289,18 +299,40 @@ impl FromYaml for ModelMap {
     }
 }
 
-fn fallback(keys: FallbackKeys, node: &Node, reader: &mut Reader) -> Option<Fallback> {
-    let has_details = keys.path.is_some()
-        || keys.models.is_some()
-        || keys.headers.is_some()
-        || keys.forward_credentials.is_some();
-    let failover = keys.upstream.map(|Identifier(upstream)| Failover {
-        upstream,
-        path: keys.path.and_then(|path| failover_path(path, reader)),
+impl FromYaml for Member {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let mut keys = MemberKeys::default();
+        match node.written() {
+            Some(_) => keys.relay.upstream = Some(Identifier::read(node, reader)?),
+            None => keys = MemberKeys::read(node, reader)?,
+        }
+        let relay = relay(keys.relay, reader);
+        let weight = keys.weight.map_or(1, |weight| weight.0);
+        Some(Self { relay: reader.require(node, "upstream", relay)?, weight })
+    }
+
+    fn schema(definitions: &mut Definitions) -> Json {
+        json!({ "anyOf": [text_or_number(), MemberKeys::schema(definitions)] })
+    }
+}
+
+/// `None` if the keys name no upstream.
+fn relay(keys: RelayKeys, reader: &mut Reader) -> Option<Relay> {
+    Some(Relay {
+        upstream: keys.upstream?.0,
+        path: keys.path.and_then(|path| relay_path(path, reader)),
         models: keys.models.unwrap_or_default().0,
         headers: HeaderMap::clone(&keys.headers.unwrap_or_default().map),
         forward_credentials: keys.forward_credentials.unwrap_or(false),
-    });
+    })
+}
+
+fn fallback(keys: FallbackKeys, node: &Node, reader: &mut Reader) -> Option<Fallback> {
+    let has_details = keys.relay.path.is_some()
+        || keys.relay.models.is_some()
+        || keys.relay.headers.is_some()
+        || keys.relay.forward_credentials.is_some();
+    let failover = relay(keys.relay, reader);
     let respond = keys.respond.map(|answer| Fallback::Respond { answer, for_writes: false });
     let choices = [keys.stale.map(Fallback::Stale), respond, failover.map(Fallback::Upstream)];
     let fallback = one_of(choices, "stale, respond and upstream", node, reader)?;
@@ -311,7 +343,7 @@ fn fallback(keys: FallbackKeys, node: &Node, reader: &mut Reader) -> Option<Fall
     Some(fallback)
 }
 
-fn failover_path(path: Spanned<String>, reader: &mut Reader) -> Option<String> {
+fn relay_path(path: Spanned<String>, reader: &mut Reader) -> Option<String> {
     let mut pieces = path.split('{');
     let mut plain = pieces.next().unwrap_or_default().to_owned();
     let mut names = Vec::new();
@@ -319,7 +351,9 @@ fn failover_path(path: Spanned<String>, reader: &mut Reader) -> Option<String> {
         let Some((name, after)) = piece.split_once('}') else {
             return reader.refuse(&path.node, "a { is not closed");
         };
-        names.extend((name != "model").then(|| name.trim_start_matches('*').to_owned()));
+        names.extend(
+            (name != "model" && name != "path").then(|| name.trim_start_matches('*').to_owned()),
+        );
         plain += after;
     }
     if let Err(message) = PathAndQuery::parse(&plain) {

@@ -15,7 +15,8 @@ use super::{
     scalars::{BoundedCount, Delay, Fraction, Identifier, Multiplier},
 };
 use crate::policy::model::{
-    Effect, ErrorStyle, Fallback, Handler, HarmlessKinds, LimitHeaders, RateLimit, Rule, Selector,
+    Effect, ErrorStyle, Fallback, Handler, HarmlessKinds, LimitHeaders, Member, RateLimit, Rule,
+    Selector,
 };
 
 layered! {
@@ -23,6 +24,8 @@ layered! {
     struct LayerKeys {
         /// Where calls go. On an upstream, it replaces every address of the preset.
         url: Spanned<BaseUrl>,
+        /// Other upstreams that share the calls, in place of a `url`.
+        pool: Spanned<SharedList<Spanned<Member>>>,
         /// Time limits of a call.
         timeout: ToggleBlock<TimeoutKeys>,
         /// How a failure that may pass is tried again.

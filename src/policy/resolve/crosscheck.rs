@@ -1,4 +1,4 @@
-//! Checks that span layers or upstreams: ports, failover cycles, and the notes of `check`.
+//! Checks that span layers or upstreams: ports, failover cycles, pools, and the notes of `check`.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -18,6 +18,8 @@ use crate::policy::{
     },
     yaml::tree::Node,
 };
+
+const MAX_MEMBERS: usize = 64;
 
 impl RawUpstream<'_> {
     /// Every layer that is written for this upstream, its routes' too.
@@ -128,11 +130,7 @@ pub(super) fn failovers(
             };
             let is_used = leads_to.get(name).is_some_and(|targets| targets.contains(other));
             if !names.contains(&other) && !reader.has_unreadable_files() {
-                let advice = match names {
-                    [_] => "add it under `upstreams`".into(),
-                    _ => suggest(other, names.iter().copied().filter(|known| *known != name)),
-                };
-                reader.report(fallback.node.id, format!("no upstream has this name; {advice}"));
+                report_unknown(&fallback.node, [name, other], names, reader);
             } else if is_used && reaches(&leads_to, other, name) {
                 let message = format!(
                     "failing over leads back to `{name}`; end the cycle with `fallback: off` \
@@ -144,11 +142,51 @@ pub(super) fn failovers(
     }
 }
 
-fn target(fallback: &Fallback) -> Option<&str> {
-    match fallback {
-        Fallback::Upstream(failover) => Some(&failover.upstream),
-        _ => None,
+pub(super) fn pools(
+    policy: &Policy,
+    upstreams: &[RawUpstream],
+    names: &[&str],
+    reader: &mut Reader,
+) {
+    let has_pool = |name: &str| {
+        policy.upstream(name).is_some_and(|it| it.routes.iter().any(|route| route.pool.is_some()))
+    };
+    for raw in upstreams.iter().filter(|raw| has_pool(raw.name)) {
+        for pool in raw.layers().filter_map(|layer| layer.pool.as_ref()) {
+            if pool.len() > MAX_MEMBERS {
+                reader.report(pool.node.id, format!("a pool has at most {MAX_MEMBERS} members"));
+            } else if pool.is_empty()
+                && raw.user.provider.is_none()
+                && raw.user.layers().chain(raw.defaults).all(|it| it.url.is_none())
+            {
+                reader.report(pool.node.id, "with no pool, these calls need a `url`");
+            }
+            let mut listed = HashSet::new();
+            for Spanned { value: member, node, .. } in pool.iter() {
+                let name = &*member.relay.upstream;
+                if !names.contains(&name) && !reader.has_unreadable_files() {
+                    report_unknown(node, [raw.name, name], names, reader);
+                } else if has_pool(name) {
+                    reader.report(node.id, "this upstream has a pool itself; list its members");
+                } else if !listed.insert(name) {
+                    reader.report(node.id, "this member is listed twice; give it a `weight`");
+                }
+            }
+        }
     }
+}
+
+fn report_unknown(node: &Node, [own_name, other]: [&str; 2], names: &[&str], reader: &mut Reader) {
+    let others = names.iter().copied().filter(|known| *known != own_name);
+    let advice = match names {
+        [_] => "add it under `upstreams`".into(),
+        _ => suggest(other, others),
+    };
+    reader.report(node.id, format!("no upstream has this name; {advice}"));
+}
+
+fn target(fallback: &Fallback) -> Option<&str> {
+    Some(&fallback.spare()?.upstream)
 }
 
 fn reaches(leads_to: &HashMap<&str, BTreeSet<&str>>, from: &str, to: &str) -> bool {

@@ -13,11 +13,12 @@ use crate::policy::{
     preset,
     raw::{
         address::RedisUrl,
+        entries::PresetRef,
         layer_keys::LayerKeys,
         merge::Layered,
         policy_keys::{
             AdminKeys, AllowKeys, LimitsKeys, LogKeys, NamedUpstream, NamedUpstreams, PolicyKeys,
-            ProcessKeys, SentryKeys, ShutdownKeys, StoreKeys,
+            ProcessKeys, SentryKeys, ShutdownKeys, StoreKeys, UpstreamKeys,
         },
         print,
         read::{FromYaml, Spanned, TWICE, items, unless_off, value},
@@ -112,7 +113,7 @@ impl PolicyFiles {
                 name: &upstream.name,
                 builtin: &self.builtin,
                 defaults: self.defaults.as_deref(),
-                preset: match &user.provider {
+                preset: match user.provider.as_ref().or_else(|| self.provider_of_pool(user)) {
                     Some(provider) => Some(self.presets.get(provider)?),
                     None => None,
                 },
@@ -120,6 +121,12 @@ impl PolicyFiles {
             })
         });
         readable.collect()
+    }
+
+    /// Callers of a pool speak as they would to its first member.
+    fn provider_of_pool(&self, keys: &UpstreamKeys) -> Option<&Spanned<PresetRef>> {
+        let first = &items(&keys.layer.pool).first()?.relay.upstream;
+        self.upstreams.iter().find(|it| it.name == *first)?.keys.as_ref()?.provider.as_ref()
     }
 
     /// Also fills `shown`, if given, with the policy as `check --print` shows it.
@@ -145,6 +152,7 @@ impl PolicyFiles {
         let names: Vec<_> = self.upstreams.iter().map(|upstream| &*upstream.name).collect();
         crosscheck::ports(&process, &raw_upstreams, reader);
         crosscheck::failovers(&policy, &raw_upstreams, &names, reader);
+        crosscheck::pools(&policy, &raw_upstreams, &names, reader);
         let is_whole = raw_upstreams.len() == names.len()
             && !reader.has_unreadable_files()
             && !raw_upstreams.iter().any(|raw| raw.failed_to_read("routes", reader));
@@ -160,7 +168,8 @@ impl PolicyFiles {
             layers.into_iter().flatten().chain([&raw.user.layer]).any(|l| l.url.is_some());
         let lost_default =
             self.defaults.as_ref().is_some_and(|at| reader.failed_to_read(&at.node, &["url"]));
-        if has_url || lost_default || raw.failed_to_read("url", reader) {
+        let is_pool = !items(&raw.user.layer.pool).is_empty() || raw.failed_to_read("pool", reader);
+        if has_url || is_pool || lost_default || raw.failed_to_read("url", reader) {
             return;
         }
         let message = match (raw.preset, preset::find(raw.name)) {

@@ -6,7 +6,7 @@ use http::HeaderMap;
 
 use super::{blocks, reconcile};
 use crate::policy::{
-    model::{Example, Fallback, Owned, RateLimit, Route, pattern::Pattern},
+    model::{Example, Fallback, Member, Owned, PoolPolicy, RateLimit, Route, pattern::Pattern},
     raw::{
         layer_keys::LayerKeys,
         merge::{Layered, MaybeWritten, ToggleBlock, if_on},
@@ -88,6 +88,7 @@ impl<'a> RouteLayers<'a> {
             retry,
             dead_letter,
             hold_repeats,
+            pool,
             url: _,
             connection: _,
             headers: _,
@@ -126,6 +127,7 @@ impl<'a> RouteLayers<'a> {
             retry: blocks::retry(retry.as_ref()?)?,
             dead_letter: value(dead_letter)?,
             hold_repeats: unless_off(hold_repeats),
+            pool: self.pool(items(pool), base),
             target: sharing.get(
                 |r| &r.target,
                 |l| (&l.url, &l.connection),
@@ -230,6 +232,19 @@ impl<'a> RouteLayers<'a> {
     ) -> Vec<Owned<RateLimit>> {
         let route = self.route_that_wrote(list, |layer| &layer.rate_limit);
         items(list).iter().cloned().map(|block| Owned { route: route.clone(), block }).collect()
+    }
+
+    fn pool(self, members: &[Spanned<Member>], base: &UpstreamBase) -> Option<Arc<PoolPolicy>> {
+        let routes = [self.user, self.tuning].into_iter().flatten().map(|it| &it.keys.value.layer);
+        let written = || routes.clone().chain([base.upstream]);
+        (!members.is_empty()).then(|| {
+            Arc::new(PoolPolicy {
+                members: members.iter().map(|member| member.value.clone()).collect(),
+                sets_timeout: written().any(|layer| layer.timeout.is_some()),
+                sets_retry: written().any(|layer| layer.retry.is_some()),
+                sets_effect: written().any(|layer| layer.effect.is_some()),
+            })
+        })
     }
 
     fn fallbacks(self, list: &Option<Spanned<SharedList<Spanned<Fallback>>>>) -> Arc<[Fallback]> {

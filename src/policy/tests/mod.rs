@@ -3,6 +3,7 @@ mod extending;
 mod forms;
 mod layers;
 mod mistakes;
+mod pools;
 mod properties;
 mod routing;
 mod shipped;

@@ -155,6 +155,13 @@ impl BreakerPermit {
         self.tell(BreakerOutcome::Neutral);
     }
 
+    /// For a call that goes elsewhere for now. One that has failed here still has its say.
+    pub fn withdraw(&mut self) {
+        if self.ticket.parting_outcome() == Some(BreakerOutcome::Neutral) {
+            self.excuse();
+        }
+    }
+
     /// A good head is answer enough for a probe: its stream may go on for minutes.
     pub fn close_if_probing(&mut self) {
         if self.ticket.is_probe() {

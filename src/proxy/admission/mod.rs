@@ -5,6 +5,7 @@ mod breaker;
 mod gate;
 mod narrow;
 mod pacing;
+mod pool_line;
 mod route_gates;
 mod traits;
 
@@ -15,12 +16,13 @@ use futures_util::FutureExt;
 use gate::{Candidate, TurnedAway};
 pub use gate::{Gate, Priority};
 pub use narrow::NarrowPauses;
+pub use pool_line::PoolLine;
 pub use route_gates::RouteGates;
 use smallvec::SmallVec;
 use tokio::time::Instant;
-pub use traits::account_scope;
+pub use traits::{account_scope, is_id};
 
-use super::{Call, Code, LiveRoute, ProxyError, SharedLimit};
+use super::{Call, Code, LiveRoute, ProxyError, SharedLimit, Stop};
 use crate::{
     guard::{Bulkhead, Cost, Limiter, Meter, Pacer, Sent, Trait},
     util::Digest,
@@ -143,6 +145,11 @@ impl Admission {
             self.refund();
         }
         permit
+    }
+
+    /// For an attempt that was sent, so that no later refund is for it.
+    pub fn keep_charges(&mut self) {
+        (self.entered, self.exited) = (0, 0);
     }
 
     /// Gives back what was taken from the limits for an attempt that is not sent after all.
@@ -314,6 +321,15 @@ impl Denied {
         match why {
             TurnedAway::TooLate(until) => Self::Rate { until },
             TurnedAway::LineFull => Self::Slots,
+        }
+    }
+
+    pub fn stop(self) -> Stop {
+        match self {
+            Self::Breaker { .. } | Self::Switch => Stop::CircuitOpen,
+            Self::Rate { .. } => Stop::RateLimited,
+            Self::Slots => Stop::Overloaded,
+            Self::Abandoned => Stop::Abandoned,
         }
     }
 

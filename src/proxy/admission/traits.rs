@@ -1,13 +1,12 @@
 //! The traits of a call, by which guards tell the calls that fail from those that do not.
 
-use std::{hash::BuildHasher, sync::LazyLock};
+use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 
 use crate::{
     classify::RequestView,
     guard::{Trait, Traits},
-    policy::Selector,
     proxy::Call,
     util::Digest,
 };
@@ -18,8 +17,6 @@ const HASHER: FixedState = FixedState::with_seed(0);
 const MAX_WORD: usize = 24;
 /// A request is told from others by its length, and so much of each end of its body.
 const SAMPLE: usize = 16 << 10;
-
-static MODEL: LazyLock<Option<Selector>> = LazyLock::new(|| "json.model".parse().ok());
 
 /// Those that the head shows.
 pub fn of_head(call: &Call, view: &RequestView) -> Traits {
@@ -36,7 +33,7 @@ pub fn add_body(traits: &mut Traits, call: &Call) {
     if traits.get(Trait::Request).is_some() {
         return;
     }
-    let model = MODEL.as_ref().and_then(|model| call.view().get(model));
+    let model = call.model();
     let request = match call.payload.bytes() {
         Some(body) => {
             let ends = (body.chunks(SAMPLE).next(), body.rchunks(SAMPLE).next());
@@ -56,7 +53,7 @@ pub fn account_scope(call: &Call) -> Digest {
 }
 
 /// A version, such as `v1` or `v1beta`, is a word.
-fn is_id(segment: &str) -> bool {
+pub fn is_id(segment: &str) -> bool {
     let is_version = matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..]) && segment.len() < 10;
     let is_odd = |byte: u8| byte.is_ascii_digit() || matches!(byte, b'@' | b'%' | b'+');
     segment.len() > MAX_WORD || !is_version && segment.bytes().any(is_odd)

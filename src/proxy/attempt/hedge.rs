@@ -10,33 +10,33 @@ use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Ending, exchange, log::AttemptLog, succeed};
+use super::{exchange, log::AttemptLog, succeed};
 use crate::{
     guard::{HedgeBudget, MIN_HEDGE_DELAY},
     policy::{Class, Effect, HedgePolicy},
     proxy::{
         Call, Outcome, Proxy,
         admission::{Admission, Permit},
-        fallback,
+        balancer,
         latency::SendTimer,
+        relay::{self, Names},
         report,
     },
     upstream::Freshness,
     util::Forgettable,
 };
 
-pub(super) struct Hedge<'c> {
-    pub proxy: &'c Proxy,
-    pub call: &'c Call,
-    pub policy: HedgePolicy,
-    pub timer: &'c SendTimer<'c>,
+struct Hedge<'c> {
+    proxy: &'c Proxy,
+    call: &'c Call,
+    policy: HedgePolicy,
+    timer: &'c SendTimer<'c>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "every healthy call ends in the large one")]
-pub(super) enum Raced {
+pub enum Raced<T> {
     /// The call's own attempts ended it.
     Attempts {
-        ending: Ending,
+        ending: T,
         hedges: u32,
     },
     Hedge(Box<Outcome>),
@@ -47,10 +47,35 @@ struct Admitted {
     copy: Call,
     admission: Admission,
     permit: Permit,
+    /// Not at the upstream of the send that is overdue.
+    is_elsewhere: bool,
+}
+
+/// Awaits `attempts`, whose sends `timer` times. `may_pass` says whether they ran out on a failure
+/// that may pass.
+pub async fn race<T>(
+    proxy: &Proxy,
+    call: &Call,
+    timer: Option<&SendTimer<'_>>,
+    attempts: impl Future<Output = T> + Unpin,
+    may_pass: fn(&T) -> bool,
+) -> Raced<T> {
+    let Some((policy, timer)) = call.route.policy.hedge.zip(timer) else {
+        return Raced::Attempts { ending: attempts.await, hedges: 0 };
+    };
+    let raced = Box::pin(Hedge { proxy, call, policy, timer }.race(attempts, may_pass)).await;
+    if matches!(raced, Raced::Hedge(_)) {
+        report::hedge_won(call);
+    }
+    raced
 }
 
 impl Hedge<'_> {
-    pub async fn race(self, attempts: impl Future<Output = Ending> + Unpin) -> Raced {
+    async fn race<T>(
+        self,
+        attempts: impl Future<Output = T> + Unpin,
+        may_pass: fn(&T) -> bool,
+    ) -> Raced<T> {
         self.call.route.hedge_budget.lock().earn(self.policy.budget);
         let (admitted, attempts) = match select(attempts, pin!(self.admit_when_due())).await {
             Either::Left((ending, _)) => return Raced::Attempts { ending, hedges: 0 },
@@ -58,8 +83,7 @@ impl Hedge<'_> {
         };
         report::hedged(self.call, &admitted.copy);
         let (ending, won) = match select(attempts, Box::pin(self.send(admitted))).await {
-            // The attempts have run out on a failure that may pass, so the hedge is the last hope.
-            Either::Left((ending @ Err(Some(_)), hedge)) => (ending, hedge.await),
+            Either::Left((ending, hedge)) if may_pass(&ending) => (ending, hedge.await),
             Either::Left((ending, _)) => (ending, None),
             Either::Right((Some(outcome), _)) => return Raced::Hedge(outcome),
             Either::Right((None, attempts)) => (attempts.await, None),
@@ -96,30 +120,46 @@ impl Hedge<'_> {
         admitted
     }
 
-    /// At the first spare that has room, or else at the call's own upstream.
+    /// At the first of its places that has room.
     fn admit(&self) -> Option<Admitted> {
         let (call, now) = (self.call, Instant::now());
         let time_left = call.deadline().checked_duration_since(now).filter(|it| !it.is_zero())?;
         if call.is_abandoned() || Admission::new(call).is_strained(call, now) {
             return None;
         }
-        let spares = (!call.has_affinity()).then(|| fallback::at_spares(self.proxy, call));
-        let at_home = std::iter::once_with(|| call.copy(self.proxy)).flatten();
-        spares.into_iter().flatten().chain(at_home).find_map(|mut copy| {
-            copy.timeout = Some(time_left);
+        self.places().into_iter().find_map(|mut copy| {
+            (copy.began, copy.timeout) = (now, Some(time_left));
             // The same call may be a write at a spare.
             (copy.effect() == Effect::None && copy.fits_base_path()).then_some(())?;
             let mut admission = Admission::new(&copy);
             (!admission.is_strained(&copy, now)).then_some(())?;
             let permit = admission.admit_at_once(&copy)?;
-            Some(Admitted { copy, admission, permit })
+            let is_elsewhere = !self.timer.was_sent_to(&copy.route.upstream.name);
+            copy.begin_trace();
+            Some(Admitted { copy, admission, permit, is_elsewhere })
         })
+    }
+
+    /// The call as it would go to each other member or spare, and last to where it is overdue.
+    fn places(&self) -> Vec<Call> {
+        let (proxy, call) = (self.proxy, self.call);
+        let route = &call.route.policy;
+        if route.pool.is_some() {
+            let mut members = Vec::from_iter(balancer::at_members(proxy, call));
+            members.sort_by_key(|moved| self.timer.was_sent_to(&moved.route.upstream.name));
+            return members;
+        }
+        // What a spare made could not be named together with anything that was made here.
+        let is_bound = route.affinity.as_ref().is_some_and(|it| !it.made_in.is_empty())
+            || Names::of(call).are_binding();
+        let spares = (!is_bound).then(|| relay::at_spares(proxy, call)).into_iter().flatten();
+        spares.filter(|moved| moved.route.policy.pool.is_none()).chain([call.copy(proxy)]).collect()
     }
 
     /// Gives the outcome only if it is a success.
     async fn send(&self, admitted: Admitted) -> Option<Box<Outcome>> {
-        let Admitted { copy, mut admission, permit } = admitted;
-        let is_at_spare = copy.route.upstream.name != self.call.route.upstream.name;
+        let Admitted { copy, mut admission, permit, is_elsewhere } = admitted;
+        let is_moved = copy.route.upstream.name != self.call.route.upstream.name;
         report::sending(&copy, 0);
         let is_paused = || admission.is_paused(&copy, Instant::now());
         let Some(mut attempt) = exchange::run(&copy, Freshness::Recent, is_paused, || {}).await
@@ -132,16 +172,15 @@ impl Hedge<'_> {
         if class == Class::Success {
             succeed(&copy, &mut attempt, 1, admission, permit);
         } else {
-            // At its own upstream the call counts once, by how its attempts end.
-            if is_at_spare && !attempt.is_excused() {
+            // Where it is overdue the call counts once, by how its attempts end.
+            if is_elsewhere && !attempt.is_excused() {
                 admission.breaker.record(class, attempt.verdict.rule.as_deref(), false);
             }
             report::attempted(&copy, 1, &attempt, None);
         }
         let mut outcome = AttemptLog::outcome_of(&copy, attempt);
-        if is_at_spare {
-            report::ended(&copy, &mut outcome);
-            fallback::mark_as_spares(&copy, &mut outcome);
+        if is_moved {
+            relay::conclude(self.proxy, self.call, &copy, &mut outcome);
         } else {
             report::hedge_ended(&copy, &outcome);
         }

@@ -34,8 +34,8 @@ pub struct AttemptLog {
     /// Turns in the backoff schedule on which the breaker let nothing through.
     skipped: u32,
     /// The last real result, which is worth more to the caller than a later refusal.
-    last: Option<Box<Attempt>>,
-    denied: Option<Denied>,
+    pub last: Option<Box<Attempt>>,
+    pub denied: Option<Denied>,
     failed_attempts: Vec<FailedAttempt>,
 }
 
@@ -117,33 +117,21 @@ impl AttemptLog {
     pub fn denied(&mut self, call: &Call, denied: Denied) -> Next {
         self.denied = Some(denied);
         let under_way = self.sends + self.skipped > 0;
-        let stop = match denied {
-            Denied::Breaker { is_suspect, .. } if is_suspect || under_way => {
-                self.skipped += 1;
-                let at = Instant::now() + self.backoff(call);
-                let has_turn =
-                    self.sends - self.polls + self.skipped < call.route.policy.retry.attempts;
-                if has_turn && at < call.wait_until() {
-                    return Next::RetryAt(at);
-                }
-                Stop::CircuitOpen
+        if matches!(denied, Denied::Breaker { is_suspect, .. } if is_suspect || under_way) {
+            self.skipped += 1;
+            let at = Instant::now() + self.backoff(call);
+            let has_turn =
+                self.sends - self.polls + self.skipped < call.route.policy.retry.attempts;
+            if has_turn && at < call.wait_until() {
+                return Next::RetryAt(at);
             }
-            Denied::Breaker { .. } | Denied::Switch => Stop::CircuitOpen,
-            Denied::Rate { .. } => Stop::RateLimited,
-            Denied::Slots => Stop::Overloaded,
-            Denied::Abandoned => Stop::Abandoned,
-        };
-        Next::Stop(Some(stop))
+        }
+        Next::Stop(Some(denied.stop()))
     }
 
     pub fn stopped(mut self, call: &Call, stop: Option<Stop>) -> Outcome {
         let Some(last) = self.last.take() else {
-            let refusal = self.denied.unwrap_or(Denied::Slots).refusal();
-            if stop == Some(Stop::Abandoned) {
-                return Outcome { stop, ..refusal.into() };
-            }
-            call.route.state.metrics.count_shielded(refusal.code.into());
-            return report::refused(call, refusal);
+            return report::denied(call, self.denied.unwrap_or(Denied::Slots));
         };
         if let Some(stop) = stop {
             call.route.state.metrics.count_stop(stop.into());

@@ -8,14 +8,14 @@ mod send;
 use std::pin::pin;
 
 pub(super) use exchange::Attempt;
-use hedge::{Hedge, Raced};
+pub(super) use hedge::{Raced, race};
 use http::StatusCode;
 use log::{AttemptLog, Next};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
     Body, Call, Outcome, Proxy, Stop,
-    admission::{Admission, Permit},
+    admission::{Admission, Denied, Permit},
     latency::SendTimer,
     report,
     streaming_body::OpenAttempt,
@@ -23,88 +23,152 @@ use super::{
 use crate::{policy::Class, resend::SendResult};
 
 /// A success and its permit, or why there was no further attempt after a failure that may pass.
-type Ending = Result<(Attempt, Permit), Option<Stop>>;
+pub type Ending = Result<(Attempt, Permit), Option<Stop>>;
 
+/// One call's attempts at one upstream.
+pub struct Attempts {
+    admission: Admission,
+    log: AttemptLog,
+    /// The end of the wait before the next.
+    resumes_at: Option<Instant>,
+}
+
+/// Sends the call until it succeeds or another attempt would be useless, unsafe or late.
 pub async fn until_settled(proxy: &Proxy, call: &Call) -> Outcome {
-    let mut admission = Admission::new(call);
-    let mut log = AttemptLog::default();
-    let timer = SendTimer::of(call, || admission.breaker.traits());
+    let mut attempts = Attempts::new(call);
+    let timer = SendTimer::of(call, || attempts.admission.breaker.traits());
     let timer = timer.as_deref();
     let raced = {
-        let attempts = pin!(attempts(call, &mut admission, &mut log, timer));
-        match call.route.policy.hedge.zip(timer) {
-            None => Raced::Attempts { ending: attempts.await, hedges: 0 },
-            Some((policy, timer)) => {
-                Box::pin(Hedge { proxy, call, policy, timer }.race(attempts)).await
+        let sending = pin!(async {
+            loop {
+                let permit = attempts.admitted(call).await?;
+                if let Some(ending) = attempts.send(call, permit, timer).await {
+                    return ending;
+                }
             }
-        }
+        });
+        race(proxy, call, timer, sending, |ending| matches!(ending, Err(Some(_)))).await
     };
     match raced {
-        Raced::Attempts { ending: Ok((mut attempt, permit)), hedges } => {
-            succeed(call, &mut attempt, log.sends, admission, permit);
-            log.sends += hedges;
-            log.conclude(AttemptLog::outcome_of(call, attempt))
-        }
-        Raced::Attempts { ending: Err(stop), hedges } => {
-            log.sends += hedges;
-            log.stopped(call, stop)
+        Raced::Attempts { ending, hedges } => {
+            let outcome = attempts.into_outcome(call, ending);
+            Outcome { attempts: outcome.attempts + hedges, ..outcome }
         }
         Raced::Hedge(outcome) => {
-            admission.breaker.excuse();
-            report::hedge_won(call);
-            log.sends += 1 + u32::from(timer.and_then(SendTimer::sent_at).is_some());
-            log.conclude(*outcome)
+            attempts.lose();
+            attempts.log.sends += 1 + u32::from(timer.and_then(SendTimer::sent_at).is_some());
+            attempts.log.conclude(*outcome)
         }
     }
 }
 
-/// Sends the call until it succeeds or another attempt would be useless, unsafe or late.
-async fn attempts(
-    call: &Call,
-    admission: &mut Admission,
-    log: &mut AttemptLog,
-    timer: Option<&SendTimer<'_>>,
-) -> Ending {
-    loop {
-        let next = match admission.admit(call).await {
-            Err(denied) => log.denied(call, denied),
-            Ok(permit) => {
-                report::sending(call, log.sends);
-                let is_paused = || admission.is_paused(call, Instant::now());
-                let retrying = log.count_retry_in_flight(call);
-                let on_overdue = || admission.breaker.mark_overdue();
-                timer.inspect(|timer| timer.start());
-                let sent = exchange::run(call, log.freshness(), is_paused, on_overdue).await;
-                drop(retrying);
-                let is_good = |it: &Attempt| it.verdict.class == Class::Success && !it.injected;
-                timer.inspect(|timer| timer.stop(sent.as_ref().is_some_and(is_good)));
-                let is_lost = |it: &Attempt| it.result.is_err() && it.verdict.processed;
-                call.set_unanswered(sent.as_ref().is_some_and(is_lost));
-                let Some(attempt) = sent else {
-                    drop(permit);
-                    admission.refund();
-                    after_send(call).await;
-                    continue;
-                };
-                let now = Instant::now();
-                log.count_send(call, &attempt, now);
-                admission.learn(call, &permit, &attempt, now);
-                if attempt.verdict.class == Class::Success {
-                    return Ok((attempt, permit));
-                }
-                drop(permit);
-                let next = log.failed(call, attempt, admission, now);
-                after_send(call).await;
-                next
+impl Attempts {
+    pub fn new(call: &Call) -> Self {
+        Self { admission: Admission::new(call), log: AttemptLog::default(), resumes_at: None }
+    }
+
+    /// Waits until the next attempt may be sent. If this is cancelled, [`Self::withdraw`] must follow
+    /// before it is asked again.
+    pub async fn admitted(&mut self, call: &Call) -> Result<Permit, Option<Stop>> {
+        loop {
+            if let Some(at) = self.resumes_at.filter(|&at| at > Instant::now()) {
+                Box::pin(call.wait_for(sleep_until(at))).await;
             }
+            match self.admission.admit(call).await {
+                Ok(permit) => return Ok(permit),
+                Err(denied) => {
+                    let next = self.log.denied(call, denied);
+                    self.plan(call, next)?;
+                }
+            }
+        }
+    }
+
+    /// `None` if the call is to go again.
+    pub async fn send(
+        &mut self,
+        call: &Call,
+        permit: Permit,
+        timer: Option<&SendTimer<'_>>,
+    ) -> Option<Ending> {
+        let Self { admission, log, .. } = self;
+        report::sending(call, log.sends);
+        let is_paused = || admission.is_paused(call, Instant::now());
+        let retrying = log.count_retry_in_flight(call);
+        let on_overdue = || admission.breaker.mark_overdue();
+        timer.inspect(|timer| timer.start(call));
+        let sent = exchange::run(call, log.freshness(), is_paused, on_overdue).await;
+        drop(retrying);
+        let is_good = |it: &Attempt| it.verdict.class == Class::Success && !it.injected;
+        timer.inspect(|timer| timer.stop(sent.as_ref().is_some_and(is_good)));
+        let is_lost = |it: &Attempt| it.result.is_err() && it.verdict.processed;
+        call.set_unanswered(sent.as_ref().is_some_and(is_lost));
+        let Some(attempt) = sent else {
+            drop(permit);
+            admission.refund();
+            after_send(call).await;
+            return None;
         };
-        match next {
+        let now = Instant::now();
+        log.count_send(call, &attempt, now);
+        admission.learn(call, &permit, &attempt, now);
+        if attempt.verdict.class == Class::Success {
+            return Some(Ok((attempt, permit)));
+        }
+        drop(permit);
+        admission.keep_charges();
+        let next = log.failed(call, attempt, admission, now);
+        after_send(call).await;
+        self.plan(call, next).err().map(Err)
+    }
+
+    fn plan(&mut self, call: &Call, next: Next) -> Result<(), Option<Stop>> {
+        self.resumes_at = match next {
             Next::Stop(stop) => return Err(stop),
             // Waiting in the line keeps the call's place in it.
-            Next::RetryAt(at) if admission.pauses_end(call, Instant::now()) >= Some(at) => {}
-            Next::RetryAt(at) if at <= Instant::now() => {}
-            Next::RetryAt(at) => _ = Box::pin(call.wait_for(sleep_until(at))).await,
+            Next::RetryAt(at) if self.admission.pauses_end(call, Instant::now()) >= Some(at) => {
+                None
+            }
+            Next::RetryAt(at) => Some(at),
+        };
+        Ok(())
+    }
+
+    /// Gives back what a wait for admission had taken: tokens, and a probe's place.
+    pub fn withdraw(&mut self) {
+        self.admission.refund();
+        self.admission.breaker.withdraw();
+    }
+
+    /// The hedge has won, which says nothing against the provider.
+    pub fn lose(&mut self) {
+        self.admission.breaker.excuse();
+    }
+
+    pub fn into_outcome(self, call: &Call, ending: Ending) -> Outcome {
+        match ending {
+            Ok((mut attempt, permit)) => {
+                succeed(call, &mut attempt, self.log.sends, self.admission, permit);
+                self.log.conclude(AttemptLog::outcome_of(call, attempt))
+            }
+            Err(stop) => self.log.stopped(call, stop),
         }
+    }
+
+    pub fn sends(&self) -> u32 {
+        self.log.sends
+    }
+
+    pub fn resumes_at(&self) -> Option<Instant> {
+        self.resumes_at
+    }
+
+    pub fn last_failure(&self) -> Option<&Attempt> {
+        self.log.last.as_deref()
+    }
+
+    pub fn denial(&self) -> Option<Denied> {
+        self.log.denied
     }
 }
 

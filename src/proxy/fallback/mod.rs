@@ -5,15 +5,17 @@ mod last_good;
 
 use std::sync::Arc;
 
-pub(super) use failover::{at_spares, mark_as_spares};
 use http::StatusCode;
 pub use last_good::LastGood;
 
-use super::{Call, Outcome, Proxy, Source};
+use super::{Call, Outcome, Proxy, Source, relay::Names};
 use crate::policy::{Class, Effect, Fallback};
 
-pub async fn apply(proxy: &Arc<Proxy>, call: &Call, mut outcome: Outcome) -> Outcome {
+pub async fn deliver(proxy: &Arc<Proxy>, call: &Call) -> Outcome {
     let fallbacks = &call.route.policy.fallbacks;
+    let has_spare = fallbacks.iter().any(|fallback| fallback.spare().is_some());
+    let names = if has_spare { Names::of(call) } else { Names::default() };
+    let mut outcome = failover::at_holder(proxy, call, &names).await;
     if fallbacks.iter().any(|fallback| matches!(fallback, Fallback::Stale(_))) {
         proxy.last_good.learn(call, &mut outcome);
     }
@@ -30,7 +32,7 @@ pub async fn apply(proxy: &Arc<Proxy>, call: &Call, mut outcome: Outcome) -> Out
             {
                 Some((answer.clone(), Source::Default))
             }
-            Fallback::Upstream(spare) => {
+            Fallback::Upstream(spare) if !failover::spare_is_apart(spare, &names) => {
                 outcome = failover::run(proxy, call, spare, outcome).await;
                 None
             }
@@ -38,11 +40,10 @@ pub async fn apply(proxy: &Arc<Proxy>, call: &Call, mut outcome: Outcome) -> Out
         };
         if let Some((answer, source)) = stand_in {
             // The class stays the failure's: the provider is no better for the caller being served.
-            outcome = Outcome { result: Ok(answer.into()), source: Some(source), ..outcome };
-        }
-        if let Some(source @ (Source::Stale | Source::Default | Source::Failover)) = outcome.source
-        {
             call.route.state.metrics.count_fallback(source.into());
+            return Outcome { result: Ok(answer.into()), source: Some(source), ..outcome };
+        }
+        if !deserves_fallback(&outcome) && outcome.source == Some(Source::Failover) {
             break;
         }
     }

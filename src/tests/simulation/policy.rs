@@ -16,6 +16,8 @@ pub struct Settings {
     pub max_wait: Duration,
     pub provider_honours_keys: bool,
     pub slots: Option<usize>,
+    /// Callers reach a pool of the provider and the spare.
+    is_pooled: bool,
     /// `hedge.after`, if hedging is on.
     pub hedge: Option<Duration>,
     others: Vec<&'static str>,
@@ -57,6 +59,7 @@ impl Settings {
             max_wait: millis(rng, &[300, 2000, 30_000]),
             provider_honours_keys: rng.u8(..4) == 0,
             slots: rng.bool().then(|| rng.usize(1..4)),
+            is_pooled: rng.u8(..4) == 0,
             // Above the time to connect, so that a provider that is well is not hedged.
             hedge: (rng.u8(..3) == 0).then(|| millis(rng, &[40, 100])),
             others: OTHER_KEYS.iter().map(|choices| *rng.choice(*choices).unwrap()).collect(),
@@ -68,6 +71,7 @@ impl Settings {
         Self {
             provider_honours_keys: self.provider_honours_keys,
             slots: self.slots,
+            is_pooled: self.is_pooled,
             ..Self::random(rng)
         }
     }
@@ -82,7 +86,13 @@ impl Settings {
         let slots =
             self.slots.map_or("off".into(), |max| format!("{{ max: {max}, max_waiting: 4 }}"));
         let hedge = self.hedge.map_or("off".into(), |after| format!("{{ after: {after:?} }}"));
-        let others = self.others.join("\n    ");
+        let mut others = self.others.join("\n    ");
+        let mut name = "main";
+        if self.is_pooled {
+            let pool = "pool: [{ upstream: first, forward_credentials: true }, spare]";
+            (name, others) =
+                ("first", format!("{others}\n  main:\n    {pool}\n    hedge: {hedge}"));
+        }
         let yaml = format!(
             "
 defaults:
@@ -96,7 +106,7 @@ defaults:
     - {{ name: hopeless, when: {{ code: hopeless }}, class: permanent, remember: {{ for: 10s }} }}
 upstreams:
   spare: {{ url: 'http://spare' }}
-  main:
+  {name}:
     url: http://main
     idempotency: {keys}
     concurrency: {slots}

@@ -28,7 +28,7 @@ pub(super) use ensure;
 
 pub const PATHS: &str = "memory stale default failover proxy unknown caller_left \
                          attempts unsafe_to_resend deadline circuit_open rate_limited overloaded \
-                         hedge_won hedge_lost hedged_at_spare";
+                         hedge_won hedge_lost hedged_at_spare first spare";
 
 pub fn check(played: &Played) -> Result<(), String> {
     let arrivals = played.provider.arrivals();
@@ -181,7 +181,7 @@ impl Judged<'_> {
         ensure!(self.sends.iter().all(own), "its credential went astray");
         let whose =
             self.seen.body.as_deref().and_then(|body| body.split_once("for <")?.1.split_once('>'));
-        let expected = if self.seen.header("seawall-source") == "failover" {
+        let expected = if self.seen.header("seawall-upstream") == "spare" {
             ""
         } else {
             &self.plan.credential
@@ -253,8 +253,8 @@ pub fn describe_sends(provider: &Provider, start: Instant) -> impl Iterator<Item
 /// Those of [`PATHS`] that the schedule took.
 pub fn paths(played: &Played) -> Vec<String> {
     let of_call = |(_, seen): &(Plan, Seen)| {
-        let words =
-            ["seawall-source", "seawall-stopped", "seawall-outcome"].map(|it| seen.header(it));
+        let words = ["seawall-source", "seawall-stopped", "seawall-outcome", "seawall-upstream"]
+            .map(|it| seen.header(it));
         let words = words.into_iter().filter(|word| !word.is_empty());
         let no_room = seen.body.iter().filter(|it| it.contains("overloaded")).map(|_| "overloaded");
         Vec::from_iter(
