@@ -56,6 +56,11 @@ fn add_upstream(scrape: &mut Scrape, LiveUpstream { policy, state, .. }: &LiveUp
         ("seawall_paused", "Scopes that a throttle has paused.", state.paused_scopes(now)),
         ("seawall_waiting", "Calls waiting in line or for a retry.", state.waiting.get()),
         ("seawall_in_flight", "Calls at the provider.", state.in_flight.get()),
+        (
+            "seawall_learned_concurrency",
+            "Calls that may go at once while the provider is overloaded, and else 0.",
+            state.overload_limit(now).unwrap_or(0) as usize,
+        ),
     ] {
         scrape.gauge(name, help, &[upstream], value as f64);
     }

@@ -29,6 +29,7 @@ enum FigureKind {
     Failed,
     UnmarkedFailed,
     FailedAfterFault,
+    FailedAfterSpike,
     PercentServed,
     Sends,
     Faulted,
@@ -57,6 +58,10 @@ impl Figure {
             FigureKind::Failed => failed().count() as f64,
             FigureKind::UnmarkedFailed => failed().filter(|call| !call.is_marked).count() as f64,
             FigureKind::FailedAfterFault => failed().filter(recovered).count() as f64,
+            FigureKind::FailedAfterSpike => {
+                let end = scene.app.spike.map_or(0.0, |spike| spike.until);
+                failed().filter(|call| call.began.as_secs_f64() >= end).count() as f64
+            }
             FigureKind::PercentServed => 100.0 * succeeded as f64 / calls.len() as f64,
             FigureKind::Sends => served.sends as f64,
             FigureKind::Faulted => served.faulted as f64,

@@ -49,7 +49,7 @@ pub(super) async fn drive(scene: &Scene, started: Instant, base: &str) -> Vec<Ca
         return calls.split_off(scene.app.warm_up);
     };
     join_all(numbers.map(async |number| {
-        sleep_until(started + Duration::from_secs_f64(number as f64 / per_second)).await;
+        sleep_until(started + scene.app.start_of(number, per_second)).await;
         generator.call(number).await
     }))
     .await

@@ -56,6 +56,8 @@ struct ResponderState {
     limiter: Option<FakeLimiter>,
     /// By call: how often it was sent, and whether it was carried out.
     calls: HashMap<usize, (u64, bool)>,
+    /// When each worker is next free.
+    workers: Vec<Duration>,
     served: Served,
 }
 
@@ -127,6 +129,7 @@ impl Responder {
                 started: Instant::now(),
                 limiter: enforced.map(|throttle| FakeLimiter::new(throttle.limit)),
                 calls: HashMap::new(),
+                workers: vec![Duration::ZERO; scene.provider.workers.unwrap_or(0)],
                 served: Served::default(),
             }),
             fault: fault.map(example).transpose()?,
@@ -169,7 +172,7 @@ impl Responder {
     }
 
     fn decide(&self, call: usize, size: f64) -> FakeReply {
-        let ResponderState { started, limiter, calls, served } = &mut *self.state.lock();
+        let ResponderState { started, limiter, calls, workers, served } = &mut *self.state.lock();
         let (now, (sends, is_done)) = (started.elapsed(), calls.entry(call).or_default());
         *sends += 1;
         served.sends += usize::from(call >= self.scene.app.warm_up);
@@ -201,7 +204,12 @@ impl Responder {
             Some(fault) if fault.loses_replies() => FakeReply::Lost,
             Some(fault) => FakeReply::Success { headers, takes: fault.takes },
             None => {
-                FakeReply::Success { headers, takes: latency + spread.mul_f64(fastrand::f64()) }
+                let mut takes = latency + spread.mul_f64(fastrand::f64());
+                if let Some(free_at) = workers.iter_mut().min() {
+                    *free_at = now.max(*free_at) + takes;
+                    takes = *free_at - now;
+                }
+                FakeReply::Success { headers, takes }
             }
         }
     }

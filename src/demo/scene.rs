@@ -40,6 +40,7 @@ pub(super) struct App {
     pub patience: Duration,
     /// Calls start at this rate whatever the answers do. Unset, each waits for the one before.
     pub per_second: Option<f64>,
+    pub spike: Option<Spike>,
     pub request: RequestTemplate,
     /// So many calls in every ten are marked, for a fault or a figure to single out.
     #[serde(default)]
@@ -48,6 +49,15 @@ pub(super) struct App {
     pub marked_body: Option<String>,
     #[serde(default)]
     pub repeats_failures: bool,
+}
+
+/// A spell, in seconds, in which calls start at another rate.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Spike {
+    pub per_second: f64,
+    pub from: f64,
+    pub until: f64,
 }
 
 /// A POST, or with no body a GET. `{n}` is the call's number; `{prompt}` is 200 to 1,800 bytes.
@@ -70,6 +80,8 @@ pub(super) struct Behaviour {
     pub spread: Duration,
     /// A success is an event stream, whose latency is the time to its content.
     pub streams: bool,
+    /// It works on so many calls at once and queues the rest, even when their callers have left.
+    pub workers: Option<usize>,
     pub fault: Option<SceneFault>,
     pub throttle: Option<SceneThrottle>,
 }
@@ -135,6 +147,15 @@ impl Scene {
 }
 
 impl App {
+    /// When a call starts, if the usual rate is `per_second`.
+    pub fn start_of(&self, call: usize, per_second: f64) -> Duration {
+        let usual = call as f64 / per_second;
+        Duration::from_secs_f64(self.spike.map_or(usual, |spike| {
+            let (speed, length) = (spike.per_second / per_second, spike.until - spike.from);
+            usual - (usual - spike.from).clamp(0.0, length * speed) * (1.0 - 1.0 / speed)
+        }))
+    }
+
     pub fn is_marked(&self, call: usize) -> bool {
         // Stepping by three spreads the marked calls out.
         call * 3 % 10 < self.marked_in_ten

@@ -140,6 +140,21 @@
     - { count: unmarked_failed, label: other endpoint's calls failed, at_most: 0 }
     - { count: faulted, label: sends to the dead one, at_most: 150 }
 
+- name: Brownout
+  story: A service answers 100 reads a second and queues the rest. For 5 s, 160 come. Callers wait 1 s.
+  preset: openai
+  url_only: true
+  app:
+    calls: 2160
+    per_second: 80
+    spike: { per_second: 160, from: 5, until: 10 }
+    patience: 1s
+    request: { path: "/items/{n}", headers: { authorization: Bearer demo } }
+  provider: { latency: 100ms, workers: 10 }
+  figures:
+    - { count: failed, label: "calls failed, of 2,160", at_most: 320 }
+    - { count: failed_after_spike, label: calls failed after the spike, at_most: 15 }
+
 - name: Slow tail
   story: 3% of answers take 8 s, and the rest 0.25 s. 1,000 calls at 50 a second, with `hedge` on.
   preset: openai

@@ -20,7 +20,7 @@ defaults:
     budget: auto
     risk_duplicates: false
   breaker: { failures: auto, failure_rate: off, min_calls: 20, window: 60s, open_for: auto }
-  concurrency: { max: 10000, max_waiting: 20000 }
+  concurrency: { max: auto, max_waiting: 20000 }
   throttle:
     learn: true
     max_wait: 30s

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    admission::{Gate, NarrowPauses, ScopedBreaker, Switch, SwitchCell},
+    admission::{Gate, NarrowPauses, OverloadMeter, ScopedBreaker, Switch, SwitchCell},
     latency::KindLatency,
     peers::Peers,
     remembered::RulesInUse,
@@ -35,6 +35,7 @@ pub struct UpstreamState {
     pub(super) failed_requests: FailedRequests,
     pub(super) limiters: Scopes<Gate<Limiter>>,
     pub(super) bulkheads: Scopes<Gate<Bulkhead>>,
+    pub overloads: Scopes<Gate<OverloadMeter>>,
     pub(super) budget: Mutex<Budget>,
     /// By route.
     pub(super) hedge_budgets: Scopes<Mutex<HedgeBudget>>,
@@ -72,6 +73,7 @@ impl UpstreamState {
             failed_requests: FailedRequests::default(),
             limiters: Scopes::default(),
             bulkheads: Scopes::default(),
+            overloads: Scopes::default(),
             budget: Mutex::new(Budget::new(Instant::now())),
             hedge_budgets: Scopes::default(),
             latencies: Scopes::default(),
@@ -94,6 +96,12 @@ impl UpstreamState {
                 states.max().unwrap_or(BreakerState::Closed)
             }
         }
+    }
+
+    /// The learned concurrency of the services that are overloaded, if any is.
+    pub fn overload_limit(&self, now: Instant) -> Option<u32> {
+        let limits = self.overloads.iter().filter_map(|gate| gate.read(|meter| meter.limit(now)));
+        limits.reduce(u32::saturating_add)
     }
 
     pub fn paused_scopes(&self, now: Instant) -> usize {

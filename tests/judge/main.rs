@@ -6,6 +6,7 @@
 // So that clippy takes the helpers for test code too.
 #![cfg(test)]
 
+mod overloads;
 mod play;
 mod provider;
 mod rules;

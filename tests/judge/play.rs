@@ -112,8 +112,7 @@ where
         let results = scene.calls.iter().map(async |call| {
             sleep(Duration::from_secs_f64(call.at)).await;
             let began = Instant::now();
-            let patience = scene.stalls.map_or(Duration::MAX, |_| stalls::PATIENCE);
-            let is_served = timeout(patience, client(*call)).await == Ok(true);
+            let is_served = timeout(scene.patience, client(*call)).await == Ok(true);
             CallResult {
                 is_served,
                 seconds: began.elapsed().as_secs_f64(),

@@ -7,7 +7,10 @@ use parking_lot::Mutex;
 use seawall::demo::FakeLimiter;
 use tokio::time::{Instant, sleep};
 
-use crate::scene::{Call, FaultKind, Scene};
+use crate::{
+    overloads::Service,
+    scene::{Call, FaultKind, Scene},
+};
 
 /// Each way. A failure takes no more than this.
 const WIRE: Duration = Duration::from_millis(4);
@@ -15,6 +18,7 @@ const WIRE: Duration = Duration::from_millis(4);
 pub struct Provider {
     pub scene: Scene,
     started: Instant,
+    service: Service,
     state: Mutex<ProviderState>,
 }
 
@@ -36,7 +40,7 @@ impl Provider {
     pub fn new(scene: &Scene) -> Self {
         let met = vec![Met::default(); scene.calls.len()];
         let state = Mutex::new(ProviderState { limiters: HashMap::new(), met });
-        Self { scene: scene.clone(), started: Instant::now(), state }
+        Self { scene: scene.clone(), started: Instant::now(), service: Service::new(scene), state }
     }
 
     pub fn met(&self, call: &Call) -> Met {
@@ -47,7 +51,7 @@ impl Provider {
         sleep(WIRE).await;
         let (status, headers, entered) = self.decide(call);
         if status == StatusCode::OK {
-            sleep(Duration::from_secs_f64(self.scene.latency(call))).await;
+            self.service.work(&self.scene, call).await;
         }
         for limit in entered {
             self.state.lock().limiters.get_mut(&limit).unwrap().complete(1.0);
@@ -69,6 +73,7 @@ impl Provider {
             let (is_hit, wait) = match &fault.kind {
                 FaultKind::Random(share) => (self.scene.roll(call, met.sends, number) < *share, 1),
                 FaultKind::Down(spell) => (spell.contains(&now), 2),
+                FaultKind::Slow(_) => (false, 0),
                 FaultKind::Limit { limit, per, has_headers } => {
                     let key = (number, per.map_or(0, |part| call.value(part)));
                     let limiter = limiters.entry(key).or_insert_with(|| FakeLimiter::new(*limit));

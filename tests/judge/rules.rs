@@ -22,7 +22,10 @@ pub struct Margin {
 }
 
 pub fn judge(scene: &Scene, plain: &[CallResult], seawall: &[CallResult]) -> Vec<Margin> {
-    let is_limit = |fault: &usize| matches!(scene.faults[*fault].kind, FaultKind::Limit { .. });
+    let is_limit = |fault: &usize| match &scene.faults[*fault].kind {
+        FaultKind::Slow(slowness) => slowness.is_true_limit(),
+        kind => matches!(kind, FaultKind::Limit { .. }),
+    };
     let meets_limit = |call: &Call| {
         [plain, seawall].iter().any(|it| it[call.number].met.faults.iter().any(is_limit))
     };

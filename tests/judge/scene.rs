@@ -1,11 +1,11 @@
 //! A provider's faults and a load of calls, made from a seed. Times are in seconds.
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, time::Duration};
 
 use fastrand::Rng;
 use seawall::demo::{ProviderLimit, Shape};
 
-use crate::stalls::Stalls;
+use crate::{overloads::Slowness, stalls::Stalls};
 
 const MAX_CALLS: f64 = 600.0;
 const MIN_CALLS: f64 = 30.0;
@@ -19,6 +19,8 @@ pub struct Scene {
     /// Every answer says that a limit is spent for an hour, and it is not enforced.
     pub has_soft_headers: bool,
     pub stalls: Option<Stalls>,
+    /// Callers leave after this long.
+    pub patience: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +64,8 @@ pub struct Fault {
 pub enum FaultKind {
     Random(f64),
     Down(Range<f64>),
+    /// No send fails.
+    Slow(Slowness),
     /// One limit for each value of `per`.
     Limit {
         limit: ProviderLimit,
@@ -94,7 +98,15 @@ impl Scene {
         let calls = Vec::from_iter((0..count as usize).map(call));
         let faults =
             (0..pick(rng, &[1, 1, 2])).map(|_| Fault::random(rng, &load, length)).collect();
-        Self { seed, load, faults, calls, has_soft_headers: rng.u8(..10) == 0, stalls: None }
+        Self {
+            seed,
+            load,
+            faults,
+            calls,
+            has_soft_headers: rng.u8(..10) == 0,
+            stalls: None,
+            patience: Duration::MAX,
+        }
     }
 
     /// The same for both clients, whatever the order of their sends.

@@ -23,7 +23,7 @@ const SALT: u64 = 0x57a1 << 32;
 /// What [`Scene::roll`] is asked for, apart from the numbers of faults.
 const PURPOSE: usize = 99;
 /// Callers leave after this long. An endless stall is longer.
-pub const PATIENCE: Duration = Duration::from_secs(400);
+const PATIENCE: Duration = Duration::from_secs(400);
 /// The default `hedge.budget`, and the hedges that a route starts with.
 const BUDGET: (f64, f64) = (0.05, 10.0);
 
@@ -44,6 +44,7 @@ fn scene(seed: u64) -> Scene {
         scene.faults.clear();
     }
     let finite = (scene.load.latency * log_uniform(rng, 2.0, 100.0)).min(25.0);
+    scene.patience = PATIENCE;
     scene.stalls = Some(Stalls {
         share: log_uniform(rng, 0.005, 0.4),
         only: pick(rng, &[None, None, Some(Part::Model), Some(Part::Endpoint)]),

@@ -35,6 +35,7 @@ mod inject;
 mod layout;
 mod old_stores;
 mod operating;
+mod overload;
 mod panics;
 mod pools;
 mod presets;

@@ -25,6 +25,7 @@
  * @property {{ total: number, first: Tripped[] }} tripped
  * @property {number} paused_scopes
  * @property {{ total: number, first: Throttle[] }} throttles
+ * @property {?number} learned_concurrency
  * @property {Traffic} traffic
  * @property {{ total: number, first: TopError[] }} errors
  * @property {number} in_flight

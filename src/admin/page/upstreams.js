@@ -238,7 +238,7 @@ function errors({ errors }) {
 }
 
 /** @param {Upstream} upstream */
-function guards({ tripped, throttles, paused_scopes }) {
+function guards({ tripped, throttles, paused_scopes, learned_concurrency }) {
   const breakers = tripped.first.map((breaker) => [
     breaker.label || "all calls",
     tag(breaker.state),
@@ -253,12 +253,18 @@ function guards({ tripped, throttles, paused_scopes }) {
       compact,
     ),
   ]);
-  const isQuiet = tripped.total + throttles.total + paused_scopes === 0;
+  if (learned_concurrency !== null) {
+    limits.unshift([
+      tag("throttled", "overloaded"),
+      ...[null, null, learned_concurrency].map(compact),
+    ]);
+  }
+  const isQuiet = tripped.total + limits.length + paused_scopes === 0;
   return [
     isQuiet && nothing("No breaker has opened, and no limit is being kept to."),
     tripped.total > 0 && table(["Breaker", "State", "Because", "#Probe"], breakers),
     more(tripped),
-    throttles.total > 0 && table(["Scope", "#Requests/s", "#Tokens/s", "#At once"], limits),
+    limits.length > 0 && table(["Scope", "#Requests/s", "#Tokens/s", "#At once"], limits),
     more(throttles),
     paused_scopes > 0 && nothing(`${counted(paused_scopes, "scope")} paused in all.`),
   ];

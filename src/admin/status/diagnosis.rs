@@ -28,6 +28,7 @@ pub(super) fn health(facts: &Facts) -> Health {
         || is_many(traffic.cancelled, traffic.calls)
         || is_slow(facts)
         || facts.paused_scopes > 0
+        || facts.learned_concurrency.is_some()
         || facts.injects_faults
         || facts.switch == Switch::Closed
     {
@@ -65,6 +66,9 @@ pub(super) fn why(facts: &Facts, health: Health) -> Vec<String> {
     let sentences = [
         facts.injects_faults.then(|| "The policy injects faults, as a rehearsal.".into()),
         error,
+        facts
+            .learned_concurrency
+            .map(|_| "It seems overloaded: even its quickest calls are slow.".into()),
         limited.then(|| "More calls come than the rate limit allows.".into()),
         traffic.shielded.get("overloaded").map(|_| "Too many calls are waiting on it.".into()),
         failed.or(recovered),
@@ -116,6 +120,9 @@ pub(super) fn doing(facts: &Facts) -> Vec<String> {
         critical.map(|_| "Not retrying the critical error: a person must act.".into()),
         pause,
         paced,
+        facts.learned_concurrency.map(|calls| {
+            format!("Sending {} at once, and holding the rest.", counted(calls.into(), "call"))
+        }),
         retrying,
         tell(stopped("unsafe_to_resend"), "not sent again, as the provider may have acted"),
         tell(stopped("budget"), "not sent again, as the budget for retries is spent"),

@@ -102,6 +102,7 @@ impl Sources<'_> {
             tripped: tripped(state, self.now).into(),
             paused_scopes: state.paused_scopes(self.now) as u64,
             throttles: throttles(state, self.now).into(),
+            learned_concurrency: state.overload_limit(self.now),
             traffic: traffic(fresh, age / STEPS_IN_A_MINUTE),
             errors: self.errors(name, &whole, fresh).into(),
             in_flight: state.in_flight.get() as u64,

@@ -67,6 +67,8 @@ pub struct Facts {
     pub tripped: Shortlist<Tripped>,
     pub paused_scopes: u64,
     pub throttles: Shortlist<Throttle>,
+    /// The calls that may await an answer at once, while it is overloaded.
+    pub learned_concurrency: Option<u32>,
     pub traffic: Traffic,
     pub errors: Shortlist<TopError>,
     pub in_flight: u64,

@@ -179,6 +179,8 @@ pub struct RateLimit {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Concurrency {
     pub max: u32,
+    /// With `max: auto`, fewer go while the service is overloaded.
+    pub is_learned: bool,
     pub max_waiting: u32,
 }
 

@@ -171,8 +171,8 @@ layered! {
     }
 
     struct ConcurrencyKeys {
-        /// Calls in flight.
-        max: Spanned<BoundedCount>,
+        /// Calls in flight. `auto` is 10000, and what the service can take while it is overloaded.
+        max: Spanned<OrAuto<BoundedCount>>,
         /// Calls in line for a place.
         max_waiting: Spanned<BoundedCount<0>>,
     }

@@ -230,8 +230,14 @@ pub(super) fn breaker(keys: &BreakerKeys) -> Option<BreakerPolicy> {
 }
 
 pub(super) fn concurrency(keys: &ConcurrencyKeys) -> Option<Concurrency> {
+    const MAX_WHEN_AUTO: u32 = 10_000;
     let ConcurrencyKeys { max, max_waiting } = keys;
-    Some(Concurrency { max: value(max)?.0, max_waiting: value(max_waiting)?.0 })
+    let OrAuto(written) = value(max)?;
+    Some(Concurrency {
+        max: written.map_or(MAX_WHEN_AUTO, |count| count.0),
+        is_learned: written.is_none(),
+        max_waiting: value(max_waiting)?.0,
+    })
 }
 
 pub(super) fn idempotency(keys: &IdempotencyKeys) -> Option<Idempotency> {

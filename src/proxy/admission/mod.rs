@@ -1,9 +1,11 @@
 //! What every attempt, retries included, must pass before it is sent:
-//! the breaker, the configured limits, the pauses and learned limits, and a slot.
+//! the breaker, the configured limits, the pauses and learned limits, a place in an overloaded
+//! service, and a slot.
 
 mod breaker;
 mod gate;
 mod narrow;
+mod overload;
 mod pacing;
 mod pool_line;
 mod route_gates;
@@ -16,6 +18,8 @@ use futures_util::FutureExt;
 use gate::{Candidate, TurnedAway};
 pub use gate::{Gate, Priority};
 pub use narrow::NarrowPauses;
+pub use overload::OverloadMeter;
+use overload::Place;
 pub use pool_line::PoolLine;
 pub use route_gates::RouteGates;
 use smallvec::SmallVec;
@@ -70,6 +74,7 @@ enum EntryGate {
 pub struct Permit {
     route: Arc<LiveRoute>,
     paced: Option<PacedSend>,
+    place: Option<Place>,
     has_slot: bool,
 }
 
@@ -173,7 +178,7 @@ impl Admission {
         let call = passage.call;
         (self.entered, self.exited) = (0, 0);
         loop {
-            let permit = self.pass_gates(passage).await?;
+            let mut permit = self.pass_gates(passage).await?;
             // The world may change during any wait.
             if passage.waited && self.is_paused(call, passage.now) {
                 continue;
@@ -189,6 +194,7 @@ impl Admission {
                     continue;
                 }
             }
+            permit.start_flight(passage.now, passage.waited);
             return Ok(permit);
         }
     }
@@ -212,7 +218,8 @@ impl Admission {
             }
             self.entered += 1;
         }
-        let mut permit = Permit { route: Arc::clone(route), paced: None, has_slot: false };
+        let mut permit =
+            Permit { route: Arc::clone(route), paced: None, place: None, has_slot: false };
         if let Some(gate) = &self.pacer {
             let (now, cost) = (passage.now, self.cost);
             let go = |traits| gate.update(|pacer| pacer.send_unless_held(now, cost, &traits));
@@ -228,6 +235,7 @@ impl Admission {
             permit.paced =
                 Some(PacedSend { gate: Arc::clone(gate), sent, is_held: free.is_none() });
         }
+        permit.place = passage.take_place(self.breaker.traits()).await?;
         passage.take_slot().await?;
         permit.has_slot = true;
         route.state.in_flight.raise();
@@ -304,6 +312,7 @@ impl Passage<'_> {
 
 impl Drop for Permit {
     fn drop(&mut self) {
+        self.abandon_flight();
         if let Some(paced) = &self.paced {
             paced.gate.update(Pacer::finished);
         }

@@ -22,7 +22,8 @@ const MAX_NARROW_PAUSE: Duration = Duration::from_hours(1);
 const STRAIN_LASTS: Duration = Duration::from_secs(1);
 
 impl Admission {
-    pub fn learn(&mut self, call: &Call, permit: &Permit, attempt: &Attempt, now: Instant) {
+    pub fn learn(&mut self, call: &Call, permit: &mut Permit, attempt: &Attempt, now: Instant) {
+        permit.end_flight(call, attempt, now);
         let (class, policy) = (attempt.verdict.class, &call.route.policy);
         if matches!(class, Class::Transient | Class::Throttled) {
             self.breaker.read_body(call);
@@ -67,6 +68,7 @@ impl Admission {
         throttled.is_some_and(|at| now < at + STRAIN_LASTS)
             || self.is_paced(now)
             || self.is_paused(call, now)
+            || call.route.overload_limit(now).is_some()
     }
 
     pub fn is_paused(&self, call: &Call, now: Instant) -> bool {

@@ -7,7 +7,7 @@ use std::{cmp::Reverse, sync::Arc};
 
 use tokio::time::Instant;
 
-use super::Gate;
+use super::{Gate, OverloadMeter};
 use crate::{
     guard::Bulkhead,
     policy::{Owned, RateLimit, Route, Unit},
@@ -21,6 +21,7 @@ pub struct RouteGates {
     /// The narrowest first, so that a call which its own limit refuses takes nothing from a shared one.
     pub(super) limits: Vec<(Arc<RateLimit>, Digest)>,
     pub(super) bulkhead: Option<Arc<Gate<Bulkhead>>>,
+    pub(super) overload: Option<Arc<Gate<OverloadMeter>>>,
     pub(super) counts_tokens: bool,
 }
 
@@ -32,6 +33,10 @@ impl RouteGates {
             let gate = state.bulkheads.get_or_make(salt(upstream, slots), Instant::now(), make);
             gate.update(|bulkhead| bulkhead.resize(slots.block.max));
             gate
+        });
+        let overload = route.concurrency.as_ref().filter(|it| it.block.is_learned).map(|slots| {
+            let (scope, now) = (salt(upstream, slots).and(address), Instant::now());
+            state.overloads.get_or_make(scope, now, || Gate::new(OverloadMeter::new(now)))
         });
         let salted =
             |limit: &Owned<RateLimit>| (Arc::clone(&limit.block), limit_salt(upstream, limit));
@@ -45,6 +50,7 @@ impl RouteGates {
             pacer_salt: Digest::of([upstream.as_bytes(), address]),
             limits,
             bulkhead,
+            overload,
             counts_tokens: configured.chain(reported.map(|h| h.counts)).any(|u| u == Unit::Tokens),
         }
     }

@@ -158,7 +158,7 @@ impl Hedge<'_> {
 
     /// Gives the outcome only if it is a success.
     async fn send(&self, admitted: Admitted) -> Option<Box<Outcome>> {
-        let Admitted { copy, mut admission, permit, is_elsewhere } = admitted;
+        let Admitted { copy, mut admission, mut permit, is_elsewhere } = admitted;
         let is_moved = copy.route.upstream.name != self.call.route.upstream.name;
         report::sending(&copy, 0);
         let is_paused = || admission.is_paused(&copy, Instant::now());
@@ -167,7 +167,7 @@ impl Hedge<'_> {
             admission.refund();
             return None;
         };
-        admission.learn(&copy, &permit, &attempt, Instant::now());
+        admission.learn(&copy, &mut permit, &attempt, Instant::now());
         let class = attempt.verdict.class;
         if class == Class::Success {
             succeed(&copy, &mut attempt, 1, admission, permit);

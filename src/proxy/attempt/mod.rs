@@ -88,7 +88,7 @@ impl Attempts {
     pub async fn send(
         &mut self,
         call: &Call,
-        permit: Permit,
+        mut permit: Permit,
         timer: Option<&SendTimer<'_>>,
     ) -> Option<Ending> {
         let Self { admission, log, .. } = self;
@@ -111,7 +111,7 @@ impl Attempts {
         };
         let now = Instant::now();
         log.count_send(call, &attempt, now);
-        admission.learn(call, &permit, &attempt, now);
+        admission.learn(call, &mut permit, &attempt, now);
         if attempt.verdict.class == Class::Success {
             return Some(Ok((attempt, permit)));
         }

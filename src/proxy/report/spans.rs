@@ -1,6 +1,7 @@
 //! What a call's spans say, in OpenTelemetry's words where it has them. There is no URL.
 
 use http::{HeaderValue, Method};
+use tokio::time::Instant;
 
 use crate::{
     policy::Class,
@@ -33,6 +34,7 @@ pub fn sending(trace: &Trace, call: &Call, earlier_sends: u32) {
         span.set("server.address", Some(target.authority.host().to_owned()));
         span.set("server.port", Some(u32::from(port)));
         span.set("http.request.resend_count", (earlier_sends > 0).then_some(earlier_sends));
+        span.set("seawall.learned_concurrency", call.route.overload_limit(Instant::now()));
     });
 }
 

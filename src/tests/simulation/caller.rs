@@ -15,7 +15,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::millis;
+use super::{millis, provider::TURN};
 use crate::{durable::Durable, proxy::Port, server::ProxyService};
 
 pub const CREDENTIALS: usize = 2;
@@ -60,6 +60,14 @@ impl Plan {
             },
             ..Self::healthy(number, rng.usize(..CREDENTIALS))
         }
+    }
+
+    /// The first hundred come at a rate that an overloaded provider can take, and the rest do not.
+    pub fn in_a_spike(rng: &mut Rng, number: usize) -> Self {
+        let (calm, spike) = (number.min(100) as u32, number.saturating_sub(100) as u32);
+        let plan = Self::random(rng, number, Duration::ZERO);
+        let leaves_after = if rng.u8(..10) == 0 { plan.leaves_after } else { 50 * TURN };
+        Self { starts_after: calm * TURN * 2 + spike * TURN / 2, leaves_after, ..plan }
     }
 
     pub fn healthy(number: usize, credential: usize) -> Self {

@@ -36,12 +36,16 @@ use crate::{
 };
 
 const DEFAULT_SEEDS: &str = "0..360";
+/// The calls of a schedule with an overloaded provider.
+const SPIKE: usize = 400;
 
 struct Played {
     settings: Vec<Settings>,
     calls: Vec<(Plan, Seen)>,
     provider: Arc<Provider>,
     proxy: Arc<Proxy>,
+    /// When the last call ended.
+    was_overloaded: bool,
     /// Calls made long after the rest, to a provider that is well again.
     afterwards: Vec<Seen>,
 }
@@ -50,12 +54,14 @@ fn millis(rng: &mut Rng, choices: &[u64]) -> Duration {
     Duration::from_millis(*rng.choice(choices).unwrap())
 }
 
-async fn play(mut rng: Rng) -> Played {
-    let first = Settings::random(&mut rng);
+async fn play(mut rng: Rng, faults: Faults) -> Played {
+    let has_spike = matches!(faults, Faults::Overload);
+    let mut first = Settings::random(&mut rng);
+    first.slots = first.slots.filter(|_| !has_spike);
     let reloads = (0..rng.usize(..5).saturating_sub(2)).map(|_| first.edited(&mut rng));
     let settings = Vec::from_iter([first.clone()].into_iter().chain(reloads));
 
-    let provider = Provider::new(rng.fork(), Faults::All, [false; 2]);
+    let provider = Provider::new(rng.fork(), faults, [false; 2]);
     let dialer = Arc::clone(&provider);
     let proxy = Proxy::new(
         first.policy(),
@@ -65,7 +71,11 @@ async fn play(mut rng: Rng) -> Played {
     let durable = Durable::new(Arc::clone(&proxy), LazyStore::new(first.policy().store), Time::now);
     let spread = millis(&mut rng, &[1, 50, 1000, 8000]);
     let count = if rng.u8(..20) == 0 { rng.usize(20..60) } else { rng.usize(1..14) };
-    let plans = Vec::from_iter((0..count).map(|number| Plan::random(&mut rng, number, spread)));
+    let count = if has_spike { SPIKE } else { count };
+    let plans = Vec::from_iter((0..count).map(|number| match has_spike {
+        true => Plan::in_a_spike(&mut rng, number),
+        false => Plan::random(&mut rng, number, spread),
+    }));
 
     let call = |plan| caller::call(Arc::clone(&durable), plan, CancellationToken::new());
     let calls = plans.iter().map(|plan| tokio::spawn(call(plan.clone())));
@@ -77,6 +87,8 @@ async fn play(mut rng: Rng) -> Played {
     let seen = join_all(calls).await.into_iter().map(Result::unwrap);
     let calls = plans.into_iter().zip(seen).collect();
 
+    let was_overloaded = promises::is_overloaded(&proxy);
+
     provider.recover();
     // Past any pause and `open_for`, but not so long that a breaker would close by itself.
     sleep(Duration::from_secs(120)).await;
@@ -85,7 +97,7 @@ async fn play(mut rng: Rng) -> Played {
         let plan = Plan::healthy(count + credential, credential);
         afterwards.push(call(plan).await);
     }
-    Played { settings, calls, provider, proxy, afterwards }
+    Played { settings, calls, provider, proxy, was_overloaded, afterwards }
 }
 
 /// Gives the paths that the schedule took, and what the providers saw.
@@ -96,7 +108,8 @@ fn run(seed: u64) -> (Vec<String>, Vec<String>) {
         let (rng, start) = (Rng::with_seed(seed), Instant::now());
         let sends = |provider: &Provider| promises::describe_sends(provider, start).collect();
         if seed.is_multiple_of(2) {
-            let played = play(rng).await;
+            let faults = if seed % 30 == 28 { Faults::Overload } else { Faults::All };
+            let played = play(rng, faults).await;
             promises::check(&played).map_err(|it| (it, promises::describe(&played, start)))?;
             Ok((promises::paths(&played), sends(&played.provider)))
         } else {

@@ -83,8 +83,9 @@ impl Settings {
     pub fn policy(&self) -> Policy {
         let Self { attempts, connect, attempt, total, max_wait, .. } = self;
         let keys = if self.provider_honours_keys { "{ handled_by: upstream }" } else { "off" };
-        let slots =
-            self.slots.map_or("off".into(), |max| format!("{{ max: {max}, max_waiting: 4 }}"));
+        let slots = self
+            .slots
+            .map_or("{ max: auto }".into(), |max| format!("{{ max: {max}, max_waiting: 4 }}"));
         let hedge = self.hedge.map_or("off".into(), |after| format!("{{ after: {after:?} }}"));
         let mut others = self.others.join("\n    ");
         let mut name = "main";

@@ -11,7 +11,7 @@ use super::{
     policy::Settings,
     provider::{Act, Arrival, END, Provider},
 };
-use crate::{guard::BreakerState, proxy::Proxy, telemetry::Counter};
+use crate::{guard::BreakerState, proxy::Proxy, telemetry::Counter, util::Forgettable};
 
 /// Timers fire on the next millisecond.
 const SLACK: Duration = Duration::from_millis(10);
@@ -26,7 +26,7 @@ macro_rules! ensure {
 }
 pub(super) use ensure;
 
-pub const PATHS: &str = "memory stale default failover proxy unknown caller_left \
+pub const PATHS: &str = "learned_limit memory stale default failover proxy unknown caller_left \
                          attempts unsafe_to_resend deadline circuit_open rate_limited overloaded \
                          hedge_won hedge_lost hedged_at_spare first spare";
 
@@ -216,7 +216,12 @@ fn nothing_leaked(played: &Played) -> Result<(), String> {
             "a breaker is stuck open"
         );
     }
+    ensure!(!is_overloaded(&played.proxy), "a learned limit is stuck");
     holds_nothing(&played.proxy)
+}
+
+pub fn is_overloaded(proxy: &Proxy) -> bool {
+    proxy.snapshot().upstreams().any(|it| it.state.overload_limit(Instant::now()).is_some())
 }
 
 pub fn holds_nothing(proxy: &Proxy) -> Result<(), String> {
@@ -224,6 +229,7 @@ pub fn holds_nothing(proxy: &Proxy) -> Result<(), String> {
     for upstream in proxy.snapshot().upstreams() {
         let state = &upstream.state;
         ensure!(state.in_flight.get() + state.waiting.get() == 0, "a call is still counted");
+        ensure!(state.overloads.iter().all(|it| it.is_at_rest(Instant::now())), "a place leaked");
     }
     Ok(())
 }
@@ -271,5 +277,6 @@ pub fn paths(played: &Played) -> Vec<String> {
     let hedges =
         [("hedge_won", won.is_some()), ("hedge_lost", sent > won), ("hedged_at_spare", at_spare)];
     let hedges = hedges.into_iter().filter(|(_, was_taken)| *was_taken).map(|(it, _)| it.into());
-    played.calls.iter().flat_map(of_call).chain(hedges).collect()
+    let limit = played.was_overloaded.then(|| "learned_limit".to_owned());
+    played.calls.iter().flat_map(of_call).chain(hedges).chain(limit).collect()
 }

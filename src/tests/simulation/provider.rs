@@ -20,6 +20,8 @@ use crate::{
 /// Every whole body ends with this.
 pub const END: &str = "[DONE]\n\n";
 
+pub const TURN: Duration = Duration::from_millis(5);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Act {
     Succeed,
@@ -61,6 +63,8 @@ pub enum Faults {
     /// Lost replies, and calls that are turned away.
     Passing,
     Unprocessed,
+    /// Few of any kind, but it takes one call in each `TURN`, and queues the rest.
+    Overload,
 }
 
 pub struct Provider(Mutex<State>);
@@ -69,6 +73,7 @@ struct State {
     rng: Rng,
     fault_rate: f64,
     faults: Faults,
+    next_turn: Instant,
     /// The primary, and the spare.
     honours_keys: [bool; 2],
     arrivals: Vec<Arrival>,
@@ -116,8 +121,18 @@ impl Act {
 
 impl Provider {
     pub fn new(mut rng: Rng, faults: Faults, honours_keys: [bool; 2]) -> Arc<Self> {
-        let fault_rate = rng.choice([0.1, 0.5, 0.9]).unwrap();
-        let state = State { rng, fault_rate, faults, honours_keys, arrivals: Vec::new() };
+        let fault_rate = match faults {
+            Faults::Overload => 0.02,
+            _ => rng.choice([0.1, 0.5, 0.9]).unwrap(),
+        };
+        let state = State {
+            rng,
+            fault_rate,
+            faults,
+            next_turn: Instant::now(),
+            honours_keys,
+            arrivals: Vec::new(),
+        };
         Arc::new(Self(Mutex::new(state)))
     }
 
@@ -140,7 +155,7 @@ impl Provider {
     }
 
     fn pick(&self) -> (Act, Duration) {
-        let State { rng, fault_rate, faults, .. } = &mut *self.0.lock();
+        let State { rng, fault_rate, faults, next_turn, .. } = &mut *self.0.lock();
         if *fault_rate == 0.0 {
             return (Act::Succeed, Duration::ZERO);
         }
@@ -165,10 +180,14 @@ impl Provider {
         let busy = [Act::Close, Act::FailUnprocessed, Act::Throttle(wait), Act::Throttle(wait)];
         let acts: &[Act] = match faults {
             _ if rng.f64() >= *fault_rate => &good,
-            Faults::All => &all,
+            Faults::All | Faults::Overload => &all,
             Faults::Passing => &busy,
             Faults::Unprocessed => &busy[1..],
         };
+        if let Faults::Overload = faults {
+            *next_turn = Instant::now().max(*next_turn) + TURN;
+            return (*rng.choice(acts).unwrap(), *next_turn - Instant::now() + 4 * TURN);
+        }
         (*rng.choice(acts).unwrap(), millis(rng, &[0, 0, 7, 153, 911]))
     }
 

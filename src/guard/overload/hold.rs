@@ -1,0 +1,251 @@
+//! Steers the limit by delay-based congestion control: slow start while answers are quick, gentle
+//! growth while they are not, and a halving when a queue stands. Each halving is a trial, and is
+//! undone if throughput falls with it. A queue of abandoned calls is first drained, as in BBR's
+//! ProbeRTT.
+
+use super::{
+    AdaptiveLimit,
+    detector::Detector,
+    window::{MIN_SAMPLES, Sample, Window},
+};
+
+const MIN_LIMIT: f64 = 4.0;
+/// The limit is halved when latency is so many times that of a slow call, or this share of the
+/// callers' patience.
+const CEILING: f64 = 1.5;
+const MAX_PATIENCE_USED: f64 = 0.6;
+/// An answer is quick in this share of the time of a slow call.
+const QUICK: f64 = 0.6;
+/// What a quick answer adds to the limit, and any other.
+const FAST_GROWTH: f64 = 2.0;
+const GENTLE_GROWTH: f64 = 0.15;
+/// An answer in this share of the time that calls were lost in shows that their queue is gone.
+const DRAINED: f64 = 0.8;
+/// A trial takes so many rounds of the limit, since the quicker calls of a round end first.
+const TRIAL_ROUNDS: f64 = 1.5;
+/// It fails if it takes so many times as long as it should.
+const TRIAL_OVERRUN: f64 = 1.5;
+/// The limit is lifted when it has held no call for so many latencies.
+const IDLE_LATENCIES: f64 = 10.0;
+/// After holding back did not help, it is not tried for so many latencies, doubled each time.
+const REST_LATENCIES: f64 = 8.0;
+const MAX_DOUBLINGS: i32 = 6;
+
+#[derive(Debug)]
+pub struct Hold {
+    limit: f64,
+    phase: Phase,
+    /// Sends from before this say nothing about the phase.
+    since: f64,
+    last_held: f64,
+    last_lost: f64,
+    /// Calls a second. Zero until holding back has been seen to work.
+    pub throughput: f64,
+    /// What the slower of the latest answers took: an EWMA that rises faster than it falls.
+    pub latency: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Phase {
+    /// Only probes go, until some call is answered. Calls were being lost after `stuck`.
+    Draining {
+        stuck: f64,
+        next_probe: f64,
+        ends: f64,
+    },
+    /// The queue seems to be gone. If so, calls now take far less than `stuck`.
+    Restarting {
+        stuck: f64,
+    },
+    /// The limit has been halved, and the throughput must hold.
+    Trial {
+        before: Window,
+        ends: f64,
+    },
+    Growing,
+}
+
+impl AdaptiveLimit {
+    pub(super) fn check_limit(&mut self, now: f64) -> Result<(), f64> {
+        self.expire(now);
+        let Some(hold) = &mut self.hold else { return Ok(()) };
+        let in_flight = f64::from(self.in_flight);
+        if in_flight + 2.0 > hold.limit || matches!(hold.phase, Phase::Draining { .. }) {
+            hold.last_held = now;
+        }
+        let ends = hold.ends(&self.detector);
+        match &mut hold.phase {
+            Phase::Draining { next_probe, .. } if now < *next_probe => Err(next_probe.min(ends)),
+            Phase::Draining { next_probe, .. } => {
+                *next_probe = now + self.detector.slow_after();
+                Ok(())
+            }
+            _ if in_flight + 1.0 > hold.limit => Err(ends),
+            _ => Ok(()),
+        }
+    }
+
+    fn expire(&mut self, now: f64) {
+        let Some(hold) = self.hold.as_ref().filter(|it| now >= it.ends(&self.detector)) else {
+            return;
+        };
+        match hold.phase {
+            Phase::Draining { stuck, ends, .. } if now >= ends => self.give_up(now, stuck),
+            Phase::Trial { before, ends, .. } if now >= ends => self.undo(now, &before),
+            _ => self.lift(now),
+        }
+    }
+
+    pub(super) fn start_holding(&mut self, now: f64, before: Window) {
+        self.hold = Some(Hold::new(now, self.in_flight.into(), before.latency()));
+        self.halve(now, before);
+    }
+
+    pub(super) fn steer(&mut self, now: f64, sent: f64, sample: Sample) {
+        let Some(hold) = &mut self.hold else { return };
+        if sample.is_lost {
+            hold.last_lost = now;
+        } else if let Phase::Draining { stuck, .. } = hold.phase
+            && sample.latency < DRAINED * stuck
+        {
+            return self.enter(now, Phase::Restarting { stuck });
+        }
+        if sent >= hold.since && sample.is_telling() {
+            self.window.add(sample);
+            hold.grow(sample, self.in_flight, &self.detector);
+            self.advance(now, sample);
+        }
+    }
+
+    fn advance(&mut self, now: f64, Sample { latency, is_lost, .. }: Sample) {
+        let (Some(hold), window) = (&mut self.hold, self.window) else { return };
+        let is_full = window.count >= window.concurrency() && window.is_full(now);
+        let has_evidence = window.count >= MIN_SAMPLES / 2.0;
+        match &mut hold.phase {
+            Phase::Draining { .. } if is_lost => {}
+            // If it was behind a queue, so are the later probes, and they are about to be answered.
+            Phase::Draining { ends, .. } => *ends = ends.min(now + latency / 2.0),
+            &mut Phase::Restarting { stuck }
+                if has_evidence && window.latency() > MAX_PATIENCE_USED * stuck =>
+            {
+                self.give_up(now, stuck);
+            }
+            Phase::Trial { .. } | Phase::Growing if has_evidence && window.is_wasted() => {
+                self.drain(now, self.patience.get().unwrap_or(window.latency()));
+            }
+            &mut Phase::Trial { before, .. } if has_evidence && window.is_slower_than(&before) => {
+                // A call that was left is no longer counted, but the service is still at work on it.
+                if hold.throughput > 0.0 && hold.last_lost > window.began - hold.latency {
+                    self.window = Window::starting(now);
+                } else {
+                    self.undo(now, &before);
+                }
+            }
+            Phase::Trial { .. } if window.count < TRIAL_ROUNDS * window.concurrency() => {}
+            _ if is_full => {
+                (hold.throughput, hold.phase) = (window.throughput(), Phase::Growing);
+                (self.window, self.failed_trials) = (Window::starting(now), 0);
+                let patience = self.patience.get().unwrap_or(f64::INFINITY);
+                let ceiling =
+                    (CEILING * self.detector.slow_after()).min(MAX_PATIENCE_USED * patience);
+                if window.is_queued() && window.latency() > ceiling {
+                    self.halve(now, window);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn halve(&mut self, now: f64, before: Window) {
+        let Some(hold) = self.hold.as_mut().filter(|hold| hold.limit >= 2.0 * MIN_LIMIT) else {
+            return;
+        };
+        hold.limit /= 2.0;
+        hold.latency = hold.limit / before.throughput();
+        let sends = f64::from(self.in_flight) + (1.0 + TRIAL_ROUNDS) * hold.limit + MIN_SAMPLES;
+        let ends = now + TRIAL_OVERRUN * sends / before.throughput();
+        self.enter(now, Phase::Trial { before, ends });
+    }
+
+    pub(super) fn drain(&mut self, now: f64, stuck: f64) {
+        let usual = self.detector.usual_rate * self.detector.slow_after();
+        let limit = self.hold.as_ref().map_or(usual, |hold| usual.min(hold.limit / 2.0));
+        self.hold = Some(Hold::new(now, limit.max(MIN_LIMIT), stuck));
+        self.enter(now, Phase::Draining { stuck, next_probe: now, ends: f64::INFINITY });
+    }
+
+    /// Throughput fell with the limit, so the latency was the service's own.
+    fn undo(&mut self, now: f64, before: &Window) {
+        match &mut self.hold {
+            Some(hold) if hold.throughput > 0.0 && self.patience.get().is_some() => {
+                hold.limit *= 2.0;
+                self.detector.base = (self.detector.base * 2.0).min(before.latency());
+                self.enter(now, Phase::Growing);
+            }
+            _ => self.give_up(now, before.latency()),
+        }
+    }
+
+    fn give_up(&mut self, now: f64, latency: f64) {
+        self.rests_until = now + latency * REST_LATENCIES * 2_f64.powi(self.failed_trials);
+        self.failed_trials = MAX_DOUBLINGS.min(self.failed_trials + 1);
+        self.lift(now);
+    }
+
+    fn lift(&mut self, now: f64) {
+        (self.hold, self.window) = (None, Window::starting(now));
+        self.detector.forget_rise();
+    }
+
+    fn enter(&mut self, now: f64, phase: Phase) {
+        if let Some(hold) = &mut self.hold {
+            (hold.phase, hold.since, self.window) = (phase, now, Window::starting(now));
+        }
+    }
+}
+
+impl Hold {
+    fn new(now: f64, limit: f64, latency: f64) -> Self {
+        Self {
+            limit,
+            phase: Phase::Growing,
+            since: now,
+            last_held: now,
+            last_lost: f64::MIN,
+            throughput: 0.0,
+            latency,
+        }
+    }
+
+    pub fn limit(&self) -> u32 {
+        if matches!(self.phase, Phase::Draining { .. }) { 1 } else { self.limit as u32 }
+    }
+
+    /// For a probe that was not sent after all.
+    pub fn probe_again(&mut self) {
+        if let Phase::Draining { next_probe, .. } = &mut self.phase {
+            *next_probe = 0.0;
+        }
+    }
+
+    fn grow(&mut self, sample: Sample, in_flight: u32, detector: &Detector) {
+        let rise = sample.latency - self.latency;
+        self.latency += rise * if rise > 0.0 { 0.3 } else { 0.1 };
+        if !sample.is_lost && f64::from(in_flight) >= self.limit / 2.0 {
+            self.limit += match self.phase {
+                _ if sample.latency < QUICK * detector.slow_after() => FAST_GROWTH,
+                Phase::Growing => GENTLE_GROWTH,
+                _ => 0.0,
+            };
+        }
+    }
+
+    /// When the phase ends, if no answer ends it.
+    pub fn ends(&self, detector: &Detector) -> f64 {
+        let idle = self.last_held + IDLE_LATENCIES * self.latency.max(detector.slow_after());
+        match self.phase {
+            Phase::Draining { ends, .. } | Phase::Trial { ends, .. } => ends.min(idle),
+            Phase::Restarting { .. } | Phase::Growing => idle,
+        }
+    }
+}
