@@ -31,8 +31,8 @@ affinity: { named_in: path } # files and batches belong to one workspace
 code_from: [json.error.type, json.error.details.error_code]
 request_id_from: [header.request-id]
 retry_header: x-should-retry
-stream: { error_events: [error] }
-own_errors: { id_header: request-id }
+stream: { asked_by: json.stream, keep_alive_events: ping, error_events: error }
+own_errors: { id_header: request-id, fields: { type: error } }
 
 rules:
   - name: bad_key
@@ -86,12 +86,16 @@ routes:
           "web_search_{date}", "web_fetch_{date}", "advisor_{date}", tool_search_tool_bm25,
           "tool_search_tool_bm25_{date}", tool_search_tool_regex, "tool_search_tool_regex_{date}",
         ]
-    stream: { closing_events: [message_stop] }
     affinity: &stored
       named_in: [
         json.container, json.container.id, json.messages.*.content.*.file_id,
         json.messages.*.content.*.source.file_id, json.messages.*.content.*.content.*.source.file_id,
       ]
+    stream:
+      preamble_events: message_start
+      content_fields: json.content_block
+      preamble_keys: type
+      closing_events: message_stop
   - name: count_tokens # has limits of its own
     match: POST /v1/messages/count_tokens
     effect: none

@@ -6,6 +6,7 @@ sdk_path: /
 identity: [header.authorization, header.x-api-key]
 breaker: { per: [path.model, json.model] }
 throttle: { per: [credential, path.model, json.model] }
+stream: { binary_type: application/vnd.amazon.eventstream }
 # A code may have a prefix or a suffix, so rules look inside it.
 code_from: [header.x-amzn-errortype, json.__type, json.code, json.error.code, json.error.type, json.response.error.code]
 message_from: [json.message, json.Message, json.error.message, json.response.error.message]
@@ -45,22 +46,38 @@ rules:
   - name: access_denied
     when: { status: 403, code: { contains: [AccessDenied, Marketplace, NotAuthorized, OptInRequired] } }
     class: critical
+  - name: bad_request # in a stream it has no status to go by
+    when: { code: { contains: ValidationException } }
+    class: permanent
 
 routes:
   - name: converse
     match:
       - POST /model/{model}/converse
-      - POST /model/{model}/converse-stream
       - POST /model/{model}/invoke
-      - POST /model/{model}/invoke-with-response-stream
     effect: none
-    write_unless:
+    write_unless: &harmless_tools
       - in: [json.mcp_servers, json.container, json.additionalModelRequestFields.mcp_servers]
       - { in: json.toolConfig.tools, kinds: [toolSpec, cachePoint] }
       - in: [json.tools, json.additionalModelRequestFields.tools]
         kind_from: json.type
         unnamed: true
         kinds: [function, custom, "bash_{date}", "text_editor_{date}", "memory_{date}", "computer_{date}"]
+  - name: converse_stream
+    match: POST /model/{model}/converse-stream
+    effect: none
+    write_unless: *harmless_tools
+    stream:
+      asked_by: path
+      preamble_events: messageStart
+      closing_events: metadata
+      closing_fields: json.stopReason
+      own_error: &cut { type: modelStreamErrorException, message: "{message}", originalStatusCode: "{status}" }
+  - name: invoke_stream # its events are each model's own, in base64, so none is known as the last
+    match: POST /model/{model}/invoke-with-response-stream
+    effect: none
+    write_unless: *harmless_tools
+    stream: { asked_by: path, own_error: *cut }
   - name: compute
     match:
       - POST /model/{model}/count-tokens
@@ -126,7 +143,15 @@ examples:
       status: 400
       headers: { x-amzn-errortype: ValidationException }
       body: { message: The input is too long. }
-    expect: { class: permanent }
+    expect: { class: permanent, rule: bad_request }
+  - name: empty_stream
+    request: { method: POST, path: /model/m/converse-stream }
+    response: { status: 200, headers: { content-type: application/vnd.amazon.eventstream } }
+    expect: { class: transient, resend: true }
+  - name: server_error_on_invoke
+    request: { method: POST, path: /model/m/invoke-with-response-stream }
+    response: { status: 500 }
+    expect: { class: transient, resend: true }
   - name: server_error_with_system_tool
     request:
       method: POST

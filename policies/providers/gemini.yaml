@@ -13,7 +13,15 @@ idempotency: { handled_by: seawall }
 affinity: { named_in: path } # files, caches and batches belong to one project
 code_from: [json.error.status, json.error.code, json.error.details.*.reason]
 wait_from: [json.error.details.*.retryDelay]
-stream: { error_fields: [json.promptFeedback.blockReason] }
+stream:
+  asked_by: json.stream
+  error_fields: json.promptFeedback.blockReason
+  own_error: # the SDKs skip an event that has a name, and want a number for a code
+    error:
+      code: "{status}"
+      message: "{message}"
+      status: UNAVAILABLE
+      details: [{ reason: "{code}", metadata: { correlationId: "{id}" } }]
 
 rules:
   - name: daily_quota # out until midnight Pacific, though it offers a short delay
@@ -84,6 +92,11 @@ routes:
     effect: none
     write_unless: *harmless_tools
     affinity: *stored
+    stream:
+      asked_by: path
+      content_fields: json.candidates
+      preamble_keys: [index, role, safetyRatings]
+      closing_fields: json.candidates.*.finishReason
   - name: embeddings
     match:
       - POST /{version}/models/{model}:embedContent
@@ -105,6 +118,11 @@ routes:
     write_unless:
       - in: [json.extra_body.google.cached_content, json.extra_body.google.tools]
       - { in: json.tools, kind_from: json.type, kinds: [function] }
+    stream:
+      content_fields: json.choices
+      preamble_keys: [index, role]
+      closing_events: "[DONE]"
+      closing_fields: json.choices.*.finish_reason
 
 examples:
   - name: rate_limit
@@ -183,3 +201,10 @@ examples:
       headers: { content-type: text/event-stream }
       body: "data: {\"error\":{\"status\":\"INVALID_ARGUMENT\"}}\n\n"
     expect: { class: permanent, rule: refused_in_stream }
+  - name: stream_cut
+    request: *stream
+    response:
+      status: 200
+      headers: { content-type: text/event-stream }
+      body: "data: {\"candidates\":[{\"content\":{\"parts\":[{\"text\":\"Hi\"}]}}]}\n\n"
+    expect: { class: transient, resend: false }

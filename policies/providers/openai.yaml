@@ -31,7 +31,7 @@ code_from: [json.error.code, json.error.type, json.response.error.code, json.cod
 message_from: [json.error.message, json.response.error.message, json.message]
 wait_from: [header.x-rate-limit-reset-tokens, header.x-rate-limit-reset-requests] # Azure
 retry_header: x-should-retry
-stream: { error_events: [error, response.failed] }
+stream: { asked_by: [json.stream, form.stream], error_events: [error, response.failed] }
 own_errors: { id_header: x-request-id }
 
 rules:
@@ -134,7 +134,12 @@ routes:
     effect: none
     write_unless: { in: json.tools, kind_from: json.type, kinds: [function, custom] }
     affinity: { named_in: [json.messages.*.content.*.file.file_id, json.messages.*.audio.id] }
-    stream: { closing_events: ["[DONE]"] }
+    stream:
+      in_json: true
+      content_fields: json.choices
+      preamble_keys: [index, role, content_filter_results]
+      closing_events: "[DONE]"
+      closing_fields: json.choices.*.finish_reason # some compatible servers send no [DONE]
   - name: responses # a repeat leaves an unused stored response, and with harmless tools no more
     match: [POST /v1/responses, "POST /{prefix}/v1/responses"]
     effect: none
@@ -162,7 +167,6 @@ routes:
           video_read_call, video_read_call_output, video_metadata_call, video_metadata_call_output,
           web_search_call, file_search_call, image_generation_call, code_interpreter_call, mcp_call,
         ]
-    stream: { closing_events: [response.completed, response.incomplete] }
     affinity:
       named_in: [
         json.previous_response_id, json.conversation, json.conversation.id, json.prompt.id,
@@ -171,9 +175,22 @@ routes:
         json.tools.*.input_image_mask.file_id,
       ]
       made_in: [json.id, json.response.id]
+    stream:
+      preamble_events: [response.created, response.queued, response.in_progress, keepalive]
+      content_fields: [json.item, json.part]
+      preamble_keys: [id, type, status, role, phase, encrypted_content]
+      closing_events: [response.completed, response.incomplete]
+      own_error: # the reference has these fields at the top, and the SDKs raise only on `error`
+        type: error
+        sequence_number: "{sequence}"
+        code: "{code}"
+        message: "{message}"
+        param: null
+        error: { type: "{type}", code: "{code}", message: "{message}", correlationId: "{id}" }
   - name: embeddings
     match: [POST /v1/embeddings, "POST /{prefix}/v1/embeddings"]
     effect: none
+    stream: { in_json: true }
   - name: compute
     match:
       - POST /v1/moderations
@@ -263,8 +280,30 @@ examples:
     expect: { class: permanent, rule: refused_in_stream }
   - name: stream_cut
     request: *chat
-    response: { status: 200, headers: { content-type: text/event-stream }, body: "data: {\"choices\":[]}\n\n" }
+    response:
+      status: 200
+      headers: &events { content-type: text/event-stream }
+      body: "data: {\"choices\":[{\"delta\":{\"content\":\"Hi\"}}]}\n\n"
     expect: { class: transient, resend: false }
+  - name: stream_without_done
+    request: *chat
+    response: { status: 200, headers: *events, body: "data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\n" }
+    expect: { class: success }
+  - name: overloaded_after_preamble
+    request: *chat
+    response:
+      status: 200
+      headers: *events
+      body: "data: {\"choices\":[]}\n\ndata: {\"error\":{\"code\":\"server_is_overloaded\"}}\n\n"
+    expect: { class: transient, resend: true }
+  - name: status_in_stream
+    request: *chat
+    response: { status: 200, headers: *events, body: "data: {\"error\":{\"type\":\"BadRequestError\",\"code\":400}}\n\n" }
+    expect: { class: permanent }
+  - name: error_after_blank_lines
+    request: *chat
+    response: { status: 200, headers: { content-type: application/json }, body: "\n \n{\"error\":{\"code\":502}}" }
+    expect: { class: transient, resend: true }
   - name: compact
     request: { method: POST, path: /v1/responses/compact }
     response: { status: 500 }

@@ -6,6 +6,7 @@ hosts: [openrouter.ai]
 identity: [header.authorization]
 throttle:
   limit_headers: { limit: x-ratelimit-limit, remaining: x-ratelimit-remaining, reset: x-ratelimit-reset }
+stream: { in_json: true }
 
 rules:
   - name: in_flight_budget # a 402 that passes when the calls under way have been paid for

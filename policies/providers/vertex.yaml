@@ -23,6 +23,14 @@ rules:
   - name: input_denied # one object in Cloud Storage
     when: { status: 403, message: storage.objects }
     class: permanent
+  - name: claude_rate_limit # an error event has no status to go by
+    when: { header.content-type: { contains: event-stream }, json.error.type: rate_limit_error }
+    class: throttled
+  - name: claude_refused
+    when:
+      header.content-type: { contains: event-stream }
+      json.error.type: [invalid_request_error, permission_error, not_found_error, request_too_large]
+    class: permanent
 
 routes:
   - name: generate
@@ -65,6 +73,14 @@ routes:
         kind_from: json.type
         unnamed: true
         kinds: [custom, "bash_{date}", "text_editor_{date}", "memory_{date}", "computer_{date}", "web_search_{date}"]
+    stream:
+      keep_alive_events: ping
+      preamble_events: message_start
+      content_fields: json.content_block
+      preamble_keys: type
+      error_events: error
+      closing_events: message_stop
+      own_error: off # Anthropic's SDKs read the usual one
   - name: project
     match: /{version}/projects/{project}/locations/{location}/{*rest}
 
@@ -100,9 +116,20 @@ examples:
       body: { error: { code: 403, status: PERMISSION_DENIED, message: Denied on the model (or it may not exist). } }
     expect: { class: critical, rule: denied }
   - name: claude_overloaded
-    request: { method: POST, path: "/v1/projects/p/locations/global/publishers/anthropic/models/claude:rawPredict" }
+    request: &claude { method: POST, path: "/v1/projects/p/locations/global/publishers/anthropic/models/claude:rawPredict" }
     response: { status: 529, body: { type: error, error: { type: overloaded_error, message: Overloaded. } } }
     expect: { class: transient, resend: true }
+  - name: claude_rate_limit
+    request: *claude
+    response:
+      status: 200
+      headers: &events { content-type: text/event-stream }
+      body: "event: message_start\ndata: {}\n\nevent: error\ndata: {\"error\":{\"type\":\"rate_limit_error\"}}\n\n"
+    expect: { class: throttled, rule: claude_rate_limit, resend: true }
+  - name: claude_refused
+    request: *claude
+    response: { status: 200, headers: *events, body: "data: {\"error\":{\"type\":\"invalid_request_error\"}}\n\n" }
+    expect: { class: permanent, rule: claude_refused }
   - name: server_error_on_create
     request: { method: POST, path: /v1/projects/p/locations/global/batchPredictionJobs }
     response: { status: 500, body: { error: { code: 500, status: INTERNAL, message: Something broke. } } }

@@ -15,6 +15,10 @@ use super::MAX_BODY;
 
 /// 8 MiB, the most that HTTP allows a zstd frame to ask for.
 const ZSTD_WINDOW_LOG: u32 = 23;
+/// A compressed stream is read while it stays within this many times its size, plus one burst.
+const MAX_INFLATION: usize = 500;
+/// The most that one chunk of it may inflate to.
+const MAX_BURST: usize = 4 << 20;
 
 /// The start of a body as plain text; empty if it cannot be read.
 pub(super) fn body<'a>(headers: &HeaderMap, received: &'a [u8]) -> Cow<'a, [u8]> {
@@ -28,13 +32,52 @@ pub(super) fn body<'a>(headers: &HeaderMap, received: &'a [u8]) -> Cow<'a, [u8]>
 
 /// A whole body as plain text; `None` if it cannot be read or comes to more than `limit` bytes.
 pub fn whole(headers: &HeaderMap, received: &Bytes, limit: usize) -> Option<Bytes> {
+    within(headers, received, limit).map(|text| match text {
+        Cow::Borrowed(_) => received.clone(),
+        Cow::Owned(text) => text.into(),
+    })
+}
+
+/// As [`whole`], for as much of a body as has come.
+pub(super) fn within<'a>(
+    headers: &HeaderMap,
+    received: &'a [u8],
+    limit: usize,
+) -> Option<Cow<'a, [u8]>> {
     match Decoder::for_answer(headers) {
-        Some(mut decoder) => decoder.push(received, limit).ok().map(Bytes::from),
-        None => Some(received.clone()),
+        Some(mut decoder) => decoder.push(received, limit).ok().map(Cow::from),
+        None => Some(received.into()),
     }
 }
 
-pub(super) enum Decoder {
+/// Decodes a body of any length as it arrives.
+pub struct StreamDecoder {
+    decoder: Decoder,
+    /// How many more bytes may be decoded.
+    room: usize,
+}
+
+impl StreamDecoder {
+    /// `None` for a plain body.
+    pub fn for_answer(headers: &HeaderMap) -> Option<Self> {
+        Decoder::for_answer(headers).map(|decoder| Self { decoder, room: MAX_BURST })
+    }
+
+    pub fn is_known(&self) -> bool {
+        !matches!(self.decoder, Decoder::Unknown)
+    }
+
+    /// `None` once the body cannot be read.
+    pub fn push(&mut self, chunk: &[u8]) -> Option<Bytes> {
+        let earned = chunk.len().saturating_mul(MAX_INFLATION);
+        self.room = self.room.saturating_add(earned).min(MAX_BURST);
+        let text = self.decoder.push(chunk, self.room).ok()?;
+        self.room -= text.len();
+        Some(text.into())
+    }
+}
+
+enum Decoder {
     Gzip(Box<MultiGzDecoder<BoundedOutput>>),
     Deflate(Box<ZlibDecoder<BoundedOutput>>),
     Brotli(Box<Brotli>),
@@ -43,7 +86,7 @@ pub(super) enum Decoder {
 }
 
 /// Why a decoder can go no further.
-pub(super) enum DecodeError {
+enum DecodeError {
     /// The output passed its limit. This is the part that fitted.
     Full(Vec<u8>),
     Unreadable,
@@ -99,7 +142,7 @@ fn run<D: Write>(
 
 /// Fails once it is full, which stops the decoder that writes to it.
 #[derive(Default)]
-pub(super) struct BoundedOutput {
+struct BoundedOutput {
     text: Vec<u8>,
     room: usize,
 }
@@ -121,7 +164,7 @@ impl Write for BoundedOutput {
 }
 
 /// The library's own writer accepts windows of a gigabyte; the strict state stops at 16 MiB.
-pub(super) struct Brotli {
+struct Brotli {
     state: BrotliState<StandardAlloc, StandardAlloc, StandardAlloc>,
     output: BoundedOutput,
 }

@@ -35,7 +35,7 @@ impl RequestView<'_> {
     }
 
     /// `None` if the field cannot be read.
-    fn is_set(&self, field: &Selector) -> Option<bool> {
+    pub(super) fn is_set(&self, field: &Selector) -> Option<bool> {
         let mut is_set = false;
         self.each_strictly(field, |value| is_set |= value != b"false")?;
         Some(is_set)

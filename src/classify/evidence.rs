@@ -2,11 +2,11 @@
 
 use std::{borrow::Cow, cell::OnceCell};
 
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 use smallvec::SmallVec;
 
-use super::{decode, event::SseEvent, is_event_stream, json, xml};
-use crate::policy::{Dialect, Selector, Step, Test, When};
+use super::{ResponseView, decode, event::Event, is_event_stream, json, xml};
+use crate::policy::{Dialect, Route, Selector, Step, Test, When};
 
 /// More values than this are not kept, as if the body ended there.
 const MAX_VALUES: usize = 10_000;
@@ -28,6 +28,28 @@ pub(super) struct Found<'a> {
     partial: bool,
 }
 
+/// What a failure's body says of it.
+pub struct ErrorWords {
+    pub kind: Option<String>,
+    pub code: Option<String>,
+    pub message: Option<String>,
+}
+
+/// Reads the form that seawall's own errors share with many providers', and else the route's.
+pub fn error_words(route: &Route, answer: &ResponseView) -> ErrorWords {
+    let evidence = Evidence::new(&route.dialect, answer.headers, answer.body);
+    let usual = |key| evidence.find([&in_error(key)]).first();
+    ErrorWords {
+        kind: usual("type"),
+        code: usual("code").or_else(|| evidence.codes().first()),
+        message: usual("message").or_else(|| evidence.message()),
+    }
+}
+
+fn in_error(key: &str) -> Selector {
+    Selector::Json(vec![Step::Key("error".into()), Step::Key(key.into())])
+}
+
 impl<'a> Evidence<'a> {
     pub fn new(dialect: &'a Dialect, headers: &'a HeaderMap, received: &'a [u8]) -> Self {
         let (text, codes, messages) = Default::default();
@@ -46,8 +68,17 @@ impl<'a> Evidence<'a> {
     }
 
     pub fn message(&self) -> Option<String> {
-        let message = self.messages().values.first()?;
-        Some(String::from_utf8_lossy(message).chars().take(MAX_MESSAGE).collect())
+        self.messages().first()
+    }
+
+    /// The status of a failure that came without one, if its code is such a number.
+    pub fn stated_status(&self) -> Option<StatusCode> {
+        let usual = self.find([&in_error("code")]);
+        let mut codes =
+            self.codes().values.iter().map(|it| &**it).chain(usual.values.iter().map(|it| &**it));
+        codes.find_map(|code| {
+            StatusCode::from_bytes(code).ok().filter(|it| matches!(it.as_u16(), 400..600))
+        })
     }
 
     pub fn find<'s>(&self, selectors: impl IntoIterator<Item = &'s Selector>) -> Found<'_> {
@@ -88,7 +119,7 @@ impl<'a> Evidence<'a> {
         self.text.get_or_init(|| {
             let text = decode::body(self.headers, self.received);
             // A call for a stream may be refused in the form of one.
-            match is_event_stream(self.headers).then(|| SseEvent::parse(&text)).flatten() {
+            match is_event_stream(self.headers).then(|| Event::parse(&text)).flatten() {
                 Some(event) => event.data.into_owned().into(),
                 None => text,
             }
@@ -112,6 +143,10 @@ impl<'a> Evidence<'a> {
 }
 
 impl Found<'_> {
+    fn first(&self) -> Option<String> {
+        Some(String::from_utf8_lossy(self.values.first()?).chars().take(MAX_MESSAGE).collect())
+    }
+
     /// A negative test passes only if the body was not cut short, since the value may be in the
     /// missing part.
     fn passes(&self, test: &Test) -> bool {

@@ -90,12 +90,7 @@ impl Framer {
         start
     }
 
-    pub fn held(&self) -> &[u8] {
-        &self.held
-    }
-
     pub fn take_held(&mut self) -> Bytes {
-        self.overflowed |= !self.held.is_empty();
         mem::take(&mut self.held).into()
     }
 

@@ -33,6 +33,11 @@ pub(super) fn find_strictly<'a>(text: &'a [u8], path: &[Step], check: Check<'_, 
     cursor.peek().is_none().then_some(())
 }
 
+/// Whether `text` is one object or array, to its end.
+pub(super) fn is_whole(text: &[u8]) -> bool {
+    find_strictly(text, &[], &mut |_| Some(())).is_some()
+}
+
 /// Whether `text` is an object in which each key that is not null passes, as written.
 pub(super) fn all_keys(text: &[u8], passes: impl Fn(&[u8]) -> bool) -> bool {
     let mut cursor = JsonCursor::new(text);

@@ -8,11 +8,14 @@ mod caller;
 mod content;
 mod decode;
 mod effect;
+mod ending;
 mod event;
 mod evidence;
 mod form;
 mod framer;
+mod frames;
 mod json;
+mod opening;
 mod rate_limit_header;
 mod request;
 mod scanner;
@@ -25,7 +28,10 @@ mod verdict;
 mod wait;
 mod xml;
 
-pub use decode::whole as decode_whole;
+pub use decode::{StreamDecoder, whole as decode_whole};
+pub use evidence::error_words;
+pub use frames::exception as exception_frame;
+pub use opening::{JsonStart, is_padded_json, json_start, take_keep_alives};
 pub use request::RequestView;
 pub use scanner::EventScanner;
 pub use secret::{SECRET_WORDS, sounds_secret};
@@ -35,9 +41,26 @@ pub use wait::{Allowance, allowances};
 /// How much of an answer's body is read to classify it, before decoding and after.
 pub const MAX_BODY: usize = 1 << 20;
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-pub fn is_event_stream(headers: &http::HeaderMap) -> bool {
+/// How a stream's events are told apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framing {
+    /// Server-sent events.
+    Text,
+    Binary,
+}
+
+/// `None` for an answer that is not a stream of events.
+pub fn framing(route: &crate::policy::Route, headers: &http::HeaderMap) -> Option<Framing> {
+    if is_event_stream(headers) {
+        return Some(Framing::Text);
+    }
+    let binary = route.dialect.stream.as_ref()?.binary_type.as_ref()?;
+    is_type(headers.get(http::header::CONTENT_TYPE)?.as_bytes(), binary).then_some(Framing::Binary)
+}
+
+fn is_event_stream(headers: &http::HeaderMap) -> bool {
     let content_type = headers.get(http::header::CONTENT_TYPE);
     content_type.is_some_and(|value| is_type(value.as_bytes(), "text/event-stream"))
 }

@@ -80,6 +80,14 @@ impl<'a> RequestView<'a> {
         prompt.max(reserved.unwrap_or(0)).try_into().unwrap_or(u32::MAX)
     }
 
+    /// In doubt it does not: an answer that comes in one piece may rightly take long to begin.
+    pub fn asks_for_stream(&self) -> bool {
+        let mut asked_by = self.route.dialect.stream.iter().flat_map(|stream| &stream.asked_by);
+        let is_events_only = |kinds: &[u8]| kinds.eq_ignore_ascii_case(b"text/event-stream");
+        self.headers.get(http::header::ACCEPT).is_some_and(|it| is_events_only(it.as_bytes()))
+            || asked_by.any(|field| self.is_set(field) == Some(true))
+    }
+
     fn is_json(&self) -> bool {
         matches!(self.body.map(<[u8]>::trim_ascii_start), Some([b'{' | b'[', ..]))
     }

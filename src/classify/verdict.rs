@@ -7,7 +7,7 @@ use std::{
 
 use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
 
-use super::{EventScanner, evidence::Evidence, is_event_stream, wait};
+use super::{EventScanner, evidence::Evidence, framing, is_padded_json, opening, wait};
 use crate::policy::{Canned, Class, Dialect, Route, Rule, Selector, When};
 
 #[derive(Clone, Copy, Debug)]
@@ -74,18 +74,18 @@ impl Judgement {
 /// Reads a saved answer as the proxy reads a live one.
 pub fn judge_whole(route: &Arc<Route>, response: &Canned) -> Judgement {
     let Canned { status, headers, body } = response;
-    if status.is_success() && is_event_stream(headers) {
+    if status.is_success() && framing(route, headers).is_some() {
         return judge_stream(route, response);
     }
-    let body: &[u8] = if needs_body(route, *status) { body } else { &[] };
+    let is_read = needs_body(route, *status) || is_padded_json(route, headers);
+    let body: &[u8] = if is_read { body } else { &[] };
     judge_answer(route, &ResponseView { status: *status, headers, body }, &SystemTime::now)
 }
 
 fn judge_stream(route: &Arc<Route>, response: &Canned) -> Judgement {
     let mut scanner = EventScanner::new(Arc::clone(route), &response.headers);
     scanner.push(response.body.clone());
-    let (complete, retryable) = (scanner.is_complete(), !scanner.has_event());
-    scanner.take_rest();
+    let (complete, retryable) = (scanner.finish().is_complete, !scanner.has_content());
     match scanner.into_failure() {
         Some(failure) => failure,
         None if complete => Judgement::SUCCESS,
@@ -97,6 +97,13 @@ fn judge_stream(route: &Arc<Route>, response: &Canned) -> Judgement {
 }
 
 fn judge_answer(route: &Route, answer: &ResponseView, now: &dyn Fn() -> SystemTime) -> Judgement {
+    if answer.status.is_success() && opening::is_json_error(route, answer.headers, answer.body) {
+        return judge_late_error(
+            route,
+            &Evidence::new(&route.dialect, answer.headers, answer.body),
+            now,
+        );
+    }
     let mut rules = rules_for(&route.dialect, answer.status).peekable();
     if !is_failure(answer.status) && rules.peek().is_none() {
         return Judgement::SUCCESS;
@@ -106,20 +113,25 @@ fn judge_answer(route: &Route, answer: &ResponseView, now: &dyn Fn() -> SystemTi
     conclude(route, rule, class_of(answer.status), &evidence, now)
 }
 
-/// An error event has no status, so a rule that reads the body is judged without its own, and
-/// one that does not is passed over. The only header is the content type of a stream.
+/// An error event's only header is the content type of a stream.
 pub(super) fn judge_error_event(route: &Route, data: &[u8]) -> Judgement {
     let content_type = HeaderValue::from_static("text/event-stream");
     let headers = HeaderMap::from_iter([(CONTENT_TYPE, content_type)]);
-    let evidence = Evidence::new(&route.dialect, &headers, data);
-    let mut rules = route
-        .dialect
-        .rules
-        .iter()
-        .filter(|rule| reads_body(&rule.when) || rule.when.status.is_empty());
-    let rule = rules.find(|rule| evidence.meets(&rule.when));
     // With no clock to count from, a clock time reads as a very long wait, never as a short one.
-    conclude(route, rule, Class::Transient, &evidence, &|| UNIX_EPOCH)
+    judge_late_error(route, &Evidence::new(&route.dialect, &headers, data), &|| UNIX_EPOCH)
+}
+
+/// An error that follows a good head is read as the status that its code is. If it is none, a rule
+/// that reads the body is judged without its own status, and one that does not is passed over.
+fn judge_late_error(route: &Route, evidence: &Evidence, now: &dyn Fn() -> SystemTime) -> Judgement {
+    let status = evidence.stated_status();
+    let applies = |when: &When| {
+        when.status.is_empty()
+            || status.is_some_and(|status| has_status(when, status))
+            || reads_body(when) && (status.is_none() || has_status(when, StatusCode::OK))
+    };
+    let rule = route.dialect.rules.iter().find(|it| applies(&it.when) && evidence.meets(&it.when));
+    conclude(route, rule, status.map_or(Class::Transient, class_of), evidence, now)
 }
 
 fn conclude(
@@ -178,8 +190,12 @@ fn rules_for(dialect: &Dialect, status: StatusCode) -> impl Iterator<Item = &Arc
     let unstated = is_failure(status) || (dialect.errors_in_success && status.is_success());
     dialect.rules.iter().filter(move |rule| match &*rule.when.status {
         [] => unstated,
-        ranges => ranges.iter().any(|range| range.contains(&status.as_u16())),
+        _ => has_status(&rule.when, status),
     })
+}
+
+fn has_status(when: &When, status: StatusCode) -> bool {
+    when.status.iter().any(|range| range.contains(&status.as_u16()))
 }
 
 fn reads_body(when: &When) -> bool {

@@ -10,7 +10,7 @@ use http_body_util::BodyExt;
 use tokio::sync::mpsc;
 
 use crate::{
-    classify::{self, EventScanner},
+    classify,
     policy::{Canned, Class},
     proxy::{Body, Call, Code, Outcome, Piece, Source, headers, report},
     store::StoredResponse,
@@ -96,10 +96,8 @@ impl Relay {
     }
 
     fn broke_off(&self, last: Option<&Piece>) -> bool {
-        let unfinished =
-            |events: &EventScanner| !events.is_complete() || events.failure().is_some();
         matches!(last, Some(Err(_)))
-            || matches!(&self.source, Body::Streaming(flow) if flow.events().is_some_and(unfinished))
+            || matches!(&self.source, Body::Streaming(flow) if flow.has_failed())
     }
 
     fn answer(self, copy: Option<Vec<u8>>, last: Option<&Piece>) -> StoredResponse {

@@ -10,7 +10,7 @@ workers: auto
 defaults:
   http2: false
   errors: passthrough
-  timeout: { connect: 5s, attempt: 30s, write: auto, idle: 60s, total: 90s, response: 1h }
+  timeout: { connect: 5s, attempt: 30s, write: auto, first_token: off, idle: 60s, total: 90s, response: 1h }
   retry:
     attempts: 3
     base_delay: 100ms

@@ -2,7 +2,7 @@
 
 use std::{
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
@@ -10,7 +10,7 @@ use http::Response;
 use http_body::{Frame, SizeHint};
 use tokio::sync::mpsc;
 
-use super::streaming_body::StreamingBody;
+use super::{abort::Abort, early_head::PendingBody, streaming_body::StreamingBody};
 use crate::{policy::Canned, upstream::SendError};
 
 pub enum Body {
@@ -19,6 +19,10 @@ pub enum Body {
     Streaming(Box<StreamingBody>),
     /// Read by a task of its own, which goes on if the caller leaves.
     Relayed(mpsc::Receiver<Piece>),
+    /// Keep-alives under a head that went early, until the call has its answer.
+    Pending(Box<PendingBody>),
+    /// What follows them if the call fails.
+    Aborting(Box<Abort>),
 }
 
 pub type Piece = Result<Frame<Bytes>, SendError>;
@@ -35,7 +39,7 @@ impl Body {
         match self {
             Self::Whole(bytes) => bytes,
             Self::Streaming(flow) => flow.held(),
-            Self::Relayed(_) => &[],
+            _ => &[],
         }
     }
 }
@@ -57,11 +61,23 @@ impl http_body::Body for Body {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, SendError>>> {
-        match self.get_mut() {
+        let this = self.get_mut();
+        match this {
             Self::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Self::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
             Self::Streaming(flow) => flow.poll_frame(cx),
             Self::Relayed(pieces) => pieces.poll_recv(cx),
+            Self::Pending(pending) => {
+                let (keep_alives, sequel) = ready!(pending.poll(cx));
+                if let Some(sequel) = sequel {
+                    *this = sequel;
+                }
+                match keep_alives.is_empty() {
+                    true => Pin::new(this).poll_frame(cx),
+                    false => Poll::Ready(Some(Ok(Frame::data(keep_alives)))),
+                }
+            }
+            Self::Aborting(abort) => abort.poll_frame(cx),
         }
     }
 
@@ -72,7 +88,7 @@ impl http_body::Body for Body {
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Self::Streaming(_) | Self::Relayed(_) => SizeHint::default(),
+            _ => SizeHint::default(),
         }
     }
 }

@@ -17,7 +17,8 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    LiveRoute, Priority, Proxy, ReplayBody, headers, repeats::WatchedWrite, report, tunnel::Upgrade,
+    EarlyHead, LiveRoute, Priority, Proxy, ReplayBody, headers, repeats::WatchedWrite, report,
+    tunnel::Upgrade,
 };
 use crate::{
     classify::RequestView,
@@ -65,6 +66,8 @@ pub struct Call {
     pub(super) watched: Option<Arc<WatchedWrite>>,
     /// Whether it is a client's own retry of a final failure. Found out only if it fails too.
     pub(super) is_client_retry: OnceLock<bool>,
+    /// Present if the caller may get a stream's head before the call is decided.
+    pub(super) early_head: Option<Arc<EarlyHead>>,
     history: Mutex<SendHistory>,
     /// How long the provider has spent taking the body, which does not count as the call's time.
     upload_time: Mutex<Duration>,
@@ -144,6 +147,7 @@ impl Call {
             send_hook: None,
             watched: None,
             is_client_retry: OnceLock::new(),
+            early_head: None,
             history: Mutex::default(),
             upload_time: Mutex::default(),
             upgrade: None,
@@ -178,6 +182,7 @@ impl Call {
         (self.priority, self.user) = (origin.priority, origin.user.clone());
         (self.abandoned, self.send_hook) = (origin.abandoned.clone(), origin.send_hook.clone());
         (self.watched, self.is_bare) = (origin.watched.clone(), origin.is_bare);
+        self.early_head = origin.early_head.clone();
         self.is_client_retry = origin.is_client_retry.clone();
         self.resume(origin.history());
     }
@@ -305,14 +310,21 @@ impl Call {
         self.began + *self.upload_time.lock() + time
     }
 
-    /// When waiting, in line or for a retry, stops being of use to the caller.
-    pub(super) fn wait_until(&self) -> Instant {
+    /// How long the caller's SDK says that it will wait to hear anything.
+    pub(super) fn patience(&self) -> Option<Duration> {
         let stated = self.route.policy.throttle.patience_from.iter().filter_map(|name| {
             let seconds: f64 = self.headers.get(name)?.to_str().ok()?.parse().ok()?;
             // SDKs round down to whole seconds, so 0 is some part of one.
             Duration::try_from_secs_f64(if seconds == 0.0 { 1.0 } else { seconds }).ok()
         });
-        let patience = stated.min().and_then(|patience| self.began.checked_add(patience));
+        stated.min()
+    }
+
+    /// When waiting, in line or for a retry, stops being of use to the caller.
+    pub(super) fn wait_until(&self) -> Instant {
+        let heard_at = self.early_head.as_ref().and_then(|early| early.last_passed());
+        let patience =
+            self.patience().and_then(|it| heard_at.unwrap_or(self.began).checked_add(it));
         // In a long line, every call would otherwise get its turn just too late to be answered.
         let for_the_answer = self.route.answer_time.with_margin().min(self.time_allowed() / 2);
         let last = self.last_start().min(self.deadline() - for_the_answer);

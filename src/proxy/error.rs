@@ -2,7 +2,6 @@
 
 use std::{borrow::Cow, time::Duration};
 
-use bytes::Bytes;
 use http::{
     HeaderValue, Response, StatusCode,
     header::{CONTENT_TYPE, RETRY_AFTER},
@@ -107,23 +106,8 @@ impl ProxyError {
         response
     }
 
-    /// The one form of event on which the LLM SDKs all raise a typed error.
-    pub(super) fn event(&self, id: &HeaderValue) -> Bytes {
-        #[derive(Serialize)]
-        #[serde(tag = "type", rename = "error")]
-        struct Event<'a> {
-            error: Detail<'a>,
-        }
-        let data = to_json(&Event { error: self.body(None, id).detail() });
-        [b"event: error\ndata: ", &data[..], b"\n\n"].concat().into()
-    }
-
     fn body<'a>(&'a self, shape: Option<&'a OwnErrors>, id: &'a HeaderValue) -> ErrorBody<'a> {
-        let kind = match self.code.class() {
-            Class::Throttled => "rate_limit_error",
-            Class::Permanent => "invalid_request_error",
-            _ => "api_error",
-        };
+        let kind = kind_of(self.code.status());
         let (code, number) = (self.code.into(), self.code as u32);
         ErrorBody { kind, code, number, message: &self.message, id, shape }
     }
@@ -155,22 +139,32 @@ impl<'a> ErrorBody<'a> {
         let correlation_id = self.id.to_str().unwrap_or_default();
         Detail { r#type: self.kind, code: self.code, message: self.message, correlation_id }
     }
+}
 
-    fn fill(&self, template: &Value, number: u32) -> Value {
-        match template {
-            Value::String(text) if text == "{number}" => number.into(),
-            Value::String(text) => text
-                .replace("{number}", &number.to_string())
-                .replace("{code}", self.code)
-                .replace("{id}", self.detail().correlation_id)
-                .replace("{message}", self.message)
-                .into(),
-            Value::Array(items) => items.iter().map(|item| self.fill(item, number)).collect(),
-            Value::Object(fields) => {
-                fields.iter().map(|(key, value)| (key.clone(), self.fill(value, number))).collect()
-            }
-            other => other.clone(),
+/// An error's `type`, by which some SDKs choose what to raise.
+pub(super) fn kind_of(status: StatusCode) -> &'static str {
+    match status.as_u16() {
+        429 => "rate_limit_error",
+        400..500 => "invalid_request_error",
+        _ => "api_error",
+    }
+}
+
+/// Puts `values` into a template's strings, in order. A string that is nothing but the name of a
+/// number becomes that number.
+pub(super) fn fill(template: &Value, values: &[(&str, Value)]) -> Value {
+    match template {
+        Value::String(text) => match values.iter().find(|(name, _)| name == text) {
+            Some((_, value)) => value.clone(),
+            None => Value::from(values.iter().fold(text.clone(), |text, (name, value)| {
+                text.replace(name, &value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+            })),
+        },
+        Value::Array(items) => items.iter().map(|item| fill(item, values)).collect(),
+        Value::Object(fields) => {
+            fields.iter().map(|(key, value)| (key.clone(), fill(value, values))).collect()
         }
+        other => other.clone(),
     }
 }
 
@@ -180,10 +174,15 @@ impl Serialize for ErrorBody<'_> {
         if !self.shape.is_some_and(|shape| shape.fields.contains_key("error")) {
             map.serialize_entry("error", &self.detail())?;
         }
-        if let Some(shape) = self.shape {
-            let number = shape.first_number.saturating_add(self.number);
+        if let Some(shape) = self.shape.filter(|shape| !shape.fields.is_empty()) {
+            let values = [
+                ("{number}", shape.first_number.saturating_add(self.number).into()),
+                ("{code}", self.code.into()),
+                ("{id}", self.detail().correlation_id.into()),
+                ("{message}", self.message.into()),
+            ];
             for (key, template) in &shape.fields {
-                map.serialize_entry(key, &self.fill(template, number))?;
+                map.serialize_entry(key, &fill(template, &values))?;
             }
         }
         map.end()

@@ -1,5 +1,6 @@
 //! What happens to a call, from its arrival to its answer. Start at [`pipeline`].
 
+mod abort;
 mod address;
 mod admission;
 mod attempt;
@@ -8,7 +9,9 @@ mod body;
 pub mod browser;
 mod call;
 mod client_retries;
+mod early_head;
 mod error;
+mod error_event;
 mod fallback;
 pub mod headers;
 pub mod intake;
@@ -33,6 +36,7 @@ pub use address::Port;
 pub use admission::{Gate, Priority, ScopedBreaker, Switch};
 pub use body::{Body, Piece};
 pub use call::{Call, SendHook};
+pub use early_head::EarlyHead;
 pub use error::{Code, ProxyError};
 pub use live::{LiveRoute, LiveUpstream, Proxy, Snapshot};
 pub use outcome::{FailedAttempt, Outcome, Source, Stop};

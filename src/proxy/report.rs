@@ -63,6 +63,12 @@ pub fn head_arrived(call: &Call, attempt: &Attempt) {
     }
 }
 
+/// `took` counts from the send.
+pub fn first_content(route: &LiveRoute, trace: Option<&Trace>, took: Duration) {
+    route.state.metrics.time_first_token(&route.policy.name, took);
+    trace.inspect(|trace| spans::first_content(trace, took));
+}
+
 pub fn attempted(call: &Call, number: u32, attempt: &Attempt, next_delay: Option<Duration>) {
     let (route, verdict) = (&call.route, &attempt.verdict);
     let is_plain_success = verdict.class == Class::Success && verdict.rule.is_none();

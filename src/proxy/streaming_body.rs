@@ -1,27 +1,35 @@
 //! A body that is still arriving: timed, watched for errors, and never let end as if whole
 //! when it is not.
 
+mod clock;
+mod opening;
+
 use std::{
     future::poll_fn,
+    io,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
+use clock::BodyClock;
 use http::{HeaderMap, HeaderValue};
 use http_body::{Body as _, Frame};
+use opening::Opening;
 use smallvec::SmallVec;
-use tokio::time::{Instant, Sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Body, Call, Code, LiveRoute,
+    Body, Call, LiveRoute,
+    abort::Abort,
     admission::{BreakerPermit, Permit},
+    error_event,
     repeats::WatchedWrite,
     report,
 };
 use crate::{
-    classify::{EventScanner, Verdict},
+    classify::{EventScanner, StreamDecoder, Verdict},
     policy::Class,
     telemetry::trace::Trace,
     upstream::{ResponseBody, SendError},
@@ -34,17 +42,19 @@ pub struct StreamingBody {
     state: BodyState,
     /// Read ahead to classify the answer, and not yet passed on.
     held: Vec<u8>,
+    /// Present under a head that went early, and so promised no encoding.
+    decoder: Option<Box<StreamDecoder>>,
     events: Option<EventScanner>,
-    timer: Pin<Box<Sleep>>,
-    /// Time spent waiting for a slow caller is not the provider's idleness.
-    waiting_since: Option<Instant>,
-    must_end_by: Instant,
+    /// Until the first content of a body that is watched for it.
+    opening: Option<Box<Opening>>,
+    clock: BodyClock,
     attempt: Option<OpenAttempt>,
     /// The slot of the pool that the call came through.
     pool_permit: Option<Permit>,
     /// The routes whose call is counted by how this body ends.
     counts_for: SmallVec<[Arc<LiveRoute>; 1]>,
     copy: Option<Box<BodyCopy>>,
+    has_failed: bool,
 }
 
 enum BodyState {
@@ -52,12 +62,10 @@ enum BodyState {
     Ended {
         trailers: Option<HeaderMap>,
     },
+    /// The connection ended properly, but before the answer did.
+    Unfinished(SendError),
     Cut(SendError),
-    /// hyper drops what it has not flushed when a body fails, so the failure waits one turn.
-    Aborting {
-        error: SendError,
-        flushed: bool,
-    },
+    Aborting(Abort),
 }
 
 /// An attempt whose head was a success. It holds its slot until the body ends.
@@ -75,27 +83,22 @@ struct BodyCopy {
 }
 
 impl StreamingBody {
-    pub(super) fn new(
-        call: &Call,
-        source: ResponseBody,
-        start: &[u8],
-        events: Option<EventScanner>,
-    ) -> Box<Self> {
-        let (now, timeout) = (Instant::now(), call.route.policy.timeout);
+    pub(super) fn new(call: &Call, source: ResponseBody, start: &[u8]) -> Box<Self> {
         Box::new(Self {
             route: Arc::clone(&call.route),
             id: call.id.clone(),
             trace: call.trace.clone(),
             state: BodyState::Open(source),
             held: start.to_vec(),
-            events,
-            timer: Box::pin(sleep_until(now + timeout.idle.min(timeout.response))),
-            waiting_since: None,
-            must_end_by: now + timeout.response,
+            decoder: None,
+            events: None,
+            opening: None,
+            clock: BodyClock::new(&call.route.policy.timeout),
             attempt: None,
             pool_permit: None,
             counts_for: SmallVec::new(),
             copy: None,
+            has_failed: false,
         })
     }
 
@@ -105,7 +108,7 @@ impl StreamingBody {
         source: ResponseBody,
         trailers: Option<HeaderMap>,
     ) -> Box<Self> {
-        let mut flow = Self::new(call, source, &[], None);
+        let mut flow = Self::new(call, source, &[]);
         flow.state = BodyState::Ended { trailers };
         flow
     }
@@ -131,14 +134,22 @@ impl StreamingBody {
         self.events.as_ref()
     }
 
-    /// What reading ahead came to: the whole body, a failure, or more to come.
-    pub(super) fn into_body(mut self: Box<Self>) -> Result<Body, SendError> {
-        let has_event = self.events.as_ref().is_some_and(EventScanner::has_event);
+    /// Whether the body, once read to its end, was cut or held an error.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
+    }
+
+    /// What reading ahead came to: the whole body, a failure, or more to come. A body that has broken
+    /// off is a failure, unless the caller `is_shown` what there is of it.
+    pub(super) fn into_body(
+        mut self: Box<Self>,
+        is_shown: impl Fn(&Self) -> bool,
+    ) -> Result<Body, SendError> {
         match std::mem::replace(&mut self.state, BodyState::Ended { trailers: None }) {
             BodyState::Ended { trailers: None } if self.events.is_none() => {
                 Ok(Body::Whole(std::mem::take(&mut self.held).into()))
             }
-            BodyState::Cut(error) if !has_event => Err(error),
+            BodyState::Cut(error) | BodyState::Unfinished(error) if !is_shown(&self) => Err(error),
             state => {
                 self.state = state;
                 Ok(Body::Streaming(self))
@@ -181,119 +192,112 @@ impl StreamingBody {
                 return data(piece);
             }
         }
-        self.settle();
-        match std::mem::replace(&mut self.state, BodyState::Ended { trailers: None }) {
-            BodyState::Ended { trailers } => {
-                Poll::Ready(trailers.map(|map| Ok(Frame::trailers(map))))
-            }
-            BodyState::Cut(error) => {
-                let event = self.error_event();
-                // An SDK that reads slowly loses the event if an abort follows. Other readers may
-                // not know the event, so for them it does.
-                if event.is_none() || self.route.policy.dialect.stream.is_none() {
-                    self.state = BodyState::Aborting { error, flushed: false };
-                }
-                event.map_or_else(|| self.poll_frame(cx), data)
-            }
-            BodyState::Aborting { error, flushed: false } => {
-                self.state = BodyState::Aborting { error, flushed: true };
-                cx.waker().wake_by_ref();
-                Poll::Pending
-            }
-            BodyState::Aborting { error, .. } => Poll::Ready(Some(Err(error))),
-            BodyState::Open(_) => Poll::Ready(None),
+        if let BodyState::Aborting(abort) = &mut self.state {
+            return abort.poll_frame(cx);
         }
+        self.settle();
+        // The caller's connection ends as the provider's did. Some clients raise only on an error
+        // event, and others only on a broken connection.
+        let abort = match std::mem::replace(&mut self.state, BodyState::Ended { trailers: None }) {
+            BodyState::Ended { trailers } => {
+                return Poll::Ready(trailers.map(|map| Ok(Frame::trailers(map))));
+            }
+            BodyState::Unfinished(error) => match self.error_event() {
+                Some(event) => return data(event),
+                None => Abort::after(None, error),
+            },
+            BodyState::Cut(error) => {
+                let is_explained = self.events.as_ref().is_some_and(|it| it.failure().is_some());
+                Abort::after(
+                    if is_explained { Some(Bytes::new()) } else { self.error_event() },
+                    error,
+                )
+            }
+            BodyState::Open(_) | BodyState::Aborting(_) => return Poll::Ready(None),
+        };
+        self.state = BodyState::Aborting(abort);
+        self.poll_frame(cx)
     }
 
     /// The next bytes that may be passed on, perhaps none, or `None` once the source is spent.
     fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
         let BodyState::Open(source) = &mut self.state else { return Poll::Ready(None) };
-        // Behind a slow caller there is always more to read, and the timer is never asked.
-        if self.waiting_since.is_none() && Instant::now() >= self.must_end_by {
-            return Poll::Ready(Some(self.end(Err(SendError::timeout("response")))));
+        if let Err(error) = self.clock.check() {
+            return Poll::Ready(Some(self.end(Err(error))));
         }
         let frame = match Pin::new(&mut *source).poll_frame(cx) {
             Poll::Ready(frame) => frame,
             Poll::Pending => {
-                let error = ready!(self.poll_timeouts(cx));
+                let error = ready!(self.clock.poll_timeout(cx));
                 return Poll::Ready(Some(self.end(Err(error))));
             }
         };
-        self.waiting_since = None;
+        self.clock.waiting_since = None;
         let is_last = source.is_end_stream();
-        let piece = match frame.map(|frame| frame.map(Frame::into_data)) {
-            Some(Ok(Ok(piece))) => piece,
-            Some(Ok(Err(frame))) => {
-                return Poll::Ready(Some(self.end(Ok(frame.into_trailers().ok()))));
-            }
-            Some(Err(error)) => return Poll::Ready(Some(self.end(Err(error)))),
-            None => return Poll::Ready(Some(self.end(Ok(None)))),
-        };
+        Poll::Ready(Some(match frame.map(|frame| frame.map(Frame::into_data)) {
+            Some(Ok(Ok(piece))) => self.take_in(piece, is_last),
+            Some(Ok(Err(frame))) => self.end(Ok(frame.into_trailers().ok())),
+            Some(Err(error)) => self.end(Err(error)),
+            None => self.end(Ok(None)),
+        }))
+    }
+
+    /// Gives as much as may be passed on, now that `piece` has come.
+    fn take_in(&mut self, mut piece: Bytes, is_last: bool) -> Bytes {
+        if let Some(decoder) = &mut self.decoder {
+            let Some(plain) = decoder.push(&piece) else {
+                return self.end(Err(lost("the body cannot be decoded")));
+            };
+            piece = plain;
+        }
         if let Some(events) = &mut self.events {
-            return Poll::Ready(Some(events.push(piece)));
+            piece = events.push(piece);
+        }
+        if self.opening.is_some() {
+            self.look_for_content(&piece);
         }
         self.copy.take_if(|copy| copy.bytes.len() + piece.len() > copy.limit);
         if let Some(copy) = &mut self.copy {
             copy.bytes.extend_from_slice(&piece);
         }
         // hyper stops asking once it has a sized body's last byte.
-        if is_last {
+        if is_last && self.events.is_none() {
             self.end(Ok(None));
         }
-        Poll::Ready(Some(piece))
-    }
-
-    /// The timer is moved only when it fires, not for every piece.
-    fn poll_timeouts(&mut self, cx: &mut Context<'_>) -> Poll<SendError> {
-        let since = *self.waiting_since.get_or_insert_with(Instant::now);
-        let idle_at = since + self.route.policy.timeout.idle;
-        let due = idle_at.min(self.must_end_by);
-        loop {
-            ready!(self.timer.as_mut().poll(cx));
-            if self.timer.deadline() >= due {
-                return Poll::Ready(SendError::timeout(if due == idle_at {
-                    "idle"
-                } else {
-                    "response"
-                }));
-            }
-            self.timer.as_mut().reset(due);
-        }
+        piece
     }
 
     /// Gives any last bytes of an event stream.
     fn end(&mut self, ending: Result<Option<HeaderMap>, SendError>) -> Bytes {
-        let stream = self.route.policy.dialect.stream.as_ref();
-        let has_closing_event = stream.is_some_and(|stream| !stream.closing_events.is_empty());
-        self.state = match (ending, &self.events) {
-            (Ok(_), Some(events)) if !events.is_complete() && events.failure().is_none() => {
-                BodyState::Cut(SendError::lost(&std::io::Error::other(
-                    "the stream ended unfinished",
-                )))
+        let mut rest = Bytes::new();
+        self.state = match (ending, &mut self.events) {
+            (Ok(trailers), Some(events)) => {
+                let end = events.finish();
+                rest = end.rest;
+                match end.is_complete {
+                    true => BodyState::Ended { trailers },
+                    false => BodyState::Unfinished(lost("the stream ended unfinished")),
+                }
             }
-            (Ok(trailers), _) => BodyState::Ended { trailers },
-            (Err(_), Some(events)) if has_closing_event && events.is_complete() => {
-                BodyState::Ended { trailers: None }
+            (Ok(_), None) if self.opening.as_ref().is_some_and(|it| it.is_blank_json()) => {
+                BodyState::Cut(lost("the answer held nothing but keep-alives"))
             }
+            (Ok(trailers), None) => BodyState::Ended { trailers },
+            (Err(_), Some(events)) if events.is_closed() => BodyState::Ended { trailers: None },
             (Err(error), _) => BodyState::Cut(error),
         };
-        match (&self.state, &mut self.events) {
-            (BodyState::Ended { .. }, Some(events)) => events.take_rest(),
-            _ => Bytes::new(),
-        }
+        rest
     }
 
     fn error_event(&self) -> Option<Bytes> {
-        let message =
-            "The provider's stream broke off, so the answer is incomplete. Make the call again.";
-        let events = self.events.as_ref()?;
-        events.can_append().then(|| Code::StreamCut.because(message).event(&self.id))
+        let events = self.events.as_ref().filter(|events| events.can_append())?;
+        Some(error_event::of_cut(&self.route.policy, events.framing(), &self.id, events.count()))
     }
 
     /// Reports how the body ended, once. A caller that left early leaves the head's success standing.
     fn settle(&mut self) {
         let cut = match &self.state {
-            BodyState::Cut(error) => Some(error),
+            BodyState::Cut(error) | BodyState::Unfinished(error) => Some(error),
             _ => None,
         };
         let failure: Option<&Verdict> = self.events.as_ref().and_then(EventScanner::failure);
@@ -302,8 +306,9 @@ impl StreamingBody {
             (None, Some(_)) => Class::Transient,
             (None, None) => Class::Success,
         };
+        self.has_failed |= class != Class::Success;
         if let Some(OpenAttempt { number, mut breaker, watched, .. }) = self.attempt.take() {
-            watched.inspect(|write| write.body_ended(cut.is_some(), self.waiting_since));
+            watched.inspect(|write| write.body_ended(cut.is_some(), self.clock.waiting_since));
             report::body_ended(&self.route, &self.id, self.trace.as_deref(), number, failure, cut);
             breaker.record(class, failure.and_then(|verdict| verdict.rule.as_deref()), false);
         }
@@ -314,6 +319,10 @@ impl StreamingBody {
             (copy.when_whole)(copy.bytes.into_boxed_slice().into());
         }
     }
+}
+
+fn lost(cause: &'static str) -> SendError {
+    SendError::lost(&io::Error::other(cause))
 }
 
 impl Drop for StreamingBody {

@@ -13,7 +13,8 @@ use hyper::body::Incoming;
 use crate::{
     durable::{Durable, queue},
     proxy::{
-        Body, Code, Port, browser, intake, pipeline, repeats, report::HungUp, response::respond,
+        Body, Call, Code, EarlyHead, Port, browser, intake, pipeline, repeats, report::HungUp,
+        response::respond,
     },
 };
 
@@ -65,8 +66,8 @@ impl tower::Service<Request<Incoming>> for ProxyService {
 }
 
 impl Endpoint {
-    async fn forward(&self, head: Parts, body: Incoming) -> Response<Body> {
-        let Self { durable, port, over_limit } = self;
+    async fn forward(self: Arc<Self>, head: Parts, body: Incoming) -> Response<Body> {
+        let Self { durable, port, over_limit } = &*self;
         let no_room = over_limit.then(|| {
             Code::Overloaded
                 .because("seawall has as many connections as limits.connections allows.")
@@ -75,6 +76,14 @@ impl Endpoint {
             Ok(call) => call,
             Err(response) => return response,
         };
+        match EarlyHead::attach(&mut call) {
+            Some(early) => early.race(Box::pin(self.answer(call))).await,
+            None => self.answer(call).await,
+        }
+    }
+
+    async fn answer(self: Arc<Self>, mut call: Box<Call>) -> Response<Body> {
+        let Self { durable, port, .. } = &*self;
         if let Some(refusal) = repeats::refuse_or_watch(&mut call) {
             respond(&call, port, refusal).await
         } else if Durable::concerns(&call) {

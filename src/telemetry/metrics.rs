@@ -34,6 +34,7 @@ pub struct UpstreamMetrics {
     requests: IntCounterVec,
     attempts: IntCounterVec,
     duration: HistogramVec,
+    first_token: HistogramVec,
     shielded: IntCounterVec,
     stops: IntCounterVec,
     fallbacks: IntCounterVec,
@@ -71,6 +72,8 @@ pub enum Counter {
     /// Calls whose duration fell in this one of [`DURATION_BUCKETS`] and no lower one. The last
     /// also takes all slower calls.
     DurationBucket(usize),
+    /// The same for the times that streams took to their first content.
+    FirstTokenBucket(usize),
 }
 
 /// What an attempt that did not succeed is counted under.
@@ -98,14 +101,20 @@ impl UpstreamMetrics {
             Opts::new(name, help).namespace("seawall").const_label("upstream", upstream)
         };
         let counters = |name, help, labels: &[&str]| IntCounterVec::new(opts(name, help), labels);
-        let duration =
-            opts("request_duration_seconds", "Time from a call's arrival to its final head.");
+        let times = |name, help| {
+            let opts = HistogramOpts::from(opts(name, help)).buckets(DURATION_BUCKETS.into());
+            HistogramVec::new(opts, &[ROUTE])
+        };
         Ok(Self {
             requests: counters("requests_total", "Calls answered.", &[ROUTE, CLASS])?,
             attempts: counters("attempts_total", "Sends to the provider.", &[ROUTE, CLASS, RULE])?,
-            duration: HistogramVec::new(
-                HistogramOpts::from(duration).buckets(DURATION_BUCKETS.into()),
-                &[ROUTE],
+            duration: times(
+                "request_duration_seconds",
+                "Time from a call's arrival to its final head.",
+            )?,
+            first_token: times(
+                "first_token_seconds",
+                "Time from a send to its stream's first content.",
             )?,
             shielded: counters(
                 "shielded_total",
@@ -168,6 +177,10 @@ impl UpstreamMetrics {
         self.other_attempts.fetch_add(1, Relaxed);
     }
 
+    pub fn time_first_token(&self, route: &str, took: Duration) {
+        self.first_token.with_label_values(&[route]).observe(took.as_secs_f64());
+    }
+
     pub fn count_shielded(&self, reason: &'static str) {
         self.shielded.with_label_values(&[reason]).inc();
     }
@@ -213,9 +226,12 @@ impl UpstreamMetrics {
             for (&class, calls) in Class::VARIANTS.iter().zip(&route.calls) {
                 add(Counter::Calls(class), calls.get());
             }
-            for (bucket, count) in route.calls_by_duration().enumerate() {
+            for (bucket, count) in by_bucket(&route.duration.metric()).enumerate() {
                 add(Counter::DurationBucket(bucket), count);
             }
+        }
+        for route in self.first_token.collect().iter().flat_map(MetricFamily::get_metric) {
+            by_bucket(route).enumerate().for_each(|(it, n)| add(Counter::FirstTokenBucket(it), n));
         }
         for ([route, class, rule], count) in series(&self.attempts, [ROUTE, CLASS, RULE]) {
             match class.parse() {
@@ -238,6 +254,7 @@ impl UpstreamMetrics {
             &self.requests,
             &self.attempts,
             &self.duration,
+            &self.first_token,
             &self.shielded,
             &self.stops,
             &self.fallbacks,
@@ -276,19 +293,16 @@ impl RouteMetrics {
     pub fn time_call(&self, took: Duration) {
         self.duration.observe(took.as_secs_f64());
     }
+}
 
-    /// One count for each of [`DURATION_BUCKETS`]. Unlike Prometheus's, they are not cumulative.
-    fn calls_by_duration(&self) -> impl Iterator<Item = u64> {
-        let metric = self.duration.metric();
-        let histogram = metric.get_histogram();
-        let bounded = histogram.get_bucket().iter().take(DURATION_BUCKETS.len() - 1);
-        let cumulative = bounded.map(|it| it.cumulative_count());
-        let cumulative = Vec::from_iter(cumulative.chain([histogram.get_sample_count()]));
-        let mut below = 0;
-        cumulative
-            .into_iter()
-            .map(move |up_to| up_to.saturating_sub(mem::replace(&mut below, up_to)))
-    }
+/// One count for each of [`DURATION_BUCKETS`]. Unlike Prometheus's, they are not cumulative.
+fn by_bucket(metric: &Metric) -> impl Iterator<Item = u64> + use<> {
+    let histogram = metric.get_histogram();
+    let bounded = histogram.get_bucket().iter().take(DURATION_BUCKETS.len() - 1);
+    let cumulative = bounded.map(|it| it.cumulative_count());
+    let cumulative = Vec::from_iter(cumulative.chain([histogram.get_sample_count()]));
+    let mut below = 0;
+    cumulative.into_iter().map(move |up_to| up_to.saturating_sub(mem::replace(&mut below, up_to)))
 }
 
 /// One answer to Prometheus. Gauges are read from the live state when it asks, so none can go stale.

@@ -27,6 +27,7 @@ mod duplicates;
 mod durability;
 mod errors;
 mod fallback;
+mod first_content;
 mod forwarding;
 mod harmless;
 mod hedging;

@@ -7,6 +7,7 @@ const DONE: &str = "data: [DONE]\n\n";
 const OVERLOADED: &str =
     "event: error\ndata: {\"type\":\"error\",\"error\":{\"type\":\"overloaded_error\"}}\n\n";
 const START: &str = "event: message_start\ndata: {\"type\":\"message_start\"}\n\n";
+const TEXT: &str = "event: content_block_delta\ndata: {\"delta\":{\"text\":\"Hi\"}}\n\n";
 const STOP: &str = "event: message_stop\ndata: {\"type\":\"message_stop\"}\n\n";
 const FAILED: &str = r#"seawall_requests_total{class="transient"}"#;
 
@@ -54,17 +55,49 @@ async fn a_cut_stream_ends_with_an_error_event_and_is_not_retried() {
     let half = || chunk("data: {\"choi");
     let upstream = Upstream::always(hold());
     let seawall = Seawall::before(&upstream, OPENAI).await;
-    for (cuts, cut) in
-        (1..).zip([reset(), close(), end(), half().then(close()), half().then(end())])
-    {
+    let ended = [end(), half().then(end())].map(|cut| (cut, true));
+    let broken = [reset(), close(), half().then(close())].map(|cut| (cut, false));
+    for (cuts, (cut, has_proper_end)) in (1..).zip(ended.into_iter().chain(broken)) {
         let (stream, held) = streaming(&seawall, &upstream).await;
         held.send(cut);
-        assert_is_cut_notice(&stream.rest().await.expect("an SDK could miss the notice"));
+        let (notice, is_whole) = stream.whatever_comes().await;
+        assert_is_cut_notice(&notice);
+        assert_eq!(is_whole, has_proper_end, "the connection must end as the provider's did");
         seawall.metric_reaches(FAILED, cuts).await;
         assert_eq!(upstream.count(), cuts as usize);
     }
     assert_eq!(seawall.metric(r#"seawall_requests_total{class="success"}"#).await, 0.0);
     assert_eq!(seawall.metric("seawall_breaker_opened_total").await, 1.0);
+}
+
+#[tokio::test]
+async fn the_error_event_has_the_form_of_its_api() {
+    let cut = |event: &'static str| events().then(chunk(event)).then(chunk(event)).then(end());
+    let upstream = Upstream::always(cut("data: {\"type\":\"response.output_text.delta\"}\n\n"));
+    let policy = Policy::api(&upstream, OPENAI).upstream("gemini", &upstream, "provider: gemini");
+    let seawall = policy.start().await;
+    let answer = seawall.post("/api/v1/responses").await;
+    let (_, data) = answer.text().split_once("event: error\ndata: ").unwrap();
+    let data: Value = serde_json::from_str(data).unwrap();
+    assert_eq!((&data["sequence_number"], &data["code"]), (&json!(2), &json!("stream_cut")));
+    assert_eq!(data["error"]["message"], data["message"]);
+
+    upstream
+        .now([cut("data: {\"candidates\":[{\"content\":{\"parts\":[{\"text\":\"a\"}]}}]}\n\n")]);
+    let answer = seawall.post("/gemini/v1beta/models/m:streamGenerateContent?alt=sse").await;
+    let (_, data) = answer.text().rsplit_once("\n\ndata: ").unwrap();
+    assert_eq!(serde_json::from_str::<Value>(data).unwrap()["error"]["code"], 502);
+}
+
+#[tokio::test]
+async fn a_stream_that_ends_on_its_finish_reason_is_whole() {
+    let text = format!(
+        "{DELTA}data: {{\"choices\":[{{\"finish_reason\":\"stop\"}}]}}\n\ndata: {{\"usage\":{{}}}}\n\n"
+    );
+    let upstream = Upstream::always(events().then(chunk(text.clone())).then(end()));
+    let seawall = Seawall::before(&upstream, OPENAI).await;
+    assert_eq!(seawall.chat("m").await.text(), text);
+    seawall.metric_reaches(r#"seawall_requests_total{class="success"}"#, 1).await;
 }
 
 #[tokio::test]
@@ -139,9 +172,9 @@ async fn the_providers_own_error_event_is_passed_on_and_counted() {
     let answer = seawall.anthropic_message().await;
     assert_eq!((answer.text(), answer.class(), answer.attempts()), (OVERLOADED, "transient", 3));
 
-    upstream.now([events().then(chunk(format!("{START}{OVERLOADED}"))).then(end())]);
+    upstream.now([events().then(chunk(format!("{START}{TEXT}{OVERLOADED}"))).then(end())]);
     let answer = seawall.anthropic_message().await;
-    assert_eq!((answer.text(), answer.attempts()), (&*format!("{START}{OVERLOADED}"), 1));
+    assert_eq!((answer.text(), answer.attempts()), (&*format!("{START}{TEXT}{OVERLOADED}"), 1));
     seawall.metric_reaches(FAILED, 2).await;
 }
 
@@ -159,7 +192,7 @@ async fn a_steady_stream_outlives_the_timeouts_and_a_stalled_one_does_not() {
         stream.expect(DELTA).await;
     }
 
-    assert_is_cut_notice(&stream.rest().await.unwrap());
+    assert_is_cut_notice(&stream.whatever_comes().await.0);
     assert!(last_sent.elapsed() >= ms(1000));
     held.abandoned().await;
 }

@@ -13,6 +13,7 @@ use crate::{
 pub struct Tally {
     calls: [u64; Class::COUNT],
     durations: [u64; DURATION_BUCKETS.len()],
+    first_tokens: [u64; DURATION_BUCKETS.len()],
     pub attempts: u64,
     pub errors: HashMap<ErrorKind, u64>,
     pub shielded: BTreeMap<String, u64>,
@@ -39,6 +40,7 @@ impl Tally {
             Counter::Hedges => &mut self.hedges,
             Counter::HedgesWon => &mut self.hedges_won,
             Counter::DurationBucket(bucket) => &mut self.durations[*bucket],
+            Counter::FirstTokenBucket(bucket) => &mut self.first_tokens[*bucket],
         } += count;
     }
 
@@ -58,20 +60,26 @@ impl Tally {
         self.errors.iter().filter(|(kind, _)| kind.class.is_failure()).map(|(_, count)| count).sum()
     }
 
-    /// Interpolated within its bucket, as Prometheus does it.
     pub fn latency_ms(&self, quantile: f64) -> Option<f64> {
-        let mut rank = quantile * self.durations.iter().sum::<u64>() as f64;
-        let mut lower = 0.0;
-        for (count, upper) in
-            self.durations.map(|count| count as f64).into_iter().zip(DURATION_BUCKETS)
-        {
-            if count > 0.0 && rank <= count {
-                return Some(((lower + (upper - lower) * rank / count) * 1e4).round() / 10.0);
-            }
-            (rank, lower) = (rank - count, upper);
-        }
-        None
+        quantile_ms(&self.durations, quantile)
     }
+
+    pub fn first_token_ms(&self, quantile: f64) -> Option<f64> {
+        quantile_ms(&self.first_tokens, quantile)
+    }
+}
+
+/// Interpolated within its bucket, as Prometheus does it.
+fn quantile_ms(counts: &[u64], quantile: f64) -> Option<f64> {
+    let mut rank = quantile * counts.iter().sum::<u64>() as f64;
+    let mut lower = 0.0;
+    for (count, upper) in counts.iter().map(|&count| count as f64).zip(DURATION_BUCKETS) {
+        if count > 0.0 && rank <= count {
+            return Some(((lower + (upper - lower) * rank / count) * 1e4).round() / 10.0);
+        }
+        (rank, lower) = (rank - count, upper);
+    }
+    None
 }
 
 #[cfg(test)]

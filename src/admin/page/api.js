@@ -53,6 +53,8 @@
  * @property {Record<string, number>} shielded
  * @property {?number} p50_ms
  * @property {?number} p99_ms
+ * @property {?number} first_token_p50_ms
+ * @property {?number} first_token_p99_ms
  *
  * @typedef {object} History
  * @property {number} step_seconds

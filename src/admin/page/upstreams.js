@@ -220,6 +220,10 @@ function figures({ name, traffic, in_flight, waiting, queued, dead_letters }) {
   if (traffic.hedges > 0) {
     tiles.push(["Hedges", exact(traffic.hedges), `${exact(traffic.hedges_won)} won`]);
   }
+  if (traffic.first_token_p50_ms !== null) {
+    const { first_token_p50_ms: p50, first_token_p99_ms: p99 } = traffic;
+    tiles.splice(3, 0, ["First token", span(p50), `p99 ${span(p99)}`]);
+  }
   const tile = (/** @type {[string, Child, string]} */ [title, value, note]) =>
     h("div", {}, h("dt", {}, title), h("dd", {}, value), h("dd", { class: "aside" }, note));
   return h("dl", { class: "figures" }, ...tiles.map(tile));

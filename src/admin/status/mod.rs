@@ -194,5 +194,7 @@ fn traffic(tally: &Tally, minutes_ago: u64) -> Traffic {
         retries_stopped: tally.stops.clone(),
         p50_ms: tally.latency_ms(0.5),
         p99_ms: tally.latency_ms(0.99),
+        first_token_p50_ms: tally.first_token_ms(0.5),
+        first_token_p99_ms: tally.first_token_ms(0.99),
     }
 }

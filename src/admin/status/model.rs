@@ -126,6 +126,9 @@ pub struct Traffic {
     pub retries_stopped: BTreeMap<String, u64>,
     pub p50_ms: Option<f64>,
     pub p99_ms: Option<f64>,
+    /// From a send to its stream's first content.
+    pub first_token_p50_ms: Option<f64>,
+    pub first_token_p99_ms: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]

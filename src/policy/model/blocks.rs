@@ -9,6 +9,7 @@ use strum::{EnumString, VariantNames};
 use super::{
     rule::{Canned, Example, Rule},
     selector::{Selector, Step},
+    stream::StreamRules,
 };
 
 /// Which headers may say whose call it is, or may as well change between a call and its repeat.
@@ -65,6 +66,7 @@ pub struct Timeout {
     pub attempt: Duration,
     /// `None` is `auto`.
     pub write: Option<Duration>,
+    pub first_token: Option<Duration>,
     pub idle: Duration,
     pub total: Duration,
     pub response: Duration,
@@ -287,17 +289,6 @@ pub struct Dialect {
     pub errors_in_success: bool,
     pub stream: Option<StreamRules>,
     pub own_errors: OwnErrors,
-}
-
-/// An event's name is its `event` field, else the `type` in its JSON data, else its data.
-#[derive(Debug, Default)]
-pub struct StreamRules {
-    /// Beside these, an event is an error when its data has a top-level `error` that is not null.
-    pub error_events: Vec<String>,
-    /// The first event is an error too when its data has one of these.
-    pub error_fields: Vec<Selector>,
-    /// If any is given, a stream that ends without one of them was cut.
-    pub closing_events: Vec<String>,
 }
 
 #[derive(Debug, Default)]

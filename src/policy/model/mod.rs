@@ -6,12 +6,13 @@ mod policy;
 pub(super) mod router;
 mod rule;
 mod selector;
+mod stream;
 
 pub use blocks::{
     Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, EgressProxy, ErrorStyle,
     Failures, Fallback, Handler, HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency, Inject,
     LimitHeaders, Member, OwnErrors, PoolPolicy, QueuePolicy, RateLimit, Relay, Retry, RetryBudget,
-    Secret, StreamRules, Target, ThrottlePolicy, Timeout, Tls, Unit,
+    Secret, Target, ThrottlePolicy, Timeout, Tls, Unit,
 };
 pub(super) use policy::is_host_name;
 pub use policy::{
@@ -22,3 +23,4 @@ pub use rule::{
     Canned, Class, Example, ExampleRequest, Expectation, Pause, Remember, Rule, Test, When,
 };
 pub use selector::{Selector, Step};
+pub use stream::StreamRules;

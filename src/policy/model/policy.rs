@@ -213,6 +213,11 @@ impl Route {
         self.patterns.iter().find_map(|pattern| pattern.part(name, path))
     }
 
+    /// Whether a stream is held back until its first content.
+    pub fn awaits_content(&self) -> bool {
+        self.dialect.stream.is_some() || self.timeout.first_token.is_some()
+    }
+
     /// Whether a call's effect depends on more than its method.
     pub fn has_conditional_effect(&self) -> bool {
         !self.write_if.is_empty() || !self.write_unless.is_empty() || !self.graphql_from.is_empty()

@@ -100,7 +100,7 @@ layered! {
         retry_header: Spanned<OrOff<HeaderName>>,
         /// Whether failures hide in 2xx answers.
         errors_in_success: Spanned<bool>,
-        /// How the provider's event streams fail and end.
+        /// How the provider's streams begin, fail and end.
         stream: ToggleBlock<StreamKeys>,
         /// What the provider's SDKs need in seawall's own errors.
         own_errors: ToggleBlock<OwnErrorsKeys>,
@@ -115,6 +115,8 @@ layered! {
         attempt: Spanned<OrOff<Duration>>,
         /// As `attempt`, for a write that has been sent. `auto` is 1h while its caller waits.
         write: Spanned<OrAuto<OrOff<Duration>>>,
+        /// For one attempt at a stream, up to its first content. Keep-alives do not count.
+        first_token: Spanned<OrOff<Duration>>,
         /// Between two pieces of a body.
         idle: Spanned<OrOff<Duration>>,
         /// For all waits and attempts, up to the final head.
@@ -243,12 +245,30 @@ layered! {
     }
 
     struct StreamKeys {
+        /// Parts of a request that ask for a stream by being set.
+        asked_by: Spanned<SharedList<Selector>>,
+        /// Whether a 2xx in JSON may open with blank lines as keep-alives, and then be an error.
+        in_json: Spanned<bool>,
+        /// The content type of streams whose events come in Smithy's binary frames.
+        binary_type: Spanned<OrOff<String>>,
+        /// Events that only keep the connection alive.
+        keep_alive_events: Spanned<SharedList<String>>,
+        /// Events that come before the content and hold none.
+        preamble_events: Spanned<SharedList<String>>,
+        /// Where events hold content. One that has some of these, all empty, is preamble.
+        content_fields: Spanned<SharedList<ResponseSelector>>,
+        /// Keys inside those fields whose values are no content.
+        preamble_keys: Spanned<SharedList<String>>,
         /// Events that report a failure.
         error_events: Spanned<SharedList<String>>,
-        /// Fields of a first event, beside `error`, that report a failure by being there.
+        /// Fields, beside `error`, that report a failure by being there before any content.
         error_fields: Spanned<SharedList<ResponseSelector>>,
-        /// If any is given, a stream that ends without one of them was cut.
+        /// Events that end a stream. If these or `closing_fields` are given, one with neither was cut.
         closing_events: Spanned<SharedList<String>>,
+        /// Fields that end a stream by being set, in every item that a `*` stands for.
+        closing_fields: Spanned<SharedList<ResponseSelector>>,
+        /// seawall's error event. {message}, {code}, {type}, {id}, {status} and {sequence} are filled in.
+        own_error: Spanned<OrOff<Arc<serde_json::Map<String, Json>>>>,
     }
 
     struct OwnErrorsKeys {

@@ -138,11 +138,40 @@ fn selectors(key: &Option<Spanned<SharedList<ResponseSelector>>>) -> Vec<Selecto
 }
 
 fn stream(keys: &StreamKeys) -> StreamRules {
-    let StreamKeys { error_events, error_fields, closing_events } = keys;
+    let StreamKeys {
+        asked_by,
+        in_json,
+        binary_type,
+        keep_alive_events,
+        preamble_events,
+        content_fields,
+        preamble_keys,
+        error_events,
+        error_fields,
+        closing_events,
+        closing_fields,
+        own_error,
+    } = keys;
+    let paths = |key| {
+        let path = |selector| if let Selector::Json(path) = selector { Some(path) } else { None };
+        selectors(key).into_iter().filter_map(path).collect()
+    };
+    // Whoever says how a stream ends has said all of it.
+    let is_overruled = closing_events.as_ref().is_some_and(|events| events.by_user)
+        && closing_fields.as_ref().is_some_and(|fields| !fields.by_user);
     StreamRules {
+        asked_by: items(asked_by).to_vec(),
+        in_json: value(in_json).unwrap_or(false),
+        binary_type: unless_off(binary_type),
+        keep_alive_events: items(keep_alive_events).to_vec(),
+        preamble_events: items(preamble_events).to_vec(),
+        content_fields: paths(content_fields),
+        preamble_keys: items(preamble_keys).to_vec(),
         error_events: items(error_events).to_vec(),
-        error_fields: selectors(error_fields),
+        error_fields: paths(error_fields),
         closing_events: items(closing_events).to_vec(),
+        closing_fields: if is_overruled { Vec::new() } else { paths(closing_fields) },
+        own_error: unless_off(own_error).map(|fields| Arc::unwrap_or_clone(fields).into()),
     }
 }
 
@@ -156,7 +185,7 @@ fn own_errors(keys: &OwnErrorsKeys) -> Option<OwnErrors> {
 }
 
 pub(super) fn timeout(block: &ToggleBlock<TimeoutKeys>) -> Timeout {
-    let TimeoutKeys { connect, attempt, write, idle, total, response } = &*block.keys;
+    let TimeoutKeys { connect, attempt, write, first_token, idle, total, response } = &*block.keys;
     let limit = |key| unless_off::<Duration>(key).filter(|_| block.on).unwrap_or(Timeout::NEVER);
     Timeout {
         connect: limit(connect),
@@ -165,6 +194,7 @@ pub(super) fn timeout(block: &ToggleBlock<TimeoutKeys>) -> Timeout {
             Some(OrAuto(written)) => written.map(|limit| limit.0.unwrap_or(Timeout::NEVER)),
             None => Some(Timeout::NEVER),
         },
+        first_token: unless_off(first_token).filter(|_| block.on),
         idle: limit(idle),
         total: limit(total),
         response: limit(response),

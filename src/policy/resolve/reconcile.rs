@@ -201,6 +201,10 @@ fn timeout(keys: &mut TimeoutKeys, needed: Option<Duration>, reader: &mut Reader
         key.as_ref().is_some_and(|key| key.0.is_none())
     }
     raise(&mut keys.total, needed.unwrap_or_default());
+    if let Some(first_token) = written(&keys.first_token).and_then(|limit| limit.0) {
+        raise(&mut keys.attempt, first_token);
+        raise(&mut keys.idle, first_token);
+    }
     if let Some(connect) = written(&keys.connect).and_then(|connect| connect.0) {
         fit(&mut keys.connect, &mut keys.attempt, "attempt", reader);
         if written(&keys.total).is_some_and(|total| total.size() < connect) {

@@ -36,7 +36,7 @@ fn the_built_in_defaults() {
     assert_eq!(policy.listen.to_string(), "127.0.0.1:7410");
     assert_eq!(policy.admin.listen.to_string(), "127.0.0.1:7411");
     let route = route_for(&policy, "GET /");
-    let Timeout { connect, attempt, write, idle, total, response } = route.timeout;
+    let Timeout { connect, attempt, write, idle, total, response, .. } = route.timeout;
     assert_eq!(write, None);
     assert_eq!([connect, attempt, idle, total, response], [5, 30, 60, 90, 3600].map(secs));
     assert_eq!((route.retry.attempts, route.retry.budget), (3, crate::policy::RetryBudget::Auto));

@@ -4,19 +4,17 @@ use std::{
     borrow::Cow,
     future::poll_fn,
     pin::Pin,
-    sync::Arc,
     task::Poll,
     time::{Duration, SystemTime},
 };
 
-use bytes::Bytes;
 use http::{Method, Response, StatusCode, header::CONTENT_LENGTH, response::Parts};
 use http_body::Body as _;
 use tokio::time::Instant;
 
-use super::send;
+use super::{first_content, send};
 use crate::{
-    classify::{self, EventScanner, ResponseView, Verdict},
+    classify::{self, ResponseView, Verdict},
     policy::{Class, Route},
     proxy::{Body, Call, Source, headers, streaming_body::StreamingBody},
     upstream::{Delivery, Fault, Freshness, ResponseBody, SendError},
@@ -98,13 +96,15 @@ pub async fn run(
         let (head, body) = Response::from(inject.example.response.clone()).into_parts();
         return Some(Attempt { injected: true, ..Attempt::answered(head, body, route) });
     }
-    Some(match send::for_head(call, freshness, is_paused, on_overdue).await.transpose()? {
-        Ok(response) => read(call, response).await,
+    let sent = send::for_head(call, freshness, is_paused, on_overdue).await.transpose()?;
+    call.early_head.iter().for_each(|early| early.count_send());
+    Some(match sent {
+        Ok((response, sent_at)) => read(call, response, sent_at).await,
         Err(error) => Attempt::broken(call.payload.assign_blame(error)),
     })
 }
 
-async fn read(call: &Call, response: Response<ResponseBody>) -> Attempt {
+async fn read(call: &Call, response: Response<ResponseBody>, sent_at: Instant) -> Attempt {
     let (route, (mut head, mut body)) = (&call.route.policy, response.into_parts());
     headers::strip_hop_by_hop(&mut head.headers);
     if head.status == StatusCode::SWITCHING_PROTOCOLS && call.upgrade.is_none() {
@@ -115,12 +115,16 @@ async fn read(call: &Call, response: Response<ResponseBody>) -> Attempt {
 
     let is_two_way = head.status.is_success() && call.payload.answer_began();
     let has_body = call.method != Method::HEAD && head.status != StatusCode::NO_CONTENT;
-    if has_body && head.status.is_success() && classify::is_event_stream(&head.headers) {
-        return Box::pin(open_stream(call, head, body)).await;
+    let may_stream = has_body && head.status.is_success();
+    if may_stream && classify::framing(route, &head.headers).is_some() {
+        return Box::pin(open_stream(call, head, body, sent_at)).await;
     }
     let is_small = body.size_hint().exact().is_some_and(|size| size <= SMALL_BODY);
     // The rest of a two-way stream's answer may wait for the caller, who waits for its start.
     let is_held = (is_small && !is_two_way) || classify::needs_body(route, head.status);
+    if may_stream && !is_two_way && is_awaited(call, &head, &body) {
+        return Box::pin(open_body(call, head, body, sent_at, is_held)).await;
+    }
     // Most bodies come with their head, and need no timer or copy.
     match poll_fn(|cx| Poll::Ready(Pin::new(&mut body).poll_frame(cx))).await {
         Poll::Ready(Some(Err(error))) => broken_body(route, &head, error),
@@ -137,49 +141,74 @@ async fn read(call: &Call, response: Response<ResponseBody>) -> Attempt {
             if body.is_end_stream() {
                 return Attempt::answered(head, Body::Whole(start), route);
             }
-            Box::pin(read_ahead(call, head, body, start, is_held)).await
+            Box::pin(read_ahead(call, head, StreamingBody::new(call, body, &start), is_held)).await
         }
-        Poll::Pending => Box::pin(read_ahead(call, head, body, Bytes::new(), is_held)).await,
+        Poll::Pending => {
+            Box::pin(read_ahead(call, head, StreamingBody::new(call, body, &[]), is_held)).await
+        }
     }
+}
+
+/// Whether a good answer that is no stream of events is held for its first content as one is.
+fn is_awaited(call: &Call, head: &Parts, body: &ResponseBody) -> bool {
+    let route = &call.route.policy;
+    let is_timed = || route.timeout.first_token.is_some() && call.view().asks_for_stream();
+    body.size_hint().exact().is_none()
+        && (classify::is_padded_json(route, &head.headers) || is_timed())
+        || call.early_head.as_ref().is_some_and(|early| early.is_committed())
+}
+
+async fn open_body(
+    call: &Call,
+    mut head: Parts,
+    body: ResponseBody,
+    sent_at: Instant,
+    is_held: bool,
+) -> Attempt {
+    let mut flow = StreamingBody::opening(call, &head.headers, body, sent_at);
+    first_content::wait(call, &mut head, &mut flow).await;
+    read_ahead(call, head, flow, is_held).await
 }
 
 async fn read_ahead(
     call: &Call,
     head: Parts,
-    body: ResponseBody,
-    start: Bytes,
+    mut flow: Box<StreamingBody>,
     is_held: bool,
 ) -> Attempt {
     let route = &call.route.policy;
-    let mut flow = StreamingBody::new(call, body, &start, None);
     if is_held {
         let longest = if head.status.is_success() { MAX_HOLD } else { MAX_HOLD_OF_FAILURE };
         flow.hold(hold_until(call, longest), |flow| flow.held().len() >= classify::MAX_BODY).await;
     }
-    match flow.into_body() {
+    match flow.into_body(|_| false) {
         Ok(body) => Attempt::answered(head, body, route),
         Err(error) => broken_body(route, &head, error),
     }
 }
 
-/// Where the provider is known to send errors as events, waits for the first, which can still be retried.
-async fn open_stream(call: &Call, mut head: Parts, body: ResponseBody) -> Attempt {
+/// Where the policy says how to read the stream, or how long it may take to begin, the attempt lasts
+/// until the first content.
+async fn open_stream(
+    call: &Call,
+    mut head: Parts,
+    body: ResponseBody,
+    sent_at: Instant,
+) -> Attempt {
     let route = &call.route.policy;
     // There must be room for an error event, should the stream be cut.
     head.headers.remove(CONTENT_LENGTH);
-    let scanner = EventScanner::new(Arc::clone(route), &head.headers);
-    let mut flow = StreamingBody::new(call, body, &[], Some(scanner));
-    if route.dialect.stream.is_some() {
-        let has_begun = |flow: &StreamingBody| {
-            flow.events().is_some_and(EventScanner::has_event)
-                || flow.held().len() >= classify::MAX_BODY
-        };
-        flow.hold(hold_until(call, MAX_HOLD), has_begun).await;
+    let mut flow = StreamingBody::opening(call, &head.headers, body, sent_at);
+    if route.awaits_content() || call.early_head.as_ref().is_some_and(|it| it.is_committed()) {
+        first_content::wait(call, &mut head, &mut flow).await;
     }
-    let failure =
-        flow.events().filter(|events| events.failed_first()).and_then(EventScanner::failure);
+    let failure = flow.events().filter(|it| !it.has_content()).and_then(|it| it.failure());
     let verdict = failure.cloned().unwrap_or_else(|| judge(route, &head, &[]));
-    match flow.into_body() {
+    let is_shown = |flow: &StreamingBody| {
+        flow.events().is_some_and(|it| it.has_content())
+            || first_content::must_show_preamble(call, flow)
+    };
+    match flow.into_body(is_shown) {
         Ok(body) => {
             Attempt { result: Ok(Response::from_parts(head, body)), verdict, injected: false }
         }

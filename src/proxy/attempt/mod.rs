@@ -1,6 +1,7 @@
 //! The attempt loop.
 
 mod exchange;
+mod first_content;
 mod hedge;
 mod log;
 mod send;

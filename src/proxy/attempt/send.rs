@@ -20,13 +20,14 @@ use crate::{
 const MAX_HOOK_DELAY: Duration = Duration::from_millis(500);
 
 /// `Ok(None)` when nothing was sent, because the call was paused or abandoned meanwhile.
+/// With the head comes the time from which the send's limits count.
 /// `on_overdue` is called when a write is waited for beyond `timeout.attempt`.
 pub async fn for_head(
     call: &Call,
     freshness: Freshness,
     is_paused: impl Fn() -> bool,
     on_overdue: impl Fn(),
-) -> Result<Option<Response<ResponseBody>>, SendError> {
+) -> Result<Option<(Response<ResponseBody>, Instant)>, SendError> {
     let (pool, timeout) = (&call.pool, &call.route.policy.timeout);
     let protocols = pool.protocols(call.upgrade.is_some());
     let mut hook = call.send_hook.as_deref();
@@ -80,7 +81,7 @@ pub async fn for_head(
                 if call.route.state.waiting.get() > 0 && response.status().is_success() {
                     call.route.answer_time.note(began.elapsed());
                 }
-                return Ok(Some(response));
+                return Ok(Some((response, began + clock.upload_time)));
             }
             Err(SendFailure::Failed(error)) => return Err(error),
             Err(SendFailure::Closed) if opened.is_none() => {}
@@ -119,7 +120,7 @@ impl SendClock<'_> {
 
     fn shortest_limit(&self) -> Duration {
         let timeout = &self.call.route.policy.timeout;
-        timeout.write.map_or(timeout.attempt, |write| write.min(timeout.attempt))
+        timeout.write.into_iter().chain(timeout.first_token).fold(timeout.attempt, Duration::min)
     }
 
     /// Gives the time to check again, or the error of a send that has run out of time.
@@ -129,7 +130,10 @@ impl SendClock<'_> {
         // Connecting takes nothing from a write's time.
         let connected = self.opened.filter(|_| send.effect != Effect::None).unwrap_or(self.began);
         let since = connected + self.upload_time;
-        let (limit, key) = send.limit(route);
+        // Some providers send a stream's head only with its first content.
+        let first_token = route.timeout.first_token.filter(|_| call.view().asks_for_stream());
+        let (limit, key) =
+            send.limit(route).min((first_token.unwrap_or(Duration::MAX), "first_token"));
         let deadline = send.ends_with_call(route).then(|| call.deadline());
         if let Some(deadline) = deadline.filter(|&at| at <= now && at < since + limit) {
             return Err(excuse(SendError::timeout("total"), call, since..deadline));

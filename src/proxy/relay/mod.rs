@@ -47,8 +47,12 @@ pub async fn deliver(proxy: &Proxy, call: &Call, moved: &Call) -> Outcome {
 
 /// Readies the outcome of `moved` for the caller of `call`, who asked another upstream.
 pub fn adopt(proxy: &Proxy, call: &Call, moved: &Call, outcome: &mut Outcome) {
-    let name = &moved.route.upstream.name;
-    proxy.holders.learn(call, outcome, name);
+    proxy.holders.learn(call, outcome, &moved.route.upstream.name);
+    mark(moved, outcome);
+}
+
+/// Says in an outcome of `moved` where it came from.
+pub fn mark(moved: &Call, outcome: &mut Outcome) {
     if !moved.is_of_pool() {
         outcome.source = Some(Source::Failover);
     }
@@ -58,7 +62,7 @@ pub fn adopt(proxy: &Proxy, call: &Call, moved: &Call, outcome: &mut Outcome) {
     {
         *location = absolute;
     }
-    if let Ok(name) = name.parse() {
+    if let Ok(name) = moved.route.upstream.name.parse() {
         answer.headers_mut().insert(&headers::UPSTREAM, name);
     }
 }

@@ -1,5 +1,7 @@
 //! What a call's spans say, in OpenTelemetry's words where it has them. There is no URL.
 
+use std::time::Duration;
+
 use http::{HeaderValue, Method};
 use tokio::time::Instant;
 
@@ -44,6 +46,11 @@ pub fn head_arrived(trace: &Trace, call: &Call, attempt: &Attempt) {
         span.set("seawall.request_id", super::request_id(call, attempt).map(str::to_owned));
         span.set("seawall.injected", attempt.injected.then_some(true));
     });
+}
+
+pub fn first_content(trace: &Trace, took: Duration) {
+    let millis = u32::try_from(took.as_millis()).ok();
+    trace.describe_attempt(|span| span.set("seawall.first_token_ms", millis));
 }
 
 pub fn attempt_ended(trace: &Trace, class: Class, kind: Option<&str>, error: Option<&SendError>) {

@@ -210,6 +210,17 @@ impl Open {
         assert_eq!(String::from_utf8_lossy(&got), text);
     }
 
+    /// The rest of the body, and whether it ended properly.
+    pub async fn whatever_comes(mut self) -> (String, bool) {
+        let mut text = String::new();
+        loop {
+            match soon("the end of an answer", self.wire.piece()).await {
+                Ok(Some(piece)) => text += &String::from_utf8_lossy(&piece),
+                end => return (text, end.is_ok()),
+            }
+        }
+    }
+
     /// The rest of the body, or an error if it breaks off.
     pub async fn rest(mut self) -> io::Result<String> {
         let body = soon("the end of an answer", self.wire.body()).await?;

@@ -1,0 +1,37 @@
+//! How a provider's streams are read: a preamble, then content, then an ending or an error.
+
+use super::selector::{Selector, Step};
+
+/// An event's name is its `event` field, else the `type` in its JSON data, else its data. Whatever
+/// is not known to be something else is content.
+#[derive(Debug, Default)]
+pub struct StreamRules {
+    /// Parts of a request that ask for a stream by being set.
+    pub asked_by: Vec<Selector>,
+    /// A 2xx in JSON is read as a stream of one event, with blank lines for keep-alives.
+    pub in_json: bool,
+    /// The content type of a stream whose events come in binary frames.
+    pub binary_type: Option<String>,
+    /// These may overtake the preamble, as comments do.
+    pub keep_alive_events: Vec<String>,
+    pub preamble_events: Vec<String>,
+    /// An event that has some of these, all of them blank, is part of the preamble.
+    pub content_fields: Vec<Vec<Step>>,
+    /// Keys that leave a content field blank whatever their values.
+    pub preamble_keys: Vec<String>,
+    /// Beside these, an event is an error when its data has a top-level `error` that is not null.
+    pub error_events: Vec<String>,
+    /// Until the first content, an event is an error too when its data has one of these.
+    pub error_fields: Vec<Vec<Step>>,
+    pub closing_events: Vec<String>,
+    pub closing_fields: Vec<Vec<Step>>,
+    /// The template of seawall's own error event, in place of the usual one.
+    pub own_error: Option<serde_json::Value>,
+}
+
+impl StreamRules {
+    /// Whether a stream that ends with no closing event or field was cut.
+    pub fn has_ending(&self) -> bool {
+        !self.closing_events.is_empty() || !self.closing_fields.is_empty()
+    }
+}
