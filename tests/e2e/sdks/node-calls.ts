@@ -12,6 +12,7 @@ import { postmarkClient } from "../../../examples/node/postmark.ts";
 import { slackClient } from "../../../examples/node/slack.ts";
 import { stripeClient } from "../../../examples/node/stripe.ts";
 import { twilioClient } from "../../../examples/node/twilio.ts";
+import { frameworkCalls } from "./framework-calls.ts";
 
 // Tests use addresses only, so a look-up means that a call is about to go around seawall.
 Object.assign(dns, {
@@ -27,6 +28,7 @@ function chat(content: string) {
 }
 
 const calls: Record<string, (url: string, text: string) => AsyncIterable<unknown>> = {
+  ...frameworkCalls,
   async *openai(url, text) {
     const completion = await openaiClient(KEY, url).chat.completions.create(chat(text));
     yield completion.choices[0]?.message.content;
@@ -99,10 +101,12 @@ type SdkError = Error & {
   error?: ErrorBody;
   body?: ErrorBody;
   response?: { data?: ErrorBody };
+  responseBody?: string;
 };
 
-/** Anthropic's, Slack's and Octokit's errors have seawall's code only in their copy of the body. */
-function codeOf({ code, error, body, response }: SdkError) {
+/** Several SDKs' errors have seawall's code only in their copy of the body. */
+function codeOf({ code, error, body, response, responseBody }: SdkError) {
+  if (responseBody) return (JSON.parse(responseBody) as ErrorBody).error?.code;
   return body?.error?.code ?? code ?? (error ?? response?.data)?.error?.code;
 }
 

@@ -14,6 +14,8 @@ from slack_client import slack_client
 from stripe_client import stripe_client
 from twilio_client import twilio_client
 
+from . import framework_calls
+
 KEY = "test-key"
 
 
@@ -83,6 +85,7 @@ def slack(url, text):
 
 
 CALLS = {
+    **framework_calls.CALLS,
     "openai": openai,
     "openai stream": openai_stream,
     "openai responses stream": openai_responses_stream,
