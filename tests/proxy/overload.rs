@@ -9,13 +9,13 @@ use crate::support::*;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// Answers `/queued/…` in turn, 100 a second, whether or not the caller is still there. Any call
+/// Answers all but `healthy` calls in turn, 100 a second, whether or not the caller is still there. Any call
 /// takes 0.1 s at least.
 fn brownout() -> Upstream {
     let mut free_at = Instant::now();
     Upstream::with(move |seen| {
         let now = Instant::now();
-        if !seen.target.starts_with("/queued") {
+        if seen.target.contains("healthy") || seen.text().contains("healthy") {
             return wait(ms(100)).then(ok(""));
         }
         free_at = free_at.max(now) + ms(10);
@@ -99,6 +99,19 @@ async fn patient_callers_among_hasty_ones_and_a_healthy_endpoint_lose_nothing() 
     );
     assert!(count(&results, 200) > 900);
     assert_eq!((count(&patient, 200), count(&healthy, 200)), (40, 40));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_healthy_model_is_not_held_with_an_overloaded_one() {
+    let upstream = brownout();
+    let seawall = InProcess::before(&upstream, "");
+    let ask = |model| seawall.post("/api/queued").json(json!({ "model": model }));
+    let (busy, healthy) = tokio::join!(
+        join_all(arrivals(4).map(|at| call_at(at, ask("busy"), PATIENCE))),
+        join_all((0..28).map(|n| call_at(ms(250) * n, ask("healthy"), ms(110))))
+    );
+    assert!(count(&busy, 200) > 600);
+    assert_eq!(count(&healthy, 200), 28);
 }
 
 #[tokio::test(start_paused = true)]

@@ -15,7 +15,7 @@ const GROWTH: f64 = 1.5;
 const MIN_GAIN: f64 = 1.01;
 const MAX_GAIN: f64 = 1.08;
 /// A surge is a load of so many times what the service answers.
-const SURGE: f64 = 1.25;
+const SURGE: f64 = 1.35;
 /// In standard deviations of a Poisson count.
 const CHANCE: f64 = 3.5;
 const NEARLY_ALL: f64 = 0.87;

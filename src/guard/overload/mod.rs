@@ -4,7 +4,7 @@
 //! There is no limit until the [`Detector`] finds a queue in the service. [`hold`] then steers the
 //! limit, and [`triage`] orders the calls that wait.
 //!
-//! A call is in flight until the head of its answer. Times are seconds from any fixed moment.
+//! A call is in flight until its answer begins. Times are seconds from any fixed moment.
 
 mod detector;
 mod hold;

@@ -34,8 +34,8 @@ impl AdaptiveLimit {
         }
         match age.and_then(|age| self.set_aside_until(age, age + wait * SLACK)) {
             Some(_) if self.patience.refuses(now) => Triage::Refuse,
-            Some(until) => Triage::SetAside(until),
-            None => Triage::InTurn,
+            Some(until) if self.patience.is_unanimous(now) => Triage::SetAside(until),
+            _ => Triage::InTurn,
         }
     }
 

@@ -17,6 +17,7 @@ use crate::{
 
 /// The limit is for calls like the latest so many slow ones.
 const MAX_SLOW_CALLS: usize = 64;
+const MIN_MODELS_READ: usize = 12;
 /// Calls that are set aside count as joining the line this far ahead, less their time of arrival.
 const FAR_AHEAD: Duration = Duration::from_hours(50 * 365 * 24);
 
@@ -25,7 +26,9 @@ pub struct OverloadMeter {
     epoch: Instant,
     slow_calls: VecDeque<Traits>,
     /// Of the slow calls, when the limit was set. Other calls are neither held nor counted.
-    footprint: Option<Footprint>,
+    footprint: Footprint,
+    /// Whether enough of those had their bodies read. If not, the footprint is drawn again.
+    knows_models: bool,
 }
 
 /// An attempt's place among those that await their answer.
@@ -42,7 +45,8 @@ impl OverloadMeter {
             limit: AdaptiveLimit::default(),
             epoch,
             slow_calls: VecDeque::new(),
-            footprint: None,
+            footprint: Footprint::ALL,
+            knows_models: false,
         }
     }
 
@@ -56,7 +60,7 @@ impl OverloadMeter {
     }
 
     fn counts(&self, now: Instant, traits: &Traits) -> bool {
-        self.limit(now).is_none() || self.footprint.as_ref().is_none_or(|it| it.covers(traits))
+        self.limit(now).is_none() || self.footprint.covers(traits)
     }
 
     fn finish(&mut self, now: Instant, place: &Place, end: FlightEnd) {
@@ -67,9 +71,11 @@ impl OverloadMeter {
         } else if !self.limit.is_suspicious() {
             self.slow_calls.clear();
         }
-        if !had_limit && self.limit(now).is_some() {
+        if !(had_limit && self.knows_models) && self.limit(now).is_some() {
+            let read = self.slow_calls.iter().filter(|it| it.get(Trait::Model).is_some());
+            self.knows_models = read.count() >= MIN_MODELS_READ;
             let footprint = Footprint::of(self.slow_calls.iter().copied(), 1);
-            self.footprint = Some(footprint.without(Trait::Resource).without(Trait::Request));
+            self.footprint = footprint.without(Trait::Resource).without(Trait::Request);
         }
     }
 }
@@ -215,7 +221,7 @@ impl Permit {
         }
     }
 
-    /// A stream gives up its place here, at its head: how long it runs says nothing of a queue.
+    /// A stream gives up its place here, as it begins: how long it runs says nothing of a queue.
     pub(super) fn end_flight(&mut self, call: &Call, attempt: &Attempt, now: Instant) {
         let end = match (&attempt.result, attempt.verdict.class) {
             _ if attempt.injected => FlightEnd::Void,
@@ -226,7 +232,15 @@ impl Permit {
             (Ok(_), Class::Success | Class::Business | Class::Permanent) => FlightEnd::Answered,
             _ => FlightEnd::Void,
         };
-        if let Some((place, gate)) = self.place.take().zip(self.route.gates.overload.as_ref()) {
+        let Some((mut place, gate)) = self.place.take().zip(self.route.gates.overload.as_ref())
+        else {
+            return;
+        };
+        if gate
+            .update(|it| (!it.limit.is_suspicious()).then(|| it.finish(now, &place, end)))
+            .is_none()
+        {
+            traits::add_body(&mut place.traits, call);
             gate.update(|meter| meter.finish(now, &place, end));
         }
     }

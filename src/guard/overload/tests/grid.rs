@@ -17,6 +17,8 @@ pub enum Kind {
     MixShift,
     LongPolls,
     Batching,
+    /// Until a trial, it looks just like a queue.
+    RampInASpike,
     PatientBurst,
     ScaleOut,
     /// Other clients, with no limit, share its queue.
@@ -81,7 +83,7 @@ impl Case {
         match kind {
             Step => service.slowness = Box::new(move |at| if at < from { 1.0 } else { factor }),
             Stall => service.slowness = Box::new(move |at| during(at, 10.0 * factor)),
-            Ramp => {
+            Ramp | RampInASpike => {
                 let part = move |at: f64| ((at - from) / (until - from)).clamp(0.0, 1.0);
                 service.slowness = Box::new(move |at| 1.0 + factor * part(at));
             }
@@ -107,8 +109,10 @@ impl Case {
             }
             _ => {}
         }
-        let may_be_patient =
-            matches!(kind, Steady | Step | Ramp | MixShift | ScaleOut | SharedService);
+        let may_be_patient = matches!(
+            kind,
+            Steady | Step | Ramp | RampInASpike | MixShift | ScaleOut | SharedService
+        );
         if matches!(kind, Batching | PatientBurst) || may_be_patient && rng.bool() {
             patience = PATIENT;
         }
