@@ -18,6 +18,9 @@ const MAX_GAIN: f64 = 1.08;
 const SURGE: f64 = 1.35;
 /// In standard deviations of a Poisson count.
 const CHANCE: f64 = 3.5;
+/// Calls in one queue wait alike. Calls that are merely long and uneven end in order of length,
+/// which also looks like a rising latency.
+const MAX_VARIATION: f64 = 0.35;
 const NEARLY_ALL: f64 = 0.87;
 /// The base latency rises over about this many seconds, so that a slowly growing queue stands out.
 const BASE_MEMORY: f64 = 120.0;
@@ -46,6 +49,8 @@ struct Rise {
     finished: f64,
     sent: f64,
     is_saturated: bool,
+    /// In the last window. One alone may be chance.
+    is_collapsing: bool,
 }
 
 pub enum Finding {
@@ -103,12 +108,14 @@ impl Detector {
         let is_loaded = rise.sent >= (SURGE * usual).max(usual + CHANCE * usual.sqrt());
         let is_failing =
             window.lost >= NEARLY_ALL * window.count && goodput < self.usual_rate / 2.0;
-        if is_hopeless || is_failing && (rise.is_saturated || is_loaded) {
+        let is_collapsing = is_hopeless || is_failing && (rise.is_saturated || is_loaded);
+        if std::mem::replace(&mut rise.is_collapsing, is_collapsing) && is_collapsing {
             return Some(Finding::Collapse);
         }
         // A service that answers fewer calls than it used to may just have slowed down.
         let is_surge = rise.is_saturated
             && window.is_answered()
+            && window.variation() <= MAX_VARIATION
             && self.windows >= MIN_WINDOWS
             && is_loaded
             && rise.finished >= usual
@@ -130,7 +137,14 @@ impl Detector {
 
 impl Rise {
     fn after(now: f64, first: &Window) -> Self {
-        Self { first: *first, since: now, finished: 0.0, sent: 0.0, is_saturated: false }
+        Self {
+            first: *first,
+            since: now,
+            finished: 0.0,
+            sent: 0.0,
+            is_saturated: false,
+            is_collapsing: false,
+        }
     }
 }
 

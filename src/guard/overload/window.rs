@@ -98,6 +98,11 @@ impl Window {
         2.0 * self.error().hypot(other.error())
     }
 
+    /// The latencies' coefficient of variation.
+    pub fn variation(&self) -> f64 {
+        self.error() * self.count.sqrt()
+    }
+
     /// The standard error of the latency, and so of the throughput, as a share of it.
     fn error(&self) -> f64 {
         (self.squares / self.latencies.powi(2) - 1.0 / self.count).max(0.0).sqrt()

@@ -15,7 +15,7 @@ use crate::{
     upstream::Fault,
 };
 
-/// The limit is for calls like the latest so many slow ones.
+/// The limit is for calls like the slower half of the latest so many slow ones.
 const MAX_SLOW_CALLS: usize = 64;
 const MIN_MODELS_READ: usize = 12;
 /// Calls that are set aside count as joining the line this far ahead, less their time of arrival.
@@ -24,7 +24,8 @@ const FAR_AHEAD: Duration = Duration::from_hours(50 * 365 * 24);
 pub struct OverloadMeter {
     limit: AdaptiveLimit,
     epoch: Instant,
-    slow_calls: VecDeque<Traits>,
+    /// Each with its latency.
+    slow_calls: VecDeque<(f64, Traits)>,
     /// Of the slow calls, when the limit was set. Other calls are neither held nor counted.
     footprint: Footprint,
     /// Whether enough of those had their bodies read. If not, the footprint is drawn again.
@@ -67,14 +68,18 @@ impl OverloadMeter {
         let had_limit = self.limit(now).is_some();
         if self.limit.finish(self.time(now), place.flight, end) {
             self.slow_calls.truncate(MAX_SLOW_CALLS - 1);
-            self.slow_calls.push_front(place.traits);
+            self.slow_calls.push_front((self.time(now) - place.flight.sent, place.traits));
         } else if !self.limit.is_suspicious() {
             self.slow_calls.clear();
         }
         if !(had_limit && self.knows_models) && self.limit(now).is_some() {
-            let read = self.slow_calls.iter().filter(|it| it.get(Trait::Model).is_some());
+            // A healthy call may count as slow, but hardly among the slower half.
+            let mut slowest = Vec::from_iter(self.slow_calls.iter().copied());
+            slowest.sort_by(|a, b| b.0.total_cmp(&a.0));
+            let slowest = slowest.iter().take(slowest.len().div_ceil(2)).map(|(_, traits)| *traits);
+            let read = slowest.clone().filter(|it| it.get(Trait::Model).is_some());
             self.knows_models = read.count() >= MIN_MODELS_READ;
-            let footprint = Footprint::of(self.slow_calls.iter().copied(), 1);
+            let footprint = Footprint::of(slowest, 1);
             self.footprint = footprint.without(Trait::Resource).without(Trait::Request);
         }
     }

@@ -1,4 +1,4 @@
-//! The limit, against a grid of services and loads. It was tuned on seeds below 3,000.
+//! The limit, against a grid of services and loads. It was tuned on seeds below 4,000.
 //!
 //! `SEAWALL_GRID=FIRST..LAST` picks the seeds, and `--nocapture` shows the figures.
 
@@ -8,7 +8,7 @@ mod simulator;
 use grid::{Case, Comparison, Kind};
 use simulator::{Call, Fate, Service, play};
 
-const DEFAULT_SEEDS: &str = "3000..3015";
+const DEFAULT_SEEDS: &str = "4000..4015";
 
 /// Plays a kind of case, and gives the share of calls that failed with no limit and with it.
 /// `harmed` is the share of cases in which the limit may do worse than none.
