@@ -96,6 +96,16 @@ routes:
       content_fields: json.content_block
       preamble_keys: type
       closing_events: message_stop
+    usage: # a stream gives the input in message_start, and the output in message_delta
+      model_from: json.model
+      from: [json.usage, json.message.usage]
+      input: json.input_tokens
+      output: json.output_tokens
+      cache_read: json.cache_read_input_tokens
+      cache_write: json.cache_creation_input_tokens
+      reasoning: json.output_tokens_details.thinking_tokens
+      cache_in_input: false
+      text_keys: [text, thinking, partial_json]
   - name: count_tokens # has limits of its own
     match: POST /v1/messages/count_tokens
     effect: none

@@ -5,6 +5,7 @@ sdk_path: /
 identity: [header.api-key, header.authorization, header.ocp-apim-subscription-key]
 breaker: { per: [path.deployment, json.model] } # the v1 API names the deployment in the body
 throttle: { per: [credential, path.deployment, json.model] }
+usage: { model_from: [path.deployment, json.model, form.model] }
 request_id_from: [header.apim-request-id, header.x-request-id]
 
 rules:

@@ -6,6 +6,7 @@ sdk_path: /
 identity: [header.authorization, header.x-api-key]
 breaker: { per: [path.model, json.model] }
 throttle: { per: [credential, path.model, json.model] }
+usage: { model_from: [path.model, json.model] }
 stream: { binary_type: application/vnd.amazon.eventstream }
 # A code may have a prefix or a suffix, so rules look inside it.
 code_from: [header.x-amzn-errortype, json.__type, json.code, json.error.code, json.error.type, json.response.error.code]
@@ -63,6 +64,14 @@ routes:
         kind_from: json.type
         unnamed: true
         kinds: [function, custom, "bash_{date}", "text_editor_{date}", "memory_{date}", "computer_{date}"]
+    usage: &usage # `invoke` answers in each model's own terms
+      from: json.usage
+      input: [json.inputTokens, json.input_tokens, json.prompt_tokens]
+      output: [json.outputTokens, json.output_tokens, json.completion_tokens]
+      cache_read: [json.cacheReadInputTokens, json.cache_read_input_tokens]
+      cache_write: [json.cacheWriteInputTokens, json.cache_creation_input_tokens]
+      cache_in_input: false
+      text_keys: [text, input]
   - name: converse_stream
     match: POST /model/{model}/converse-stream
     effect: none
@@ -73,11 +82,13 @@ routes:
       closing_events: metadata
       closing_fields: json.stopReason
       own_error: &cut { type: modelStreamErrorException, message: "{message}", originalStatusCode: "{status}" }
+    usage: *usage
   - name: invoke_stream # its events are each model's own, in base64, so none is known as the last
     match: POST /model/{model}/invoke-with-response-stream
     effect: none
     write_unless: *harmless_tools
     stream: { asked_by: path, own_error: *cut }
+    usage: { from: json.usage } # only the prompt can be estimated
   - name: compute
     match:
       - POST /model/{model}/count-tokens

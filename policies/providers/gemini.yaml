@@ -11,6 +11,7 @@ throttle:
   patience_from: [header.x-server-timeout]
 idempotency: { handled_by: seawall }
 affinity: { named_in: path } # files, caches and batches belong to one project
+usage: { model_from: [path.model, json.model] }
 code_from: [json.error.status, json.error.code, json.error.details.*.reason]
 wait_from: [json.error.details.*.retryDelay]
 stream:
@@ -87,6 +88,15 @@ routes:
         json.extra_body.google.cached_content,
       ]
     errors_in_success: true
+    usage: &usage
+      from: json.usageMetadata
+      input: json.promptTokenCount
+      output: json.candidatesTokenCount
+      cache_read: json.cachedContentTokenCount
+      reasoning: json.thoughtsTokenCount
+      total: json.totalTokenCount # also holds what tools gave back
+      reasoning_in_output: false
+      text_keys: text
   - name: stream # without alt=sse this is a JSON array in pieces, which must not be held back
     match: POST /{version}/models/{model}:streamGenerateContent
     effect: none
@@ -97,12 +107,14 @@ routes:
       content_fields: json.candidates
       preamble_keys: [index, role, safetyRatings]
       closing_fields: json.candidates.*.finishReason
+    usage: *usage
   - name: embeddings
     match:
       - POST /{version}/models/{model}:embedContent
       - POST /{version}/models/{model}:batchEmbedContents
     effect: none
     affinity: { named_in: [json.content.parts.*.fileData.fileUri, json.requests.*.content.parts.*.fileData.fileUri] }
+    usage: { from: json.usageMetadata, input: json.promptTokenCount }
   - name: count_tokens # has limits of its own
     match: POST /{version}/models/{model}:countTokens
     effect: none
@@ -123,6 +135,14 @@ routes:
       preamble_keys: [index, role]
       closing_events: "[DONE]"
       closing_fields: json.choices.*.finish_reason
+    usage:
+      from: json.usage
+      input: json.prompt_tokens
+      output: json.completion_tokens
+      cache_read: json.prompt_tokens_details.cached_tokens
+      reasoning: json.completion_tokens_details.reasoning_tokens
+      total: json.total_tokens
+      text_keys: [content, arguments]
 
 examples:
   - name: rate_limit

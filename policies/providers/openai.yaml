@@ -27,6 +27,14 @@ throttle:
   patience_from: [header.x-stainless-timeout, header.x-stainless-read-timeout]
 idempotency: { handled_by: seawall }
 affinity: { named_in: path } # files, batches and the like belong to one project
+usage: # chat's names, then those of Responses
+  model_from: [json.model, form.model]
+  input: [json.prompt_tokens, json.input_tokens]
+  output: [json.completion_tokens, json.output_tokens]
+  cache_read: [json.prompt_tokens_details.cached_tokens, json.input_tokens_details.cached_tokens]
+  cache_write: [json.prompt_tokens_details.cache_write_tokens, json.input_tokens_details.cache_write_tokens]
+  reasoning: [json.completion_tokens_details.reasoning_tokens, json.output_tokens_details.reasoning_tokens]
+  total: json.total_tokens
 code_from: [json.error.code, json.error.type, json.response.error.code, json.code]
 message_from: [json.error.message, json.response.error.message, json.message]
 wait_from: [header.x-rate-limit-reset-tokens, header.x-rate-limit-reset-requests] # Azure
@@ -140,6 +148,9 @@ routes:
       preamble_keys: [index, role, content_filter_results]
       closing_events: "[DONE]"
       closing_fields: json.choices.*.finish_reason # some compatible servers send no [DONE]
+    usage:
+      from: [json.usage, json.x_groq.usage]
+      text_keys: [content, text, arguments, reasoning, reasoning_content]
   - name: responses # a repeat leaves an unused stored response, and with harmless tools no more
     match: [POST /v1/responses, "POST /{prefix}/v1/responses"]
     effect: none
@@ -187,10 +198,12 @@ routes:
         message: "{message}"
         param: null
         error: { type: "{type}", code: "{code}", message: "{message}", correlationId: "{id}" }
+    usage: { from: [json.usage, json.response.usage], text_keys: delta }
   - name: embeddings
     match: [POST /v1/embeddings, "POST /{prefix}/v1/embeddings"]
     effect: none
     stream: { in_json: true }
+    usage: { from: json.usage }
   - name: compute
     match:
       - POST /v1/moderations
@@ -214,6 +227,7 @@ routes:
         path.store, json.previous_response_id, json.conversation, json.input.*.content.*.file_id,
         json.images.*.file_id, json.mask.file_id, json.voice.id,
       ]
+    usage: { from: json.usage, estimate: false } # only some of these are paid for in tokens
 
 examples:
   - name: rate_limit

@@ -81,6 +81,15 @@ routes:
       error_events: error
       closing_events: message_stop
       own_error: off # Anthropic's SDKs read the usual one
+    usage:
+      from: [json.usage, json.message.usage]
+      input: json.input_tokens
+      output: json.output_tokens
+      cache_read: json.cache_read_input_tokens
+      cache_write: json.cache_creation_input_tokens
+      reasoning: json.output_tokens_details.thinking_tokens
+      cache_in_input: false
+      text_keys: [text, thinking, partial_json]
   - name: project
     match: /{version}/projects/{project}/locations/{location}/{*rest}
 

@@ -44,6 +44,7 @@ fn gather(server: &Server) -> Scrape {
 
 fn add_upstream(scrape: &mut Scrape, LiveUpstream { policy, state, .. }: &LiveUpstream) {
     state.metrics.collect().for_each(|family| scrape.add(family));
+    state.tokens.add_to(scrape, &policy.name);
     let (now, upstream) = (Instant::now(), ("upstream", &*policy.name));
 
     let current = state.breaker_state(now);

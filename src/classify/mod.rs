@@ -15,26 +15,28 @@ mod form;
 mod framer;
 mod frames;
 mod json;
+mod members;
 mod opening;
 mod rate_limit_header;
 mod request;
 mod scanner;
-mod secret;
 mod skip;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod usage;
 mod verdict;
 mod wait;
 mod xml;
 
+pub use crate::util::{SECRET_WORDS, sounds_secret};
 pub use decode::{StreamDecoder, whole as decode_whole};
 pub use evidence::error_words;
 pub use frames::exception as exception_frame;
 pub use opening::{JsonStart, is_padded_json, json_start, take_keep_alives};
 pub use request::RequestView;
 pub use scanner::EventScanner;
-pub use secret::{SECRET_WORDS, sounds_secret};
+pub use usage::{TokenKind, Usage, UsageReader};
 pub use verdict::{Judgement, ResponseView, Verdict, classify, fields, judge_whole, needs_body};
 pub use wait::{Allowance, allowances};
 

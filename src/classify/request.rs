@@ -10,14 +10,18 @@ use http::{Method, header::CONTENT_TYPE, uri::PathAndQuery};
 
 use super::{
     form, is_type,
-    json::{Document, Visit},
+    json::{self, Document, Visit},
+    members::members,
     tokens,
 };
 use crate::{
-    policy::{Route, Selector},
+    policy::{Route, Selector, Step},
     util::{Digest, Digester},
 };
 use http::{HeaderMap, HeaderValue};
+
+/// How much of each end of a body is searched before the whole.
+const END: usize = 1 << 10;
 
 /// Remembers the credential and how far it has read the body, so that asking again is cheap.
 pub struct RequestView<'a> {
@@ -58,6 +62,22 @@ impl<'a> RequestView<'a> {
         first
     }
 
+    /// As [`Self::get`], and cheap for a short string at either end of a long JSON body.
+    pub fn get_from_either_end(&self, selector: &Selector) -> Option<Cow<'a, [u8]>> {
+        if let (Selector::Json(path), Some(body)) = (selector, self.body)
+            && let [Step::Key(name)] = &path[..]
+            && body.len() > 2 * END
+        {
+            let at_end = || {
+                let mut last = members(&body[body.len() - END..]).rev();
+                let member = last.find(|it| it.is_named(name) && it.depth() == Some(1))?;
+                json::decoded(member.string()?)
+            };
+            return json::member(&body[..END], name).or_else(at_end).or_else(|| self.get(selector));
+        }
+        self.get(selector)
+    }
+
     /// Equal for two requests only if each selector finds the same values in both.
     pub fn digest(&self, selectors: &[Selector]) -> Digest {
         match selectors {
@@ -69,15 +89,18 @@ impl<'a> RequestView<'a> {
 
     /// What a provider charges against its token limit on admitting this request.
     pub fn estimated_tokens(&self) -> u32 {
-        let body = self.body.unwrap_or_default();
-        let is_text = self.is_json()
-            || self.headers.get(&CONTENT_TYPE).is_some_and(|it| is_type(it.as_bytes(), "text/"));
-        let prompt = if is_text { tokens::in_text(body) } else { 0 };
         let reserved =
             self.route.throttle.reserved_tokens_from.iter().find_map(|selector| {
                 str::from_utf8(&self.get(selector)?).ok()?.parse::<usize>().ok()
             });
-        prompt.max(reserved.unwrap_or(0)).try_into().unwrap_or(u32::MAX)
+        self.prompt_tokens().max(reserved.unwrap_or(0).try_into().unwrap_or(u32::MAX))
+    }
+
+    pub fn prompt_tokens(&self) -> u32 {
+        let is_text = self.is_json()
+            || self.headers.get(&CONTENT_TYPE).is_some_and(|it| is_type(it.as_bytes(), "text/"));
+        let prompt = if is_text { tokens::in_text(self.body.unwrap_or_default()) } else { 0 };
+        prompt.try_into().unwrap_or(u32::MAX)
     }
 
     /// In doubt it does not: an answer that comes in one piece may rightly take long to begin.

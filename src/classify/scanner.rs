@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 
 use super::{
-    Framing, Verdict,
+    Framing, UsageReader, Verdict,
     decode::StreamDecoder,
     ending::Endings,
     event::Event,
@@ -48,6 +48,7 @@ struct StreamSummary {
     closed: bool,
     endings: Endings,
     failure: Option<Judgement>,
+    usage: UsageReader,
 }
 
 /// What is left when a stream has ended without a fault of the connection.
@@ -76,6 +77,7 @@ impl EventScanner {
             closed: false,
             endings: Endings::default(),
             failure: None,
+            usage: UsageReader::default(),
         };
         Self { encoding, splitter, summary }
     }
@@ -97,7 +99,16 @@ impl EventScanner {
     fn split(&mut self, text: Bytes) -> Bytes {
         let summary = &mut self.summary;
         match &mut self.splitter {
-            Splitter::Text(framer) => framer.push(text, |text| summary.read_text(text)),
+            Splitter::Text(framer) => {
+                let was_mid_event = framer.is_mid_event();
+                let passed = framer.push(text, |text| summary.read_text(text));
+                if (was_mid_event || framer.is_mid_event())
+                    && summary.route.spends_tokens().is_some()
+                {
+                    summary.usage.push_tail(&passed);
+                }
+                passed
+            }
             Splitter::Binary(frames) => {
                 frames.push(text, |event| summary.read(&event)).unwrap_or_else(|rest| {
                     self.encoding = StreamEncoding::Unreadable;
@@ -127,6 +138,14 @@ impl EventScanner {
     /// The first error event. It is never `retryable` once content has gone before it.
     pub fn failure(&self) -> Option<&Verdict> {
         self.summary.failure.as_ref().map(|failure| &failure.verdict)
+    }
+
+    pub fn has_reported_input(&self) -> bool {
+        self.summary.usage.has_input()
+    }
+
+    pub fn take_usage(&mut self) -> UsageReader {
+        std::mem::take(&mut self.summary.usage)
     }
 
     /// Whether a closing event has come, after which the connection no longer matters.
@@ -210,7 +229,8 @@ impl StreamSummary {
     }
 
     fn read_text(&mut self, text: &[u8]) {
-        if (!self.has_content || self.route.dialect.stream.is_some())
+        let is_read = self.route.dialect.stream.is_some() || self.route.spends_tokens().is_some();
+        if (!self.has_content || is_read)
             && let Some(event) = Event::parse(text)
         {
             self.read(&event);
@@ -218,6 +238,9 @@ impl StreamSummary {
     }
 
     fn read(&mut self, event: &Event) {
+        if let Some(policy) = self.route.spends_tokens() {
+            self.usage.push_event(policy, &event.data);
+        }
         let stream = self.route.dialect.stream.as_ref();
         if self.failure.is_some() {
             return;

@@ -8,7 +8,7 @@ use memchr::{
     memmem::{self, Finder},
 };
 
-const BYTES_PER_TOKEN: usize = 4;
+pub(super) const BYTES_PER_TOKEN: usize = 4;
 /// About what an inline image costs, whatever its size.
 const TOKENS_PER_ATTACHMENT: usize = 1000;
 const MIN_ATTACHMENT: usize = TOKENS_PER_ATTACHMENT * BYTES_PER_TOKEN;

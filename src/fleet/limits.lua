@@ -17,7 +17,11 @@ for i, ask in ipairs(cjson.decode(ARGV[1])) do
   level = math.min(level + elapsed * ask.rate, ask.burst)
 
   -- Replicas that went long without answers must not leave a debt that stalls everyone.
+  -- Tokens are owed in full, since one answer may use more than the bucket holds.
   local deepest = math.min(level, -math.max(ask.burst, 5 * ask.rate))
+  if ask.unit == 'tokens' then
+    deepest = -math.huge
+  end
   level = math.min(math.max(level - ask.owed, deepest), ask.burst)
 
   local units = math.max(math.min(ask.wish, math.floor((level - ask.need) / 4)), 0)

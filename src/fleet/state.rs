@@ -97,7 +97,11 @@ impl FleetState {
 
 impl Peers for FleetState {
     fn limit(&self, scope: Digest, limit: &RateLimit, now: Instant) -> Arc<Gate<dyn SharedLimit>> {
-        self.lease(scope, LimitTerms::of(limit), now)
+        let gate = self.lease(scope, LimitTerms::of(limit), now);
+        if limit.is_lasting() {
+            gate.update(|leased| leased.lease.is_lasting = true);
+        }
+        gate
     }
 
     fn paused(&self, upstream: &str, scope: Digest, lasts: Duration, footprint: Footprint) {
@@ -176,6 +180,10 @@ impl Meter for ScheduledLease {
 impl SharedLimit for ScheduledLease {
     fn refund(&mut self, cost: Cost) {
         self.with_lease(Instant::now(), |lease| lease.refund(cost));
+    }
+
+    fn correct(&mut self, charged: Cost, used: u64) {
+        self.with_lease(Instant::now(), |lease| lease.correct(charged, used));
     }
 
     fn plan_wait(&mut self, now: Instant, wanted: Instant, latest: Instant) -> Instant {

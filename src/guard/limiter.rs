@@ -2,7 +2,8 @@
 //! caller moves.
 //!
 //! GCRA is a token bucket kept as one number, the theoretical arrival time: the instant at which
-//! the bucket is full again. This module reads it to predict waits, and winds it back for a refund.
+//! the bucket is full again. This module reads it to predict waits, and moves it for a refund or
+//! a correction.
 
 use std::{
     num::NonZeroU32,
@@ -85,15 +86,37 @@ impl Limiter {
         }
     }
 
-    /// For a call that was not sent after all.
-    pub fn refund(&mut self, cost: Cost) {
-        let time = self.time_for(self.units(cost).into());
-        self.arrival_time
-            .0
-            .store(self.arrival_time.get().saturating_sub(time.into()).into(), Relaxed);
+    /// The same limit, with as much spent as will have come back by `full_at`.
+    pub fn full_by(self, full_at: Instant) -> Self {
+        self.set_full_at(full_at);
+        self
     }
 
-    fn full_at(&self) -> Instant {
+    /// For a call that was not sent after all.
+    pub fn refund(&mut self, cost: Cost) {
+        self.give_back(self.units(cost).into());
+    }
+
+    /// Makes the charge for a call what it `used`. That may overdraw the bucket.
+    pub fn correct(&mut self, now: Instant, charged: Cost, used: u64) {
+        let taken = u64::from(self.units(charged));
+        match used.checked_sub(taken) {
+            Some(more) => self.set_full_at(self.full_at().max(now) + self.time_for(more)),
+            None => self.give_back(taken - used),
+        }
+    }
+
+    fn give_back(&mut self, units: u64) {
+        let time = self.time_for(units);
+        self.set_full_at(self.epoch + self.full_at().duration_since(self.epoch + time));
+    }
+
+    fn set_full_at(&self, at: Instant) {
+        let since_epoch = at.duration_since(self.epoch).min(2 * Timeout::NEVER);
+        self.arrival_time.0.store(Nanos::from(since_epoch).into(), Relaxed);
+    }
+
+    pub fn full_at(&self) -> Instant {
         self.epoch + self.arrival_time.get().into()
     }
 
@@ -201,6 +224,17 @@ mod tests {
             }
         }
         assert_eq!(passed, 100);
+    }
+
+    #[test]
+    fn a_correction_gives_back_or_overdraws() {
+        let (t0, call) = (Instant::now(), Cost::of_call(600));
+        let mut limiter = per_second(Unit::Tokens, 1000, 1000, t0);
+        assert_eq!(limiter.take(t0, call), Ok(()));
+        limiter.correct(t0, call, 400);
+        assert_eq!(limiter.take(t0, call), Ok(()));
+        limiter.correct(t0, call, 2600);
+        assert_eq!(limiter.take(t0, call), Err(Blocked::Until(t0 + 2600 * MS)));
     }
 
     #[test]

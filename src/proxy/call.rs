@@ -17,8 +17,8 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    EarlyHead, LiveRoute, Priority, Proxy, ReplayBody, headers, repeats::WatchedWrite, report,
-    tunnel::Upgrade,
+    EarlyHead, LiveRoute, Priority, Proxy, ReplayBody, admission::Charge, headers,
+    repeats::WatchedWrite, report, tunnel::Upgrade,
 };
 use crate::{
     classify::RequestView,
@@ -68,6 +68,8 @@ pub struct Call {
     pub(super) is_client_retry: OnceLock<bool>,
     /// Present if the caller may get a stream's head before the call is decided.
     pub(super) early_head: Option<Arc<EarlyHead>>,
+    /// What a pool's own limits charged for the call, which its members' sends correct.
+    pub(super) pool_charge: OnceLock<Arc<Charge>>,
     history: Mutex<SendHistory>,
     /// How long the provider has spent taking the body, which does not count as the call's time.
     upload_time: Mutex<Duration>,
@@ -148,6 +150,7 @@ impl Call {
             watched: None,
             is_client_retry: OnceLock::new(),
             early_head: None,
+            pool_charge: OnceLock::new(),
             history: Mutex::default(),
             upload_time: Mutex::default(),
             upgrade: None,
@@ -184,6 +187,9 @@ impl Call {
         (self.watched, self.is_bare) = (origin.watched.clone(), origin.is_bare);
         self.early_head = origin.early_head.clone();
         self.is_client_retry = origin.is_client_retry.clone();
+        if self.is_of_pool() {
+            self.pool_charge = origin.pool_charge.clone();
+        }
         self.resume(origin.history());
     }
 

@@ -21,8 +21,8 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 use tokio::time::Instant;
 
 use super::{
-    ScopedBreaker, UpstreamState, Workload, admission::RouteGates, balancer::PoolState,
-    fallback::LastGood, latency::LatencySampler, peers::Peers, relay::Holders,
+    LimitLedger, ScopedBreaker, UpstreamState, Workload, admission::RouteGates,
+    balancer::PoolState, fallback::LastGood, latency::LatencySampler, peers::Peers, relay::Holders,
 };
 use crate::{
     guard::{BufferLimits, HedgeBudget, NegativeCache},
@@ -38,6 +38,7 @@ pub struct Proxy {
     snapshot: ArcSwap<Snapshot>,
     pub workload: Workload,
     pub negative_cache: NegativeCache,
+    pub ledger: Arc<LimitLedger>,
     /// `None` without Redis.
     peers: Option<Arc<dyn Peers>>,
     pub(super) last_good: Arc<LastGood>,
@@ -101,9 +102,11 @@ impl Proxy {
         dialer: impl Fn(&Target) -> Box<dyn Dial> + Send + Sync + 'static,
         peers: Option<Arc<dyn Peers>>,
     ) -> Arc<Self> {
-        let common_buffer = Arc::default();
+        let (common_buffer, ledger) = (Arc::default(), Arc::default());
+        let snapshot = Snapshot::new(policy, None, &common_buffer, &ledger, &peers);
         Arc::new(Self {
-            snapshot: ArcSwap::from_pointee(Snapshot::new(policy, None, &common_buffer, &peers)),
+            snapshot: ArcSwap::from_pointee(snapshot),
+            ledger,
             peers,
             workload: Workload::default(),
             negative_cache: NegativeCache::default(),
@@ -120,8 +123,9 @@ impl Proxy {
     }
 
     pub fn apply(&self, policy: Policy) {
-        let next = Snapshot::new(policy, Some(&self.snapshot()), &self.common_buffer, &self.peers);
-        let next = Arc::new(next);
+        let Self { common_buffer, ledger, peers, .. } = self;
+        let next =
+            Arc::new(Snapshot::new(policy, Some(&self.snapshot()), common_buffer, ledger, peers));
         self.snapshot.store(Arc::clone(&next));
         for LiveUpstream { policy, state, .. } in next.upstreams() {
             ScopedBreaker::drop_orphans(&state.breakers, policy);
@@ -198,6 +202,7 @@ impl Snapshot {
         policy: Policy,
         previous: Option<&Self>,
         common_buffer: &Arc<AtomicUsize>,
+        ledger: &Arc<LimitLedger>,
         peers: &Option<Arc<dyn Peers>>,
     ) -> Self {
         let buffer_limits = BufferLimits::new(policy.limits.buffer, policy.upstreams.len());
@@ -207,6 +212,7 @@ impl Snapshot {
                 None => Arc::new(UpstreamState::new(
                     &upstream.name,
                     Arc::clone(common_buffer),
+                    Arc::clone(ledger),
                     peers.clone(),
                 )),
             };

@@ -30,10 +30,11 @@ mod streaming_body;
 mod tunnel;
 mod upload;
 mod upstream_state;
+mod usage;
 mod work;
 
 pub use address::Port;
-pub use admission::{Gate, Priority, ScopedBreaker, Switch};
+pub use admission::{Gate, LimitLedger, Priority, ScopedBreaker, Switch};
 pub use body::{Body, Piece};
 pub use call::{Call, SendHook};
 pub use early_head::EarlyHead;

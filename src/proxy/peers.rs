@@ -35,6 +35,9 @@ pub trait SharedLimit: Meter<Receipt = ()> + Send {
     /// For a call that was not sent after all.
     fn refund(&mut self, cost: Cost);
 
+    /// Makes the charge for a call the tokens that it `used`.
+    fn correct(&mut self, charged: Cost, used: u64);
+
     /// Says until when a call should wait for units: about `wanted`, and never after `latest`.
     fn plan_wait(&mut self, now: Instant, wanted: Instant, latest: Instant) -> Instant;
 }

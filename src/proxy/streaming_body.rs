@@ -27,6 +27,7 @@ use super::{
     error_event,
     repeats::WatchedWrite,
     report,
+    usage::StreamedUsage,
 };
 use crate::{
     classify::{EventScanner, StreamDecoder, Verdict},
@@ -54,6 +55,7 @@ pub struct StreamingBody {
     /// The routes whose call is counted by how this body ends.
     counts_for: SmallVec<[Arc<LiveRoute>; 1]>,
     copy: Option<Box<BodyCopy>>,
+    usage: Option<Box<StreamedUsage>>,
     has_failed: bool,
 }
 
@@ -98,6 +100,7 @@ impl StreamingBody {
             pool_permit: None,
             counts_for: SmallVec::new(),
             copy: None,
+            usage: None,
             has_failed: false,
         })
     }
@@ -167,6 +170,10 @@ impl StreamingBody {
 
     pub(super) fn count_for(&mut self, route: &Arc<LiveRoute>) {
         self.counts_for.push(Arc::clone(route));
+    }
+
+    pub(super) fn count_usage(&mut self, usage: StreamedUsage) {
+        self.usage = Some(Box::new(usage));
     }
 
     /// Hands over a copy of the body if it ends well within `limit` bytes.
@@ -252,6 +259,8 @@ impl StreamingBody {
         }
         if let Some(events) = &mut self.events {
             piece = events.push(piece);
+        } else if let Some(usage) = &mut self.usage {
+            usage.reader.push_body(&piece);
         }
         if self.opening.is_some() {
             self.look_for_content(&piece);
@@ -296,6 +305,9 @@ impl StreamingBody {
 
     /// Reports how the body ended, once. A caller that left early leaves the head's success standing.
     fn settle(&mut self) {
+        if let Some(usage) = self.usage.take() {
+            usage.finish(self.events.as_mut().map(EventScanner::take_usage));
+        }
         let cut = match &self.state {
             BodyState::Cut(error) | BodyState::Unfinished(error) => Some(error),
             _ => None,

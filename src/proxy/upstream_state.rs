@@ -9,7 +9,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    admission::{Gate, NarrowPauses, OverloadMeter, ScopedBreaker, Switch, SwitchCell},
+    admission::{
+        Gate, LimitLedger, NarrowPauses, OverloadMeter, ScopedBreaker, Switch, SwitchCell,
+    },
     latency::KindLatency,
     peers::Peers,
     remembered::RulesInUse,
@@ -19,13 +21,14 @@ use crate::{
         BreakerState, Budget, BufferShare, Bulkhead, CriticalErrors, FailedRequests, HedgeBudget,
         Limiter, Pacer, RepeatHolds,
     },
-    telemetry::UpstreamMetrics,
+    telemetry::{TokenMetrics, UpstreamMetrics},
     util::Scopes,
 };
 
 pub struct UpstreamState {
     pub name: Arc<str>,
     pub metrics: UpstreamMetrics,
+    pub tokens: TokenMetrics,
     pub switch: SwitchCell,
     pub breakers: Scopes<ScopedBreaker>,
     pub pacers: Scopes<Gate<Pacer>>,
@@ -34,6 +37,7 @@ pub struct UpstreamState {
     pub critical_errors: CriticalErrors,
     pub(super) failed_requests: FailedRequests,
     pub(super) limiters: Scopes<Gate<Limiter>>,
+    pub(super) ledger: Arc<LimitLedger>,
     pub(super) bulkheads: Scopes<Gate<Bulkhead>>,
     pub overloads: Scopes<Gate<OverloadMeter>>,
     pub(super) budget: Mutex<Budget>,
@@ -59,11 +63,13 @@ impl UpstreamState {
     pub(super) fn new(
         name: &Arc<str>,
         common_buffer: Arc<AtomicUsize>,
+        ledger: Arc<LimitLedger>,
         peers: Option<Arc<dyn Peers>>,
     ) -> Self {
         Self {
             name: Arc::clone(name),
             metrics: UpstreamMetrics::new(name),
+            tokens: TokenMetrics::default(),
             switch: SwitchCell::default(),
             breakers: Scopes::default(),
             pacers: Scopes::default(),
@@ -72,6 +78,7 @@ impl UpstreamState {
             critical_errors: CriticalErrors::default(),
             failed_requests: FailedRequests::default(),
             limiters: Scopes::default(),
+            ledger,
             bulkheads: Scopes::default(),
             overloads: Scopes::default(),
             budget: Mutex::new(Budget::new(Instant::now())),

@@ -3,6 +3,7 @@
 mod accept;
 mod connection;
 mod half_close;
+mod lasting_limits;
 mod refusal;
 mod reload;
 mod service;
@@ -17,6 +18,7 @@ use std::{
 };
 
 use anyhow::Context;
+use lasting_limits::LastingLimits;
 pub use reload::{ReloadStatus, Reloader};
 pub use service::ProxyService;
 pub use shutdown::Signals;
@@ -42,6 +44,8 @@ pub struct Server {
     pub addresses: BoundAddresses,
     pub started: std::time::SystemTime,
     connections: AtomicUsize,
+    /// `None` with Redis, which holds them.
+    lasting_limits: Option<Arc<LastingLimits>>,
     accepting: tokio_util::sync::CancellationToken,
 }
 
@@ -87,6 +91,7 @@ impl Server {
             Box::new(Network::new(target.clone(), Arc::clone(&own)))
         };
         let proxy = Proxy::new(policy, dialer, peers);
+        let lasting_limits = LastingLimits::start(&proxy.ledger, &proxy.snapshot().policy.store);
         let fleet = match shared {
             Some((state, link)) => Some(Fleet::join(&proxy, state, link).await?),
             None => None,
@@ -100,6 +105,7 @@ impl Server {
             addresses,
             started: std::time::SystemTime::now(),
             connections: AtomicUsize::new(0),
+            lasting_limits,
             accepting: Default::default(),
         });
         for (listener, upstream) in listeners {

@@ -13,6 +13,7 @@ use tokio::{
 use super::Server;
 
 const LOOK_EVERY: Duration = Duration::from_millis(25);
+const SAVE_WITHIN: Duration = Duration::from_millis(500);
 
 /// Made before seawall says that it is ready, so that no signal meets the default action.
 pub struct Signals {
@@ -67,6 +68,9 @@ impl Server {
                 }
             }
             _ = signals.interrupt.recv() => {}
+        }
+        if let Some(limits) = self.lasting_limits.clone() {
+            let _ = timeout(SAVE_WITHIN, limits.save()).await;
         }
         match workload.open() as u64 {
             0 => tracing::info!(message = "stopped"),

@@ -3,7 +3,7 @@
 //! Most policies could handle a key and never see one. They must start on a read-only root and
 //! beside other seawalls, so the default folder is not touched before the first keyed write.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -101,6 +101,10 @@ fn is_default(settings: &policy::StoreSettings) -> bool {
     settings.backend == policy::StoreLocation::Sqlite { path: None }
 }
 
+pub(super) fn default_folder() -> Option<PathBuf> {
+    Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("seawall"))
+}
+
 /// Unless its signal is caught, a write past `ulimit -f` ends the process instead of failing.
 fn survive_file_size_limit() {
     const SIGXFSZ: i32 = 25;
@@ -113,8 +117,7 @@ async fn connect(settings: &policy::StoreSettings) -> Result<Store, OpenError> {
     match &settings.backend {
         policy::StoreLocation::Sqlite { path } => {
             survive_file_size_limit();
-            let default = || Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("seawall"));
-            let folder = path.clone().or_else(default).ok_or(OpenError::NoFolder)?;
+            let folder = path.clone().or_else(default_folder).ok_or(OpenError::NoFolder)?;
             let place = folder.display().to_string();
             let opening = tokio::task::spawn_blocking(move || Sqlite::open(&folder, key, max_size));
             let (backend, key) = opening.await.map_err(|it| OpenError::unusable(place, it))??;

@@ -10,6 +10,7 @@ mod error;
 mod jobs;
 mod keys;
 mod lazy;
+mod limit_file;
 #[cfg(test)]
 pub(crate) mod memory;
 mod record;
@@ -35,6 +36,7 @@ pub use error::{Error, OpenError};
 pub use jobs::Job;
 pub use keys::{Claimed, FormerKey, Key, KeyOutcome};
 pub use lazy::LazyStore;
+pub use limit_file::LimitFile;
 pub use record::{JobProgress, Kept, Round, StoredRequest, StoredResponse};
 pub use rivals::{Reach, fingerprint};
 pub use seal::{KEY_VARIABLE, MasterKey, Stamp};

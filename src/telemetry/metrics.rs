@@ -1,4 +1,5 @@
-//! Prometheus metrics. Label values come from the policy or a closed set, never from a request.
+//! Prometheus metrics. Label values come from the policy or a closed set, never from a request,
+//! but for those in [`super::tokens`].
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, TextEncoder,
     core::{Collector, Metric as _},
-    proto::{Gauge, LabelPair, Metric, MetricFamily, MetricType},
+    proto::{self, Gauge, LabelPair, Metric, MetricFamily, MetricType},
 };
 use strum::{EnumCount, VariantArray};
 
@@ -321,20 +322,38 @@ impl Scrape {
     }
 
     pub fn gauge(&mut self, name: &str, help: &str, labels: &[(&str, &str)], value: f64) {
+        let (mut gauge, mut metric) = (Gauge::default(), Metric::default());
+        gauge.set_value(value);
+        metric.set_gauge(gauge);
+        self.add_one(name, help, MetricType::GAUGE, labels, metric);
+    }
+
+    pub fn counter(&mut self, name: &str, help: &str, labels: &[(&str, &str)], count: u64) {
+        let (mut counter, mut metric) = (proto::Counter::default(), Metric::default());
+        counter.set_value(count as f64);
+        metric.set_counter(counter);
+        self.add_one(name, help, MetricType::COUNTER, labels, metric);
+    }
+
+    fn add_one(
+        &mut self,
+        name: &str,
+        help: &str,
+        kind: MetricType,
+        labels: &[(&str, &str)],
+        mut metric: Metric,
+    ) {
         let pair = |(name, value): &(&str, &str)| {
             let mut pair = LabelPair::default();
             pair.set_name((*name).to_owned());
             pair.set_value((*value).to_owned());
             pair
         };
-        let (mut gauge, mut metric) =
-            (Gauge::default(), Metric::from_label(labels.iter().map(pair).collect()));
-        gauge.set_value(value);
-        metric.set_gauge(gauge);
+        metric.set_label(labels.iter().map(pair).collect());
         let mut family = MetricFamily::default();
         family.set_name(name.to_owned());
         family.set_help(help.to_owned());
-        family.set_field_type(MetricType::GAUGE);
+        family.set_field_type(kind);
         family.set_metric(vec![metric]);
         self.add(family);
     }

@@ -7,9 +7,11 @@ mod metrics;
 pub mod panics;
 pub mod recent;
 pub mod sentry;
+mod tokens;
 pub mod trace;
 
 pub use exporters::Exporters;
 pub use metrics::{
     Counter, CounterSnapshot, DURATION_BUCKETS, ErrorKind, RouteMetrics, Scrape, UpstreamMetrics,
 };
+pub use tokens::{TokenMetrics, TokenSeries};

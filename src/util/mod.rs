@@ -2,7 +2,9 @@
 
 mod digest;
 mod scopes;
+mod secret;
 pub mod words;
 
 pub use digest::{Digest, Digester};
 pub use scopes::{Forgettable, Scopes};
+pub use secret::{SECRET_WORDS, sounds_secret};

@@ -164,6 +164,7 @@ def test_every_dashboard_query_and_rule_selector_finds_data(mock, seawall, prome
     mock.on("* /denied", Reply(401))
     mock.on("* /busy", Reply(429))
     mock.on("* /slow", lambda _: time.sleep(0.3) or Reply(200))
+    mock.on("* /chat", Reply(200, {"usage": {"input": 5}}))
     upstreams = {
         "crm": {
             "page": True,
@@ -175,6 +176,7 @@ def test_every_dashboard_query_and_rule_selector_finds_data(mock, seawall, prome
         },
         "flaky": {"retry": {"base_delay": "1ms"}, "fallback": {"respond": {"status": 200}}},
         "limited": {"rate_limit": {"requests": "1/h"}},
+        "model": {"usage": {"from": "json.usage", "input": "json.input"}},
         "narrow": {"concurrency": {"max": 1, "max_waiting": 0}},
     }
     proxy = seawall({"upstreams": {name: mock.upstream | keys for name, keys in upstreams.items()}})
@@ -187,6 +189,7 @@ def test_every_dashboard_query_and_rule_selector_finds_data(mock, seawall, prome
         for path in ["crm/ok", "crm/down", "crm/denied", "crm/busy", "flaky/down", "limited/ok"]:
             get(path)
         requests.post(f"{proxy.url}/crm/denied", headers={"prefer": "respond-async"}, timeout=30)
+        get("model/chat")
         get("narrow/ok")
         get("crm/slow", timeout=0.05)
 

@@ -53,6 +53,15 @@ def confirm(page, name):
     page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
 
 
+def test_it_shows_the_tokens_that_each_model_used(page, mock, seawall):
+    mock.on("POST /*", Reply(200, {"usage": {"prompt_tokens": 5, "completion_tokens": 4000}}))
+    proxy = seawall({"upstreams": {"llm": {"provider": "openai", **mock.upstream}}})
+    requests.post(f"{proxy.url}/llm/v1/chat/completions", json={"model": MARKUP})
+    page.goto(proxy.admin)
+    cells = page.get_by_role("region", name="Tokens").get_by_role("cell")
+    expect(cells).to_have_text([MARKUP, "5", "0", "0", "4,000", "0", "0", "0"])
+
+
 def test_it_leads_with_what_is_failing_why_and_what_is_done(page, mock, seawall):
     mock.on("POST /*", Reply(503))
     mock.on("GET /*", Reply())

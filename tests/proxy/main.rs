@@ -56,3 +56,4 @@ mod telemetry;
 mod throttling;
 mod traces;
 mod uploads;
+mod usage;

@@ -28,12 +28,14 @@
  * @property {?number} learned_concurrency
  * @property {Traffic} traffic
  * @property {{ total: number, first: TopError[] }} errors
+ * @property {{ total: number, first: ModelTokens[] }} tokens
  * @property {number} in_flight
  * @property {number} waiting
  * @property {number} remembered
  * @property {number} queued
  * @property {number} dead_letters
  *
+ * @typedef {{ model: string, by_kind: Record<string, number> }} ModelTokens
  * @typedef {{ label: string, state: string, reason: string, probe_in_ms: number }} Tripped
  * @typedef {{ route: string, class: Class, rule: string, count: number, cause: ?string }} TopError
  *

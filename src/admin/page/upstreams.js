@@ -18,6 +18,15 @@ const HEALTH = {
   idle: "idle",
 };
 const MOST_NAMED = 3;
+const TOKEN_COLUMNS = {
+  "#Input": ["input"],
+  "#Cache read": ["cache_read"],
+  "#Cache write": ["cache_write"],
+  "#Output": ["output"],
+  "#Reasoning": ["reasoning"],
+  "#Other": ["other"],
+  "#Estimated": ["estimated_input", "estimated_output"],
+};
 
 /** @type {Record<Switch, { label: string, question: string, effect: string, done: string }>} */
 const SWITCHES = {
@@ -141,6 +150,7 @@ function details(upstream, wholeHistory, failures) {
       panel("Top errors", "attempts in the last 10 minutes", errors(upstream)),
       panel("Breakers, pauses and learned limits", "", ...guards(upstream)),
     ),
+    upstream.tokens.total > 0 && panel("Tokens", "since seawall started", tokenTable(upstream)),
     panel("Recent failures", h("a", { href: all }, "See all"), failureTable(failures)),
   ];
 }
@@ -239,6 +249,16 @@ function errors({ errors }) {
     exact(error.count),
   ]);
   return h("div", {}, table(["Error", "Class", "Route", "#Count"], rows), more(errors));
+}
+
+/** @param {Upstream} upstream */
+function tokenTable({ tokens }) {
+  const columns = Object.values(TOKEN_COLUMNS);
+  const rows = tokens.first.map(({ model, by_kind }) => [
+    h("code", {}, model),
+    ...columns.map((kinds) => exact(sum(kinds.map((kind) => by_kind[kind] ?? 0)))),
+  ]);
+  return h("div", {}, table(["Model", ...Object.keys(TOKEN_COLUMNS)], rows), more(tokens));
 }
 
 /** @param {Upstream} upstream */

@@ -105,6 +105,7 @@ impl Sources<'_> {
             learned_concurrency: state.overload_limit(self.now),
             traffic: traffic(fresh, age / STEPS_IN_A_MINUTE),
             errors: self.errors(name, &whole, fresh).into(),
+            tokens: tokens(state).into(),
             in_flight: state.in_flight.get() as u64,
             waiting: state.waiting.get() as u64,
             remembered: self.remembered.get(name).map_or(0, |&count| count as u64),
@@ -176,6 +177,13 @@ fn throttles(state: &UpstreamState, now: Instant) -> Vec<Throttle> {
     }));
     throttles.sort_by_key(|throttle| Reverse(throttle.paused_for_ms));
     throttles
+}
+
+fn tokens(state: &UpstreamState) -> Vec<ModelTokens> {
+    let models = state.tokens.by_model().into_iter();
+    let mut tokens = Vec::from_iter(models.map(|(model, by_kind)| ModelTokens { model, by_kind }));
+    tokens.sort_by_key(|it| Reverse(it.by_kind.values().sum::<u64>()));
+    tokens
 }
 
 fn traffic(tally: &Tally, minutes_ago: u64) -> Traffic {

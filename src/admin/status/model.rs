@@ -71,6 +71,9 @@ pub struct Facts {
     pub learned_concurrency: Option<u32>,
     pub traffic: Traffic,
     pub errors: Shortlist<TopError>,
+    /// Since seawall started, the most first.
+    #[serde(default)]
+    pub tokens: Shortlist<ModelTokens>,
     pub in_flight: u64,
     pub waiting: u64,
     pub remembered: u64,
@@ -82,10 +85,16 @@ pub struct Facts {
 }
 
 /// The first few of a sorted list that may hold thousands, and its length.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Shortlist<T> {
     pub total: u64,
     pub first: Vec<T>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct ModelTokens {
+    pub model: String,
+    pub by_kind: BTreeMap<String, u64>,
 }
 
 /// A breaker that is not closed.

@@ -80,6 +80,8 @@ pub struct Lease {
     /// How long its calls would wait for a reservation.
     pub patience: Duration,
     pub replicas: u32,
+    /// It refills so slowly that credit on a level which is not fresh would be felt for long.
+    pub is_lasting: bool,
     /// The fleet's bucket, as last seen.
     seen: Level,
     held: f64,
@@ -137,6 +139,7 @@ impl Lease {
             terms,
             patience: Duration::ZERO,
             replicas: 1,
+            is_lasting: false,
             seen: Level { units: terms.burst, at: now },
             held: 0.0,
             ripe_at: now,
@@ -159,7 +162,9 @@ impl Lease {
         let wish = self.wish(now);
         let runs_low = wish > self.held && self.level(now) >= 4.0;
         let is_deep = self.owed > 0.0 && 2.0 * self.owed >= self.credit(now, self.last_call.0);
-        if self.spare.is_none() && (self.need.is_some() || runs_low || is_deep) {
+        // An answer may have used more than will come back before the next report.
+        let is_large = self.terms.unit == Unit::Tokens && self.owed > self.terms.rate;
+        if self.spare.is_none() && (self.need.is_some() || runs_low || is_deep || is_large) {
             Due::Now
         } else if self.need.is_some() || self.owed > 0.0 || self.held > 0.0 {
             Due::Soon
@@ -224,7 +229,23 @@ impl Lease {
     /// For a call that was not sent after all. Units that were already reported stay with this
     /// replica, like any that it holds.
     pub fn refund(&mut self, cost: Cost) {
-        let units = self.terms.units(cost);
+        self.give_back(self.terms.units(cost));
+    }
+
+    /// Makes the charge for a call what it `used`. That may overdraw the bucket.
+    pub fn correct(&mut self, charged: Cost, used: u64) {
+        let more = used as f64 - self.terms.units(charged);
+        if more < 0.0 {
+            return self.give_back(-more);
+        }
+        let lacking = (more - self.held).max(0.0);
+        (self.held, self.owed) = ((self.held - more).max(0.0), self.owed + lacking);
+        if let Some(spare) = &mut self.spare {
+            spare.units -= lacking;
+        }
+    }
+
+    fn give_back(&mut self, units: f64) {
         if let Some(spare) = &mut self.spare {
             spare.units += units;
         }
@@ -287,6 +308,9 @@ impl Lease {
 
     /// Less than an even part, since others may have drawn on the bucket since it was seen.
     fn credit(&self, now: Instant, call: f64) -> f64 {
+        if self.is_lasting && (self.share.is_none() || now > self.seen.at + SETTLE_AFTER) {
+            return 0.0;
+        }
         let level = self.level(now);
         let part = level / (2.0 / self.even_share() - 1.0);
         let is_ample =

@@ -178,6 +178,13 @@ pub struct RateLimit {
     pub fleet_wide: bool,
 }
 
+impl RateLimit {
+    /// Whether a restart must not refill it.
+    pub fn is_lasting(&self) -> bool {
+        self.period >= Duration::from_hours(1)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Concurrency {
     pub max: u32,

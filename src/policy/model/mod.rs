@@ -7,6 +7,7 @@ pub(super) mod router;
 mod rule;
 mod selector;
 mod stream;
+mod usage;
 
 pub use blocks::{
     Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, EgressProxy, ErrorStyle,
@@ -24,3 +25,4 @@ pub use rule::{
 };
 pub use selector::{Selector, Step};
 pub use stream::StreamRules;
+pub use usage::{CountPaths, ReportKey, UsagePolicy};

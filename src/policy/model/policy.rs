@@ -14,6 +14,7 @@ use super::{
     router::Router,
     rule::Example,
     selector::Selector,
+    usage::UsagePolicy,
 };
 
 #[derive(Debug)]
@@ -182,6 +183,7 @@ pub struct Route {
     /// Its calls go to these members, and never to `target`.
     pub pool: Option<Arc<PoolPolicy>>,
     pub affinity: Option<Arc<Affinity>>,
+    pub usage: Option<Arc<UsagePolicy>>,
     pub inject: Option<Inject>,
     /// Those of its patterns that have a `{name}`, the user's first.
     pub(in crate::policy) patterns: Box<[Pattern]>,
@@ -193,6 +195,11 @@ impl Route {
         let (hedge, inject) = (outer.hedge, outer.inject.clone().or(self.inject.clone()));
         let mut route = Self { hedge, inject, fallbacks: [].into(), ..self.clone() };
         let Some(pool) = &outer.pool else { return route };
+        if let (Some(own), Some(outer)) = (&mut route.usage, &outer.usage)
+            && !outer.by.is_empty()
+        {
+            Arc::make_mut(own).by.clone_from(&outer.by);
+        }
         if pool.sets_timeout {
             route.timeout = outer.timeout;
         }
@@ -211,6 +218,11 @@ impl Route {
     /// What `{name}` takes of `path`, still percent-encoded.
     pub fn path_part<'p>(&self, name: &str, path: &'p str) -> Option<&'p str> {
         self.patterns.iter().find_map(|pattern| pattern.part(name, path))
+    }
+
+    /// Its `usage`, if that says where answers report tokens.
+    pub fn spends_tokens(&self) -> Option<&Arc<UsagePolicy>> {
+        self.usage.as_ref().filter(|usage| !usage.reports.is_empty())
     }
 
     /// Whether a stream is held back until its first content.

@@ -62,6 +62,8 @@ layered! {
         fallback: Spanned<SharedList<Spanned<Fallback>>>,
         /// Where calls name, and answers give, things that only one upstream holds.
         affinity: ToggleBlock<AffinityKeys>,
+        /// How the tokens that calls use are counted.
+        usage: ToggleBlock<UsageKeys>,
         /// Answers a share of calls with an example, to rehearse a fault.
         inject: ToggleBlock<InjectKeys>,
         /// Set on every call on its way out.
@@ -155,6 +157,35 @@ layered! {
         named_in: Spanned<SharedList<Selector>>,
         /// The fields of an answer that give the id of something which the call made.
         made_in: Spanned<SharedList<ResponseSelector>>,
+    }
+
+    struct UsageKeys {
+        /// Fields of the request that become further labels of seawall_tokens_total.
+        by: Spanned<SharedList<Spanned<Selector>>>,
+        /// Where a request names its model.
+        model_from: Spanned<SharedList<Spanned<Selector>>>,
+        /// The objects in which answers and events report tokens. With none, calls spend none.
+        from: Spanned<SharedList<ResponseSelector>>,
+        /// Where that object counts the prompt. In each of these lists, the first found is used.
+        input: Spanned<SharedList<ResponseSelector>>,
+        /// Where it counts what the model wrote.
+        output: Spanned<SharedList<ResponseSelector>>,
+        /// Where it counts the tokens read from a prompt cache.
+        cache_read: Spanned<SharedList<ResponseSelector>>,
+        /// Where it counts the tokens written to a prompt cache.
+        cache_write: Spanned<SharedList<ResponseSelector>>,
+        /// Where it counts reasoning.
+        reasoning: Spanned<SharedList<ResponseSelector>>,
+        /// Where it counts all tokens.
+        total: Spanned<SharedList<ResponseSelector>>,
+        /// Whether `input` includes `cache_read` and `cache_write`.
+        cache_in_input: Spanned<bool>,
+        /// Whether `output` includes `reasoning`.
+        reasoning_in_output: Spanned<bool>,
+        /// Whether to estimate what an answer does not report.
+        estimate: Spanned<bool>,
+        /// The keys of the strings in which events hold what the model wrote.
+        text_keys: Spanned<SharedList<String>>,
     }
 
     struct BreakerKeys {

@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use http::{HeaderName, header::COOKIE, uri::Authority};
 
+use super::usage::json_paths;
 use crate::policy::{
     model::{
         Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, EgressProxy, Example, Failures,
@@ -152,10 +153,6 @@ fn stream(keys: &StreamKeys) -> StreamRules {
         closing_fields,
         own_error,
     } = keys;
-    let paths = |key| {
-        let path = |selector| if let Selector::Json(path) = selector { Some(path) } else { None };
-        selectors(key).into_iter().filter_map(path).collect()
-    };
     // Whoever says how a stream ends has said all of it.
     let is_overruled = closing_events.as_ref().is_some_and(|events| events.by_user)
         && closing_fields.as_ref().is_some_and(|fields| !fields.by_user);
@@ -165,12 +162,12 @@ fn stream(keys: &StreamKeys) -> StreamRules {
         binary_type: unless_off(binary_type),
         keep_alive_events: items(keep_alive_events).to_vec(),
         preamble_events: items(preamble_events).to_vec(),
-        content_fields: paths(content_fields),
+        content_fields: json_paths(content_fields),
         preamble_keys: items(preamble_keys).to_vec(),
         error_events: items(error_events).to_vec(),
-        error_fields: paths(error_fields),
+        error_fields: json_paths(error_fields),
         closing_events: items(closing_events).to_vec(),
-        closing_fields: if is_overruled { Vec::new() } else { paths(closing_fields) },
+        closing_fields: if is_overruled { Vec::new() } else { json_paths(closing_fields) },
         own_error: unless_off(own_error).map(|fields| Arc::unwrap_or_clone(fields).into()),
     }
 }

@@ -10,3 +10,4 @@ mod presets;
 mod reconcile;
 mod route;
 pub(super) mod upstream;
+mod usage;

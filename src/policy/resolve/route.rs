@@ -105,6 +105,7 @@ impl<'a> RouteLayers<'a> {
             fallback: _,
             hedge: _,
             affinity: _,
+            usage: _,
             inject: _,
         } = &merged;
         let own = self.strongest_first().take(if self.user.is_some() { 1 } else { 2 });
@@ -200,6 +201,14 @@ impl<'a> RouteLayers<'a> {
                 |r| &r.affinity,
                 |l| &l.affinity,
                 |keys| Some(blocks::affinity(keys).into()),
+            )?,
+            usage: sharing.get(
+                |r| &r.usage,
+                |l| (&l.usage, &l.identity),
+                |(block, identity)| {
+                    let build = |keys| super::usage::usage(keys, items(identity), reader).into();
+                    Some(if_on(block).map(build))
+                },
             )?,
             inject: sharing.get(
                 |r| &r.inject,

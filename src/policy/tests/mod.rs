@@ -7,6 +7,7 @@ mod pools;
 mod properties;
 mod routing;
 mod shipped;
+mod usage;
 
 use std::{fs, sync::Arc, time::Duration};
 

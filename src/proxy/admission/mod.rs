@@ -4,6 +4,8 @@
 
 mod breaker;
 mod gate;
+mod ledger;
+mod limits;
 mod narrow;
 mod overload;
 mod pacing;
@@ -17,6 +19,9 @@ pub use breaker::{BreakerPermit, ScopedBreaker, Switch, SwitchCell};
 use futures_util::FutureExt;
 use gate::{Candidate, TurnedAway};
 pub use gate::{Gate, Priority};
+pub use ledger::LimitLedger;
+pub use limits::Charge;
+use limits::{EntryGate, LimitGates};
 pub use narrow::NarrowPauses;
 pub use overload::OverloadMeter;
 use overload::Place;
@@ -28,7 +33,7 @@ pub use traits::{account_scope, is_id};
 
 use super::{Call, Code, LiveRoute, ProxyError, SharedLimit, Stop};
 use crate::{
-    guard::{Bulkhead, Cost, Limiter, Meter, Pacer, Sent, Trait},
+    guard::{Bulkhead, Cost, Meter, Pacer, Sent, Trait},
     util::Digest,
 };
 
@@ -58,18 +63,6 @@ pub struct Admission {
     cost: Cost,
 }
 
-/// A configured limit, as two buckets alike. Calls wait at the first, where they hold no slot.
-/// The second keeps those that a pause or the slots held up since from leaving in a bunch.
-struct LimitGates {
-    entry: EntryGate,
-    exit: Arc<Gate<Limiter>>,
-}
-
-enum EntryGate {
-    Replica(Arc<Gate<Limiter>>),
-    Fleet(Arc<Gate<dyn SharedLimit>>),
-}
-
 /// An admitted attempt's place among the calls in flight.
 pub struct Permit {
     route: Arc<LiveRoute>,
@@ -90,14 +83,7 @@ impl Admission {
         let LiveRoute { policy, state, gates, .. } = &*call.route;
         let (view, now) = (call.view(), call.began);
         let limits = gates.limits.iter().map(|(limit, salt)| {
-            let make = || Gate::new(Limiter::new(limit, now));
-            let bucket = |scope| state.limiters.get_or_make(scope, now, make);
-            let scope = salt.mix(view.digest(&limit.per));
-            let entry = match state.peers.as_ref().filter(|_| limit.fleet_wide) {
-                Some(peers) => EntryGate::Fleet(peers.limit(scope, limit, now)),
-                None => EntryGate::Replica(bucket(scope)),
-            };
-            LimitGates { entry, exit: bucket(scope.and(b"exit")) }
+            LimitGates::new(limit, salt.mix(view.digest(&limit.per)), state, now)
         });
         let traits = traits::of_head(call, &view);
         let mut pacer_scope = gates.pacer_salt;
@@ -121,7 +107,7 @@ impl Admission {
             pacer,
             pacer_scope,
             setback: Duration::ZERO,
-            cost: Cost::of_call(if gates.counts_tokens { view.estimated_tokens() } else { 0 }),
+            cost: limits::estimate(&call.route, &view),
         }
     }
 

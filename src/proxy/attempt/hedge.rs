@@ -21,6 +21,7 @@ use crate::{
         latency::SendTimer,
         relay::{self, Names},
         report,
+        usage::PendingUsage,
     },
     upstream::Freshness,
     util::Forgettable,
@@ -162,8 +163,10 @@ impl Hedge<'_> {
         let is_moved = copy.route.upstream.name != self.call.route.upstream.name;
         report::sending(&copy, 0);
         let is_paused = || admission.is_paused(&copy, Instant::now());
-        let Some(mut attempt) = exchange::run(&copy, Freshness::Recent, is_paused, || {}).await
-        else {
+        let usage = PendingUsage::begin(&copy, &admission);
+        let mut sent = exchange::run(&copy, Freshness::Recent, is_paused, || {}).await;
+        usage.end(sent.as_mut());
+        let Some(mut attempt) = sent else {
             admission.refund();
             return None;
         };

@@ -20,6 +20,7 @@ use super::{
     latency::SendTimer,
     report,
     streaming_body::OpenAttempt,
+    usage::PendingUsage,
 };
 use crate::{policy::Class, resend::SendResult};
 
@@ -98,7 +99,9 @@ impl Attempts {
         let retrying = log.count_retry_in_flight(call);
         let on_overdue = || admission.breaker.mark_overdue();
         timer.inspect(|timer| timer.start(call));
-        let sent = exchange::run(call, log.freshness(), is_paused, on_overdue).await;
+        let usage = PendingUsage::begin(call, admission);
+        let mut sent = exchange::run(call, log.freshness(), is_paused, on_overdue).await;
+        usage.end(sent.as_mut());
         drop(retrying);
         let is_good = |it: &Attempt| it.verdict.class == Class::Success && !it.injected;
         timer.inspect(|timer| timer.stop(sent.as_ref().is_some_and(is_good)));
@@ -133,6 +136,13 @@ impl Attempts {
             Next::RetryAt(at) => Some(at),
         };
         Ok(())
+    }
+
+    /// For a call that a pool has admitted, and that its members will send.
+    pub fn charge_pool(&self, call: &Call) {
+        if let Some(charge) = self.admission.charge() {
+            call.pool_charge.get_or_init(|| charge);
+        }
     }
 
     /// Gives back what a wait for admission had taken: tokens, and a probe's place.

@@ -26,6 +26,7 @@ pub async fn deliver(proxy: &Proxy, call: &Call, pool: &PoolPolicy) -> Outcome {
         Ok(permit) => permit,
         Err(stop) => return own.into_outcome(call, Err(stop)),
     };
+    own.charge_pool(call);
     let names = Names::of(call);
     let mut outcome = match names.are_binding() {
         true => at_holder(proxy, call, pool, &names).await,
