@@ -61,7 +61,7 @@ async fn status_puts_the_worst_first_and_says_why_and_what_is_done() {
 #[tokio::test]
 async fn one_critical_error_among_successes_and_refusals_is_the_reason_given() {
     let refusals = (400..=420)
-        .filter(|code| ![401, 408].contains(code))
+        .filter(|code| ![401, 402, 408].contains(code))
         .flat_map(|code| [status(code), status(code)]);
     let replies =
         [error(429, "insufficient_quota", "")].into_iter().chain(refusals).chain([ok("")]);
