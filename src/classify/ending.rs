@@ -3,13 +3,16 @@
 //! This sees every event of a stream, so one is walked only if a search for the key says that it
 //! may matter.
 
-use memchr::memmem;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 
 use super::json;
-use crate::policy::Step;
+use crate::policy::{ClosingField, Step};
 
 /// The key that tells apart the items under a `*`, which may each come in events of their own.
 const INDEX: &str = "index";
+static INDEX_KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(INDEX));
 
 /// The alternative answers of one stream, a bit for each. Those past 127 share a bit.
 #[derive(Default)]
@@ -19,15 +22,11 @@ pub(super) struct Endings {
 }
 
 impl Endings {
-    pub fn read(&mut self, data: &[u8], fields: &[Vec<Step>]) {
-        let has_other_index = !fields.is_empty() && may_hold(data, INDEX, b'0');
-        for field in fields {
-            let may_end = match field.last() {
-                Some(Step::Key(key)) if key.parse::<usize>().is_err() => may_hold(data, key, b'n'),
-                _ => true,
-            };
-            if may_end || has_other_index {
-                self.walk(data, field);
+    pub fn read(&mut self, data: &[u8], fields: &[ClosingField]) {
+        for ClosingField { path, key } in fields {
+            let may_end = key.as_ref().is_none_or(|key| may_hold(data, key, b'n'));
+            if may_end || may_hold(data, &INDEX_KEY, b'0') {
+                self.walk(data, path);
             }
         }
     }
@@ -54,9 +53,9 @@ impl Endings {
 }
 
 /// Whether `key` occurs, at any depth, with a value that does not begin with `usual`.
-fn may_hold(data: &[u8], key: &str, usual: u8) -> bool {
-    memmem::find_iter(data, key).any(|at| {
-        let rest = data[at + key.len()..].strip_prefix(b"\"").unwrap_or_default();
+fn may_hold(data: &[u8], key: &Finder, usual: u8) -> bool {
+    key.find_iter(data).any(|at| {
+        let rest = data[at + key.needle().len()..].strip_prefix(b"\"").unwrap_or_default();
         let value = rest.trim_ascii_start().strip_prefix(b":").unwrap_or_default();
         value.trim_ascii_start().first().is_some_and(|&first| first != usual)
     })

@@ -7,7 +7,7 @@ import pytest
 import requests
 from playwright.sync_api import expect, sync_playwright
 
-from harness import Reply, wait_until
+from harness import Reply, event_stream, wait_until
 
 TRIPS = {"retry": {"attempts": 1}, "breaker": {"failures": 2, "open_for": "10m"}}
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -60,6 +60,18 @@ def test_it_shows_the_tokens_that_each_model_used(page, mock, seawall):
     page.goto(proxy.admin)
     cells = page.get_by_role("region", name="Tokens").get_by_role("cell")
     expect(cells).to_have_text([MARKUP, "5", "0", "0", "4,000", "0", "0", "0"])
+
+
+def test_it_shows_the_time_to_first_token_once_there_are_streams(page, mock, seawall):
+    mock.on("POST /*", Reply(), event_stream([b"data: 1\n\ndata: [DONE]\n\n"]))
+    proxy = seawall({"upstreams": {"llm": {"provider": "openai", **mock.upstream}}})
+    requests.post(f"{proxy.url}/llm/v1/chat/completions", json={})
+    page.goto(proxy.admin)
+    expect(page.locator(".figures")).to_contain_text("p50")
+    expect(page.locator(".figures")).not_to_contain_text("First token")
+
+    requests.post(f"{proxy.url}/llm/v1/chat/completions", json={"stream": True})
+    expect(page.locator(".figures")).to_contain_text(re.compile(r"First token\D*\d"))
 
 
 def test_it_leads_with_what_is_failing_why_and_what_is_done(page, mock, seawall):

@@ -292,6 +292,13 @@ async fn first_token_needs_no_preset_and_no_events() {
     upstream.now([events().then(hold()), whole()]);
     let proxy = InProcess::before(&upstream, "timeout: { first_token: 4s }");
     assert_eq!(proxy.get("/api/x").await.text(), answer());
+
+    // No default cuts it short.
+    upstream.now([wait(ms(70_000)).then(whole())]);
+    let proxy = InProcess::before(&upstream, "{ retry: off, timeout: { first_token: 2m } }");
+    let mut wire = proxy.get("/api/x").connect().await;
+    proxy.get("/api/x").write(&mut wire).await.unwrap();
+    assert_eq!(wire.late_answer().await.text(), answer());
 }
 
 #[tokio::test(start_paused = true)]

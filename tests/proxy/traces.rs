@@ -132,6 +132,19 @@ async fn spans_last_to_the_end_of_a_stream_or_until_the_caller_leaves() {
 }
 
 #[tokio::test]
+async fn an_attempt_at_a_stream_has_its_time_to_the_first_content() {
+    let stream = events().then(chunk("data: {\"choices\":[]}\n\n")).then(wait(ms(200)));
+    let upstream = Upstream::always(stream.then(chunk("data: 1\n\ndata: [DONE]\n\n")).then(end()));
+    let collector = Upstream::always(ok("{}"));
+    let mut seawall = traced(Policy::api(&upstream, OPENAI), &collector).start().await;
+    seawall.chat("m").await;
+    seawall.stop().await;
+
+    let took = &spans(&collector, CLIENT)[0]["seawall.first_token_ms"];
+    assert!(took.as_str().unwrap().parse::<u32>().unwrap() >= 200);
+}
+
+#[tokio::test]
 async fn a_failover_and_a_queued_delivery_come_under_their_call() {
     let (down, spare, collector) =
         (Upstream::down(), Upstream::always(ok("")), Upstream::always(ok("{}")));

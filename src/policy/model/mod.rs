@@ -24,5 +24,5 @@ pub use rule::{
     Canned, Class, Example, ExampleRequest, Expectation, Pause, Remember, Rule, Test, When,
 };
 pub use selector::{Selector, Step};
-pub use stream::StreamRules;
+pub use stream::{ClosingField, StreamRules};
 pub use usage::{CountPaths, ReportKey, UsagePolicy};

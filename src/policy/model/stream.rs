@@ -1,5 +1,7 @@
 //! How a provider's streams are read: a preamble, then content, then an ending or an error.
 
+use memchr::memmem::Finder;
+
 use super::selector::{Selector, Step};
 
 /// An event's name is its `event` field, else the `type` in its JSON data, else its data. Whatever
@@ -24,9 +26,28 @@ pub struct StreamRules {
     /// Until the first content, an event is an error too when its data has one of these.
     pub error_fields: Vec<Vec<Step>>,
     pub closing_events: Vec<String>,
-    pub closing_fields: Vec<Vec<Step>>,
+    pub closing_fields: Vec<ClosingField>,
     /// The template of seawall's own error event, in place of the usual one.
     pub own_error: Option<serde_json::Value>,
+}
+
+#[derive(Debug)]
+pub struct ClosingField {
+    pub path: Vec<Step>,
+    /// Finds its last key, if that is a name. Built once, since every event is searched for it.
+    pub key: Option<Finder<'static>>,
+}
+
+impl From<Vec<Step>> for ClosingField {
+    fn from(path: Vec<Step>) -> Self {
+        let key = match path.last() {
+            Some(Step::Key(key)) if key.parse::<usize>().is_err() => {
+                Some(Finder::new(key).into_owned())
+            }
+            _ => None,
+        };
+        Self { path, key }
+    }
 }
 
 impl StreamRules {

@@ -156,6 +156,7 @@ fn stream(keys: &StreamKeys) -> StreamRules {
     // Whoever says how a stream ends has said all of it.
     let is_overruled = closing_events.as_ref().is_some_and(|events| events.by_user)
         && closing_fields.as_ref().is_some_and(|fields| !fields.by_user);
+    let closing_paths = if is_overruled { Vec::new() } else { json_paths(closing_fields) };
     StreamRules {
         asked_by: items(asked_by).to_vec(),
         in_json: value(in_json).unwrap_or(false),
@@ -167,7 +168,7 @@ fn stream(keys: &StreamKeys) -> StreamRules {
         error_events: items(error_events).to_vec(),
         error_fields: json_paths(error_fields),
         closing_events: items(closing_events).to_vec(),
-        closing_fields: if is_overruled { Vec::new() } else { json_paths(closing_fields) },
+        closing_fields: closing_paths.into_iter().map(Into::into).collect(),
         own_error: unless_off(own_error).map(|fields| Arc::unwrap_or_clone(fields).into()),
     }
 }
