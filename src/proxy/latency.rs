@@ -7,7 +7,7 @@ use std::{
     hash::BuildHasher,
     sync::{
         Arc, LazyLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -56,6 +56,8 @@ pub(super) struct SendTimer<'c> {
     /// The upstream of its latest send.
     sent_to: Mutex<Option<Arc<str>>>,
     started: Notify,
+    /// Set when a send or its hedge has won.
+    pub is_decided: Arc<AtomicBool>,
 }
 
 impl Forgettable for KindLatency {
@@ -115,7 +117,7 @@ impl<'c> SendTimer<'c> {
                 kinds,
                 sent_at: Mutex::default(),
                 sent_to: Mutex::default(),
-                started: Notify::new(),
+                started: Notify::new(), is_decided: Arc::default(),
             })
         })
     }

@@ -1,6 +1,6 @@
 //! Keeps the calls to an overloaded service within the concurrency learned for it.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, sync::{Arc, atomic::{AtomicBool, Ordering::Relaxed}}, time::Duration};
 
 use tokio::time::{Instant, timeout_at};
 
@@ -38,6 +38,8 @@ pub(super) struct Place {
     traits: Traits,
     call_began: Instant,
     is_sent: bool,
+    /// Set when another send of the call has won, so that this one is cancelled with its caller there.
+    has_lost: Option<Arc<AtomicBool>>,
 }
 
 impl OverloadMeter {
@@ -137,7 +139,7 @@ impl Passage<'_> {
                 result.ok_or(Denied::Abandoned)?.ok_or(Denied::Slots)?
             }
         };
-        Ok(Some(Place { flight, traits, call_began: call.began, is_sent: false }))
+        Ok(Some(Place { flight, traits, call_began: call.began, is_sent: false, has_lost: None }))
     }
 
     async fn wait_for_place(&self, gate: &Gate<OverloadMeter>) -> Option<Flight> {
@@ -167,7 +169,7 @@ impl Passage<'_> {
             triage = match triage {
                 Triage::Refuse => return None,
                 Triage::InTurn => {
-                    let waiter = LineGuard::join(gate, false);
+                    let waiter = LineGuard::join(gate, call, false);
                     let flight = wait(call.priority, self.arrived).await.ok()?;
                     waiter.release();
                     match age().and_then(|age| gate.update(|it| it.limit.set_aside_in_turn(age))) {
@@ -176,7 +178,7 @@ impl Passage<'_> {
                     }
                 }
                 Triage::SetAside(until) => {
-                    let (waiter, epoch) = (LineGuard::join(gate, true), gate.read(|it| it.epoch));
+                    let (waiter, epoch) = (LineGuard::join(gate, call, true), gate.read(|it| it.epoch));
                     let last = wait(Priority::Low, epoch + (FAR_AHEAD - (call.began - epoch)));
                     let outlived = call.began + seconds(until) + Duration::from_millis(1);
                     if let Ok(result) = timeout_at(outlived, last).await {
@@ -199,9 +201,10 @@ struct LineGuard<'g> {
 }
 
 impl<'g> LineGuard<'g> {
-    fn join(gate: &'g Gate<OverloadMeter>, is_set_aside: bool) -> Self {
+    fn join(gate: &'g Gate<OverloadMeter>, call: &Call, is_set_aside: bool) -> Self {
         gate.update(|meter| meter.limit.join_line(is_set_aside));
-        Self { gate, is_set_aside, is_released: false }
+        // A pool's call leaves the line whenever another member takes it.
+        Self { gate, is_set_aside, is_released: call.is_of_pool() }
     }
 
     fn release(mut self) {
@@ -250,13 +253,20 @@ impl Permit {
         }
     }
 
+    pub fn enter_race(&mut self, is_decided: &Arc<AtomicBool>) {
+        self.place.iter_mut().for_each(|place| place.has_lost = Some(Arc::clone(is_decided)));
+    }
+
     /// For an attempt that had no end: it was not sent after all, or its caller left.
     pub(super) fn abandon_flight(&mut self) {
         let Some((place, gate)) = self.place.take().zip(self.route.gates.overload.as_ref()) else {
             return;
         };
         let now = Instant::now();
-        let end = FlightEnd::Left(seconds_between(place.call_began, now));
+        let end = match place.has_lost.as_ref().is_some_and(|it| it.load(Relaxed)) {
+            true => FlightEnd::Void,
+            false => FlightEnd::Left(seconds_between(place.call_began, now)),
+        };
         gate.update(
             |it| if place.is_sent { it.finish(now, &place, end) } else { it.limit.give_back() },
         );

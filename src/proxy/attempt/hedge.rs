@@ -4,7 +4,7 @@
 //! never retried. Only its success counts: whatever else it meets, the attempts go on as they would
 //! have. The loser is cancelled by being dropped.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use futures_util::future::{Either, select};
 use parking_lot::Mutex;
@@ -66,6 +66,7 @@ pub async fn race<T>(
     };
     let raced = Box::pin(Hedge { proxy, call, policy, timer }.race(attempts, may_pass)).await;
     if matches!(raced, Raced::Hedge(_)) {
+        timer.is_decided.store(true, Relaxed);
         report::hedge_won(call);
     }
     raced
@@ -85,7 +86,10 @@ impl Hedge<'_> {
         report::hedged(self.call, &admitted.copy);
         let (ending, won) = match select(attempts, Box::pin(self.send(admitted))).await {
             Either::Left((ending, hedge)) if may_pass(&ending) => (ending, hedge.await),
-            Either::Left((ending, _)) => (ending, None),
+            Either::Left((ending, _loser)) => {
+                self.timer.is_decided.store(true, Relaxed);
+                (ending, None)
+            }
             Either::Right((Some(outcome), _)) => return Raced::Hedge(outcome),
             Either::Right((None, attempts)) => (attempts.await, None),
         };
@@ -161,6 +165,7 @@ impl Hedge<'_> {
     async fn send(&self, admitted: Admitted) -> Option<Box<Outcome>> {
         let Admitted { copy, mut admission, mut permit, is_elsewhere } = admitted;
         let is_moved = copy.route.upstream.name != self.call.route.upstream.name;
+        permit.enter_race(&self.timer.is_decided);
         report::sending(&copy, 0);
         let is_paused = || admission.is_paused(&copy, Instant::now());
         let usage = PendingUsage::begin(&copy, &admission);

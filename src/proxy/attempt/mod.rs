@@ -98,6 +98,7 @@ impl Attempts {
         let is_paused = || admission.is_paused(call, Instant::now());
         let retrying = log.count_retry_in_flight(call);
         let on_overdue = || admission.breaker.mark_overdue();
+        timer.iter().for_each(|timer| permit.enter_race(&timer.is_decided));
         timer.inspect(|timer| timer.start(call));
         let usage = PendingUsage::begin(call, admission);
         let mut sent = exchange::run(call, log.freshness(), is_paused, on_overdue).await;
