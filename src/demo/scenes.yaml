@@ -155,11 +155,33 @@
     - { count: failed, label: "calls failed, of 2,160", at_most: 320 }
     - { count: failed_after_spike, label: calls failed after the spike, at_most: 15 }
 
+- name: Stalled stream
+  story: 3% of streams send keep-alives and no content. 1,000 calls at 50 a second, with `hedge` on.
+  preset: openai
+  hedge: true
+  app: &warmed
+    calls: 1100
+    warm_up: 100
+    per_second: 50
+    patience: 10s
+    request:
+      <<: *chat
+      body: '{"model":"large","stream":true,"messages":[{"role":"user","content":"Question {n}"}]}'
+  provider:
+    latency: 200ms
+    spread: 100ms
+    streams: true
+    fault: { share: 0.03, takes: 1h }
+  figures:
+    - { count: failed, label: calls failed, at_most: 3 }
+    - { count: p99_seconds, label: seconds at p99, at_most: 1.2 }
+    - { count: sends, label: sends, at_most: 1070 }
+
 - name: Slow tail
   story: 3% of answers take 8 s, and the rest 0.25 s. 1,000 calls at 50 a second, with `hedge` on.
   preset: openai
   hedge: true
-  app: { calls: 1100, warm_up: 100, per_second: 50, patience: 10s, request: *chat }
+  app: { <<: *warmed, request: *chat }
   provider:
     latency: 200ms
     spread: 100ms

@@ -117,7 +117,8 @@ impl<'c> SendTimer<'c> {
                 kinds,
                 sent_at: Mutex::default(),
                 sent_to: Mutex::default(),
-                started: Notify::new(), is_decided: Arc::default(),
+                started: Notify::new(),
+                is_decided: Arc::default(),
             })
         })
     }

@@ -28,6 +28,7 @@ use crate::{
 /// Only what a user would have to write: that calls are reads, and how long one may take.
 const POLICY: &str =
     "upstreams: { api: { url: 'http://127.0.0.1:9', effect: none, timeout: { attempt: 120s } } }";
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(120);
 const ENDPOINTS: [&str; 6] = ["users", "reports", "items", "orders", "files", "notes"];
 const PIPE_SIZE: usize = 4096;
 /// The plain client gives up rather than wait longer, as seawall does.
@@ -67,6 +68,11 @@ async fn send_plainly(provider: &Provider, call: &Call) -> (StatusCode, HeaderMa
     let stall = stalls::of_next_send(provider, call);
     let (status, headers) = provider.answer(call).await;
     if let Some(stall) = stall.filter(|_| status.is_success()) {
+        // The plain client has seawall's limit on the wait for a head.
+        if stall > ATTEMPT_TIMEOUT && provider.scene.stalls.is_some_and(|it| !it.is_stream) {
+            sleep(ATTEMPT_TIMEOUT).await;
+            return (StatusCode::GATEWAY_TIMEOUT, HeaderMap::new());
+        }
         sleep(stall).await;
     }
     (status, headers)
@@ -75,7 +81,7 @@ async fn send_plainly(provider: &Provider, call: &Call) -> (StatusCode, HeaderMa
 /// One attempt, to seawall.
 pub fn through_seawall(scene: &Scene) -> Vec<CallResult> {
     play(scene, |provider| {
-        let policy = format!("{POLICY}\ndefaults: {{ hedge: {} }}", scene.stalls.is_some());
+        let policy = [POLICY, scene.stalls.map_or("", |_| stalls::SETTINGS)].join("\n");
         let policy = parse_policy(&policy).unwrap_or_else(|problems| panic!("{problems}"));
         let store = LazyStore::new(policy.store.clone());
         let proxy = Proxy::new(policy, move |_| Box::new(Pipes(Arc::clone(&provider))), None);

@@ -22,6 +22,9 @@ const DEFAULT_SEEDS: &str = "0..30";
 const SALT: u64 = 0x57a1 << 32;
 /// What [`Scene::roll`] is asked for, apart from the numbers of faults.
 const PURPOSE: usize = 99;
+/// Hedging, and what a preset would say of the provider's streams.
+pub const SETTINGS: &str =
+    "defaults: { hedge: on, stream: { content_fields: json.choices, preamble_keys: role } }";
 /// Callers leave after this long. An endless stall is longer.
 const PATIENCE: Duration = Duration::from_secs(400);
 /// The default `hedge.budget`, and the hedges that a route starts with.
@@ -35,7 +38,7 @@ pub struct Stalls {
     /// Every send of a call stalls alike, so that no hedge can help.
     is_of_the_call: bool,
     seconds: f64,
-    is_stream: bool,
+    pub is_stream: bool,
 }
 
 fn scene(seed: u64) -> Scene {
@@ -109,5 +112,6 @@ fn hedging_is_never_worse_than_a_plain_client_and_serves_more() {
         lost[0], lost[1]
     );
     assert!(broken.is_empty(), "{} scenes broke a rule: {broken:?}", broken.len());
-    assert!(lost[1] < lost[0] || lost == [0, 0]);
+    // A few scenes, picked by hand, may have no stall that a hedge can help.
+    assert!(lost[1] < lost[0] || crate::seeds(DEFAULT_SEEDS).count() < 30);
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 use crate::support::*;
 
 const AFTER_100MS: &str = "hedge: { after: 100ms }";
+const EMPTY_DELTA: &str =
+    "data: {\"choices\":[{\"delta\":{\"role\":\"assistant\",\"content\":\"\"}}]}\n\n";
 
 fn after(millis: u64, reply: Reply) -> Reply {
     wait(ms(millis)).then(reply)
@@ -231,6 +233,26 @@ async fn a_hedge_stays_at_home_if_the_spare_must_not_have_the_call() {
 }
 
 #[tokio::test]
+async fn a_stream_with_no_content_is_overtaken_and_none_of_it_is_passed_on() {
+    let whole = format!(
+        "{EMPTY_DELTA}data: {}\n\ndata: [DONE]\n\n",
+        json!({ "choices": [{ "delta": { "content": "Hello" } }] })
+    );
+    let stalled = events().then(chunk(EMPTY_DELTA)).then(chunk(": keep-alive\n\n")).then(hold());
+    let upstream = Upstream::in_turn([stalled, events().then(chunk(whole.clone())).then(end())]);
+    let seawall = Seawall::before(&upstream, "{ provider: openai, hedge: { after: 500ms } }").await;
+
+    let call = seawall.post("/api/v1/chat/completions").json(json!({ "stream": true }));
+    assert_eq!(call.await.text(), whole);
+    upstream.held().await.abandoned().await;
+    seawall.comes_to_rest().await;
+    let status = seawall.admin_call("GET", "/api/status").await.json();
+    let api = &status["upstreams"][0];
+    assert_eq!([&api["traffic"]["hedges"], &api["traffic"]["hedges_won"]], [1, 1]);
+    assert_eq!((&api["health"], &api["traffic"]["calls"]), (&json!("healthy"), &json!(1)));
+}
+
+#[tokio::test]
 async fn the_status_suggests_hedging_for_a_tail_until_it_is_on() {
     let upstream = Upstream::with(|it| if it.target == "/x/0" { hold() } else { ok("") });
     let policy = Policy::api(&upstream, "{ retry: off, breaker: off }");
@@ -256,4 +278,17 @@ async fn the_status_suggests_hedging_for_a_tail_until_it_is_on() {
     assert!(advice().await.contains("hedge: on"));
     seawall.reload(&policy.upstream("api", &upstream, "hedge: on")).await;
     assert_eq!(advice().await, "[]");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_is_overtaken_with_no_preset_and_after_its_head_has_gone() {
+    let whole = format!("{EMPTY_DELTA}data: Hello\n\n");
+    for delay in ["100ms", "5s"] {
+        let stalled = events().then(chunk(": keep-alive\n\n")).then(hold());
+        let upstream =
+            Upstream::in_turn([stalled, events().then(chunk(whole.clone())).then(end())]);
+        let seawall = InProcess::before(&upstream, &format!("hedge: {{ after: {delay} }}"));
+        let answer = seawall.get("/api/x").await;
+        assert_eq!(answer.text().trim_start_matches(": keep-alive\n\n"), whole, "{delay}");
+    }
 }

@@ -143,3 +143,16 @@ async fn the_learned_concurrency_is_shown() {
     let status = seawall.command("status").await.unwrap();
     assert!(status.contains("Sending 1 call at once, and holding the rest."), "{status}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_keeps_its_members_from_overload_and_refuses_nothing_on_its_own_account() {
+    let upstream = brownout();
+    let policy = crate::pools::pool_policy(&upstream, 1, "", "");
+    let results = spike(&InProcess::start(&policy, &upstream), 10, PATIENCE).await;
+    assert!(count(&results, 200) > 240 + 900, "{} were served", count(&results, 200));
+
+    let upstream = Upstream::always(wait(ms(300)).then(ok("")));
+    let policy = crate::pools::pool_policy(&upstream, 2, "", "rate_limit: { requests: 50/s }");
+    let results = spike(&InProcess::start(&policy, &upstream), 10, ms(60_000)).await;
+    assert_eq!(count(&results, 200), results.len());
+}

@@ -227,7 +227,7 @@ impl Route {
 
     /// Whether a stream is held back until its first content.
     pub fn awaits_content(&self) -> bool {
-        self.dialect.stream.is_some() || self.timeout.first_token.is_some()
+        self.dialect.stream.is_some() || self.timeout.first_token.is_some() || self.hedge.is_some()
     }
 
     /// Whether a call's effect depends on more than its method.

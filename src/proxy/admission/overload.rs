@@ -1,6 +1,13 @@
 //! Keeps the calls to an overloaded service within the concurrency learned for it.
 
-use std::{collections::VecDeque, sync::{Arc, atomic::{AtomicBool, Ordering::Relaxed}}, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use tokio::time::{Instant, timeout_at};
 
@@ -178,7 +185,8 @@ impl Passage<'_> {
                     }
                 }
                 Triage::SetAside(until) => {
-                    let (waiter, epoch) = (LineGuard::join(gate, call, true), gate.read(|it| it.epoch));
+                    let (waiter, epoch) =
+                        (LineGuard::join(gate, call, true), gate.read(|it| it.epoch));
                     let last = wait(Priority::Low, epoch + (FAR_AHEAD - (call.began - epoch)));
                     let outlived = call.began + seconds(until) + Duration::from_millis(1);
                     if let Ok(result) = timeout_at(outlived, last).await {
@@ -264,7 +272,8 @@ impl Permit {
         };
         let now = Instant::now();
         let end = match place.has_lost.as_ref().is_some_and(|it| it.load(Relaxed)) {
-            true => FlightEnd::Void,
+            // It was given up, but says nothing of how long callers wait.
+            true => FlightEnd::TimedOut,
             false => FlightEnd::Left(seconds_between(place.call_began, now)),
         };
         gate.update(

@@ -25,21 +25,25 @@ impl PoolLine {
         traits::of_head(call, &call.view())
     }
 
-    /// Calls that members may limit apart have lines apart.
-    pub async fn reach_front(call: &Call, members: usize) -> Result<Self, Denied> {
+    /// Calls that members may limit apart have lines apart. `None` while a member is overloaded:
+    /// its own line must then see every call, to pick those that can still be answered in time.
+    pub async fn reach_front(call: &Call, members: usize) -> Result<Option<Self>, Denied> {
         let (route, now, cost) = (&call.route, Instant::now(), Cost::of_call(0));
         let size = (FRONT_PER_MEMBER * members) as u32;
         let kind = traits::account_scope(call).mix(call.view().digest(&route.policy.throttle.per));
         let scope = kind.mix(Digest(size.into()));
         let gate = route.state.bulkheads.get_or_make(scope, now, || Gate::new(Bulkhead::new(size)));
         if gate.try_pass(now, cost).is_none() {
+            if route.members.has_overloaded(now) {
+                return Ok(None);
+            }
             let deadline = call.wait_until().min(now + route.policy.throttle.max_wait);
             let candidate =
                 Candidate { priority: call.priority, began: call.began, cost, deadline };
             let turn = call.wait_for(Box::pin(gate.wait(candidate, MAX_WAITING))).await;
             turn.ok_or(Denied::Abandoned)?.map_err(Denied::by_limit)?;
         }
-        Ok(Self(gate))
+        Ok(Some(Self(gate)))
     }
 }
 

@@ -35,7 +35,8 @@ impl RouteGates {
             gate
         });
         // A pool is no service: each of its members learns its own.
-        let learned = route.concurrency.as_ref().filter(|it| it.block.is_learned && route.pool.is_none());
+        let learned =
+            route.concurrency.as_ref().filter(|it| it.block.is_learned && route.pool.is_none());
         let overload = learned.map(|slots| {
             let (scope, now) = (salt(upstream, slots).and(address), Instant::now());
             state.overloads.get_or_make(scope, now, || Gate::new(OverloadMeter::new(now)))

@@ -152,7 +152,10 @@ async fn read(call: &Call, response: Response<ResponseBody>, sent_at: Instant) -
 /// Whether a good answer that is no stream of events is held for its first content as one is.
 fn is_awaited(call: &Call, head: &Parts, body: &ResponseBody) -> bool {
     let route = &call.route.policy;
-    let is_timed = || route.timeout.first_token.is_some() && call.view().asks_for_stream();
+    let is_timed = || {
+        (route.timeout.first_token.is_some() || route.hedge.is_some())
+            && call.view().asks_for_stream()
+    };
     body.size_hint().exact().is_none()
         && (classify::is_padded_json(route, &head.headers) || is_timed())
         || call.early_head.as_ref().is_some_and(|early| early.is_committed())

@@ -48,6 +48,10 @@ impl PoolState {
         route
     }
 
+    pub fn has_overloaded(&self, now: Instant) -> bool {
+        self.routes.lock().iter().any(|[_, route]| route.overload_limit(now).is_some())
+    }
+
     pub(super) fn trial(&self, member: usize) -> Trial<'_> {
         Trial { record: self.records.get(member), began: Instant::now() }
     }
