@@ -88,8 +88,9 @@ routes:
         ]
     affinity: &stored
       named_in: [
-        json.container, json.container.id, json.messages.*.content.*.file_id,
+        json.container, json.container.id, json.thread.previous_message_id, json.messages.*.content.*.file_id,
         json.messages.*.content.*.source.file_id, json.messages.*.content.*.content.*.source.file_id,
+        json.messages.*.content.*.source.content.*.source.file_id,
       ]
     stream:
       preamble_events: message_start

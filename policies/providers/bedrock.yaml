@@ -44,8 +44,8 @@ rules:
     when: { status: 403, message: [api key, bearer token, security token] }
     class: critical
     remember: { after: 3, for: auto, by: [] }
-  - name: access_denied
-    when: { status: 403, code: { contains: [AccessDenied, Marketplace, NotAuthorized, OptInRequired] } }
+  - name: access_denied # NotAuthorized is a 400
+    when: { status: [400, 403], code: { contains: [AccessDenied, Marketplace, NotAuthorized, OptInRequired] } }
     class: critical
   - name: bad_request # in a stream it has no status to go by
     when: { code: { contains: ValidationException } }
@@ -58,7 +58,7 @@ routes:
       - POST /model/{model}/invoke
     effect: none
     write_unless: &harmless_tools
-      - in: [json.mcp_servers, json.container, json.additionalModelRequestFields.mcp_servers]
+      - in: [json.mcp_servers, json.container, json.thread, json.additionalModelRequestFields.mcp_servers]
       - { in: json.toolConfig.tools, kinds: [toolSpec, cachePoint] }
       - in: [json.tools, json.additionalModelRequestFields.tools]
         kind_from: json.type
@@ -93,6 +93,7 @@ routes:
     match:
       - POST /model/{model}/count-tokens
       - POST /guardrail/{guardrail}/version/{version}/apply
+      - POST /guardrail-checks/invoke
 
 examples:
   - name: throttled
@@ -143,6 +144,10 @@ examples:
       status: 403
       headers: { x-amzn-errortype: AccessDeniedException }
       body: { message: The model is denied. }
+    expect: { class: critical, rule: access_denied }
+  - name: not_authorized
+    request: *converse
+    response: { status: 400, headers: { x-amzn-errortype: NotAuthorized } }
     expect: { class: critical, rule: access_denied }
   - name: key_refused
     request: *converse

@@ -82,10 +82,10 @@ routes:
           retrieval, enterpriseWebSearch, enterprise_web_search,
         ]
     affinity: &stored
-      named_in: [
+      named_in: [ # the Python SDK mixes the two spellings
         json.cachedContent, json.cached_content, json.contents.*.parts.*.fileData.fileUri,
-        json.contents.*.parts.*.file_data.file_uri, json.tools.*.fileSearch, json.tools.*.file_search,
-        json.extra_body.google.cached_content,
+        json.contents.*.parts.*.fileData.file_uri, json.contents.*.parts.*.file_data.file_uri,
+        json.tools.*.fileSearch, json.tools.*.file_search, json.extra_body.google.cached_content,
       ]
     errors_in_success: true
     usage: &usage
@@ -113,7 +113,11 @@ routes:
       - POST /{version}/models/{model}:embedContent
       - POST /{version}/models/{model}:batchEmbedContents
     effect: none
-    affinity: { named_in: [json.content.parts.*.fileData.fileUri, json.requests.*.content.parts.*.fileData.fileUri] }
+    affinity:
+      named_in: [
+        json.content.parts.*.fileData.fileUri, json.content.parts.*.file_data.file_uri,
+        json.requests.*.content.parts.*.fileData.fileUri, json.requests.*.content.parts.*.file_data.file_uri,
+      ]
     usage: { from: json.usageMetadata, input: json.promptTokenCount }
   - name: count_tokens # has limits of its own
     match: POST /{version}/models/{model}:countTokens

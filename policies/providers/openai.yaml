@@ -102,6 +102,9 @@ rules:
     when: { status: 503, message: [loading model, maximum pending requests, request queue is full] }
     class: transient
     processed: false
+  - name: interrupted # DeepSeek, in a 200
+    when: { json.choices.*.finish_reason: insufficient_system_resource }
+    class: transient
   - name: unreadable_output # the model wrote a bad tool call, and may not next time
     when: { status: 500, message: [error parsing tool call, failed to parse tool call, failed to parse input] }
     class: transient
@@ -141,13 +144,14 @@ routes:
       - POST /v1/fim/completions # Mistral
     effect: none
     write_unless: { in: json.tools, kind_from: json.type, kinds: [function, custom] }
-    affinity: { named_in: [json.messages.*.content.*.file.file_id, json.messages.*.audio.id] }
+    affinity: { named_in: [json.messages.*.content.*.file.file_id, json.messages.*.audio.id, json.audio.voice.id] }
     stream:
       in_json: true
       content_fields: json.choices
       preamble_keys: [index, role, content_filter_results]
       closing_events: "[DONE]"
       closing_fields: json.choices.*.finish_reason # some compatible servers send no [DONE]
+      error_endings: insufficient_system_resource
     usage:
       from: [json.usage, json.x_groq.usage]
       text_keys: [content, text, arguments, reasoning, reasoning_content]
@@ -182,8 +186,9 @@ routes:
       named_in: [
         json.previous_response_id, json.conversation, json.conversation.id, json.prompt.id,
         json.input.*.id, json.input.*.encrypted_content, json.input.*.content.*.file_id,
-        json.input.*.output.*.file_id, json.tools.*.vector_store_ids.*, json.tools.*.container,
-        json.tools.*.input_image_mask.file_id,
+        json.input.*.output.*.file_id, json.input.*.output.file_id, json.tools.*.vector_store_ids.*,
+        json.tools.*.container, json.tools.*.input_image_mask.file_id, json.tools.*.environment.container_id,
+        json.tools.*.environment.file_ids.*, json.tools.*.environment.skills.*.skill_id,
       ]
       made_in: [json.id, json.response.id]
     stream:
@@ -224,7 +229,8 @@ routes:
     effect: none
     affinity:
       named_in: [
-        path.store, json.previous_response_id, json.conversation, json.input.*.content.*.file_id,
+        path.store, json.previous_response_id, json.conversation, json.conversation.id, json.input.*.id,
+        json.input.*.encrypted_content, json.input.*.content.*.file_id, json.tools.*.vector_store_ids.*,
         json.images.*.file_id, json.mask.file_id, json.voice.id,
       ]
     usage: { from: json.usage, estimate: false } # only some of these are paid for in tokens
@@ -400,6 +406,27 @@ examples:
     request: *deepseek
     response: { status: 503, body: { error: { message: The server is busy. } } }
     expect: { class: transient, resend: true }
+  - name: deepseek_interrupted
+    request: *deepseek
+    response:
+      status: 200
+      headers: { content-type: application/json }
+      body: { choices: [{ message: { content: Half an }, finish_reason: insufficient_system_resource }] }
+    expect: { class: transient, rule: interrupted, resend: true }
+  - name: deepseek_interrupted_stream
+    request: *deepseek
+    response:
+      status: 200
+      headers: *events
+      body: "data: {\"choices\":[{\"finish_reason\":\"insufficient_system_resource\"}]}\n\ndata: [DONE]\n\n"
+    expect: { class: transient, rule: interrupted, resend: true }
+  - name: deepseek_reason_quoted
+    request: *deepseek
+    response:
+      status: 200
+      headers: { content-type: application/json }
+      body: { choices: [{ message: { content: insufficient_system_resource }, finish_reason: stop }] }
+    expect: { class: success }
   - name: mistral_no_capacity
     request: *chat
     response:

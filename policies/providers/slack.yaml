@@ -27,6 +27,10 @@ rules:
   - name: server_error # may have partly succeeded
     when: { status: [200, 5xx], json.ok: false, code: [internal_error, fatal_error, service_unavailable] }
     class: transient
+  - name: migrating # to an Enterprise organisation, during which calls fail on and off
+    when: { status: 200, json.ok: false, code: [team_added_to_org, org_login_required] }
+    class: transient
+    breaker: false
   - name: refused
     when: { status: 200, json.ok: false }
     class: permanent
@@ -99,6 +103,10 @@ examples:
     request: { method: POST, path: /api/conversations.history }
     response: { status: 200, body: { ok: false, error: internal_error } }
     expect: { class: transient, resend: true }
+  - name: migrating
+    request: { method: POST, path: /api/users.profile.get }
+    response: { status: 200, body: { ok: false, error: team_added_to_org } }
+    expect: { class: transient, rule: migrating, resend: true }
   - name: warning
     request: *post
     response: { status: 200, body: { ok: true, warning: missing_charset } }

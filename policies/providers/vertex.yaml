@@ -68,7 +68,7 @@ routes:
       - POST /{version}/projects/{project}/locations/{location}/publishers/anthropic/models/{model}:streamRawPredict
     effect: none
     write_unless:
-      - in: [json.mcp_servers, json.container]
+      - in: [json.mcp_servers, json.container, json.thread]
       - in: json.tools
         kind_from: json.type
         unnamed: true

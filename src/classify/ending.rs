@@ -5,10 +5,10 @@
 
 use std::sync::LazyLock;
 
-use memchr::memmem::Finder;
+use memchr::memmem::{self, Finder};
 
 use super::json;
-use crate::policy::{ClosingField, Step};
+use crate::policy::{ClosingField, Step, StreamRules};
 
 /// The key that tells apart the items under a `*`, which may each come in events of their own.
 const INDEX: &str = "index";
@@ -19,14 +19,15 @@ static INDEX_KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(INDEX
 pub(super) struct Endings {
     begun: u128,
     ended: u128,
+    has_failed: bool,
 }
 
 impl Endings {
-    pub fn read(&mut self, data: &[u8], fields: &[ClosingField]) {
-        for ClosingField { path, key } in fields {
+    pub fn read(&mut self, data: &[u8], stream: &StreamRules) {
+        for ClosingField { path, key } in &stream.closing_fields {
             let may_end = key.as_ref().is_none_or(|key| may_hold(data, key, b'n'));
             if may_end || may_hold(data, &INDEX_KEY, b'0') {
-                self.walk(data, path);
+                self.walk(data, path, &stream.error_endings);
             }
         }
     }
@@ -35,7 +36,12 @@ impl Endings {
         (self.begun | 1) & !self.ended == 0
     }
 
-    fn walk(&mut self, data: &[u8], field: &[Step]) {
+    /// Whether an answer has ended with one of `error_endings`.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
+    }
+
+    fn walk(&mut self, data: &[u8], field: &[Step], error_endings: &[String]) {
         let each = field.iter().position(|step| *step == Step::Each);
         let (to_items, in_item) = field.split_at(each.map_or(0, |at| at + 1));
         json::find(data, to_items, &mut |item| {
@@ -46,10 +52,20 @@ impl Endings {
             json::find(&item, in_item, &mut |value| {
                 if !matches!(&*value, b"" | b"false") {
                     self.ended |= bit;
+                    self.has_failed |= error_endings.iter().any(|it| *it.as_bytes() == *value);
                 }
             });
         });
     }
+}
+
+/// Whether a whole answer in JSON ends with one of `error_endings`.
+pub(super) fn is_failed(data: &[u8], stream: &StreamRules) -> bool {
+    let mut endings = Endings::default();
+    if stream.error_endings.iter().any(|word| memmem::find(data, word.as_bytes()).is_some()) {
+        endings.read(data, stream);
+    }
+    endings.has_failed
 }
 
 /// Whether `key` occurs, at any depth, with a value that does not begin with `usual`.

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, header::CONTENT_TYPE};
 use serde_json::Value;
 
-use super::{decode, event::Event, framer::Framer, is_type, json};
+use super::{decode, ending, event::Event, framer::Framer, is_type, json};
 use crate::policy::{Route, StreamRules};
 
 /// An error in a JSON answer is no longer than this, blank lines apart.
@@ -89,14 +89,14 @@ pub fn json_start(headers: &HeaderMap, received: &[u8]) -> JsonStart {
     if may_be_error && !json::is_whole(&text) { JsonStart::Undecided } else { JsonStart::Decided }
 }
 
-/// Whether such an answer is an error and nothing else.
+/// Whether such an answer is an error and nothing else, or has an ending that reports a failure.
 pub(super) fn is_json_error(route: &Route, headers: &HeaderMap, received: &[u8]) -> bool {
     let stream = route.dialect.stream.as_ref().filter(|_| is_padded_json(route, headers));
     stream.and_then(|it| Some((it, short_text(headers, received)?))).is_some_and(
         |(stream, text)| {
-            Event::of_data(&text).has_error_key()
-                && json::is_whole(&text)
-                && holds_content(&text, stream) != Some(true)
+            let is_bare_error =
+                Event::of_data(&text).has_error_key() && holds_content(&text, stream) != Some(true);
+            (is_bare_error || ending::is_failed(&text, stream)) && json::is_whole(&text)
         },
     )
 }

@@ -253,7 +253,11 @@ impl StreamSummary {
             self.has_content = true;
             return;
         };
-        if event.is_error(stream) || !self.has_content && event.has_any(&stream.error_fields) {
+        self.endings.read(&event.data, stream);
+        if event.is_error(stream)
+            || self.endings.has_failed()
+            || !self.has_content && event.has_any(&stream.error_fields)
+        {
             let mut failure = judge_error_event(&self.route, &event.data);
             if failure.verdict.class != Class::Success {
                 // A preamble shows that the provider had taken the call on.
@@ -264,7 +268,6 @@ impl StreamSummary {
             }
         }
         self.closed |= event.is_named(&stream.closing_events);
-        self.endings.read(&event.data, &stream.closing_fields);
         self.has_content = self.has_content
             || self.closed
             || !event.is_named(&stream.preamble_events)

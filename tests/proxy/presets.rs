@@ -83,3 +83,12 @@ async fn a_wait_that_only_a_limit_header_states_is_kept() {
         assert!(upstream.gaps()[0] >= ms(6000), "{name}: {:?}", upstream.gaps());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_the_model_had_to_break_off_is_asked_for_again() {
+    let ending = |reason| status(200).json(json!({ "choices": [{ "finish_reason": reason }] }));
+    let upstream = Upstream::in_turn(["insufficient_system_resource", "stop"].map(ending));
+    let seawall = InProcess::before(&upstream, "provider: openai");
+    let answer = seawall.post("/api/chat/completions").json(json!({ "model": "m" })).await;
+    assert_eq!((answer.class(), answer.attempts()), ("success", 2));
+}

@@ -27,6 +27,8 @@ pub struct StreamRules {
     pub error_fields: Vec<Vec<Step>>,
     pub closing_events: Vec<String>,
     pub closing_fields: Vec<ClosingField>,
+    /// Values of a closing field that make its event an error.
+    pub error_endings: Vec<String>,
     /// The template of seawall's own error event, in place of the usual one.
     pub own_error: Option<serde_json::Value>,
 }

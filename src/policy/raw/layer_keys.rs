@@ -298,6 +298,8 @@ layered! {
         closing_events: Spanned<SharedList<String>>,
         /// Fields that end a stream by being set, in every item that a `*` stands for.
         closing_fields: Spanned<SharedList<ResponseSelector>>,
+        /// Values of a closing field that report a failure.
+        error_endings: Spanned<SharedList<String>>,
         /// seawall's error event. {message}, {code}, {type}, {id}, {status} and {sequence} are filled in.
         own_error: Spanned<OrOff<Arc<serde_json::Map<String, Json>>>>,
     }

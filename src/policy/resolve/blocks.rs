@@ -151,6 +151,7 @@ fn stream(keys: &StreamKeys) -> StreamRules {
         error_fields,
         closing_events,
         closing_fields,
+        error_endings,
         own_error,
     } = keys;
     // Whoever says how a stream ends has said all of it.
@@ -169,6 +170,7 @@ fn stream(keys: &StreamKeys) -> StreamRules {
         error_fields: json_paths(error_fields),
         closing_events: items(closing_events).to_vec(),
         closing_fields: closing_paths.into_iter().map(Into::into).collect(),
+        error_endings: items(error_endings).to_vec(),
         own_error: unless_off(own_error).map(|fields| Arc::unwrap_or_clone(fields).into()),
     }
 }
