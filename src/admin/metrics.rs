@@ -37,6 +37,7 @@ fn gather(server: &Server) -> Scrape {
         let help = "Replicas that share this Redis, as last counted.";
         scrape.gauge("seawall_fleet_replicas", help, &[], fleet.replicas().into());
     }
+    crate::telemetry::unrouted::add_to(&mut scrape);
     super::dlq::add_gauges(&mut scrape, server);
     server.proxy.snapshot().upstreams().for_each(|upstream| add_upstream(&mut scrape, upstream));
     scrape

@@ -176,6 +176,9 @@ pub fn turned_away(route: Option<&LiveRoute>, id: &HeaderValue, refusal: &ProxyE
     if let Some(route) = route {
         route.metrics.count_call(refusal.code.class());
         failures::turned_away(route, id, refusal);
+    } else {
+        crate::telemetry::unrouted::count(refusal.code.into());
+        failures::unrouted(id, refusal);
     }
 }
 

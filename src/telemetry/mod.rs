@@ -9,6 +9,7 @@ pub mod recent;
 pub mod sentry;
 mod tokens;
 pub mod trace;
+pub mod unrouted;
 
 pub use exporters::Exporters;
 pub use metrics::{

@@ -1,6 +1,6 @@
 //! The last calls that met a failure, for looking up by correlation id.
 //!
-//! They hold nothing that the log does not. Memory is bounded for the whole process. Eviction is
+//! They hold nothing of a request that the log does not. Memory is bounded for the whole process. Eviction is
 //! from the largest group, so a flood of one kind of failure pushes out no other kind.
 
 use std::{
@@ -34,6 +34,8 @@ pub struct Failure {
     pub rule: Option<Arc<str>>,
     /// seawall's own error.
     pub code: Option<&'static str>,
+    /// What the caller was told, if the call had no upstream. `upstream` and `route` are then empty.
+    pub unrouted: Option<Cow<'static, str>>,
     pub source: Option<&'static str>,
     pub stopped: Option<&'static str>,
     pub outcome_unknown: bool,

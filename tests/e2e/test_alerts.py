@@ -159,6 +159,18 @@ def other_counts():
     yield never("SeawallBulkheadExhausted", "other refusals", old + refused)
 
 
+def unrouted_calls():
+    def count(*spans, code="unknown_upstream"):
+        return gauge("seawall_unrouted_total", *spans, code=code)
+
+    alert, old = "SeawallUnroutedCalls", process((60, LONG_AGO))
+    yield fires(alert, "one call", old + count((10, 0), (50, 1)), at=10, quiet_at=(9.5, 26))
+    new = process((10, GONE), (50, 590))
+    yield fires(alert, "before the first scrape", new + count((10, GONE), (50, 1)), 10, (26,))
+    yield never(alert, "an old count and a new Prometheus", old + count((60, 7)))
+    yield never(alert, "a job that has expired", old + count((10, 1), (50, 9), code="not_found"))
+
+
 def stuck_breaker():
     def breaker(*closed, page="true", pod=0):
         return [
@@ -258,6 +270,7 @@ CASES = [
     *single_count("SeawallBulkheadExhausted", "seawall_shielded_total", reason="overloaded"),
     *single_count("SeawallBreakerOpened", "seawall_breaker_opened_total"),
     *other_counts(),
+    *unrouted_calls(),
     *stuck_breaker(),
     *availability(),
     *dead_letters(),

@@ -154,6 +154,19 @@ groups:
           description: Calls fail at once, or fall back, until a probe succeeds.
           runbook_url: docs/alerts.md#seawallbreakeropened
 
+      - alert: SeawallUnroutedCalls
+        expr: |
+          sum by (namespace, job, code) (
+            (seawall_unrouted_total{code=~"unknown_upstream|forbidden|bad_request"}
+              and on (job, instance) time() - process_start_time_seconds < 300)
+            or increase(seawall_unrouted_total{code=~"unknown_upstream|forbidden|bad_request"}[5m])
+          ) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Calls reach seawall but no upstream: {{ $labels.code }}"
+          description: They are refused, and no failure rate counts them. A base URL is probably wrong.
+          runbook_url: docs/alerts.md#seawallunroutedcalls
+
   - name: seawall-state
     interval: 30s
     rules:

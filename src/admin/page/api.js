@@ -73,6 +73,7 @@
  * @property {?number} status
  * @property {?string} rule
  * @property {?string} code
+ * @property {?string} unrouted
  * @property {?string} source
  * @property {?string} stopped
  * @property {boolean} outcome_unknown

@@ -44,7 +44,7 @@ export function failureTable(failures) {
   const rows = failures.map((failure) => [
     clock(failure.at),
     h("a", { href: linkTo({ id: failure.correlation_id }) }, h("code", {}, failure.correlation_id)),
-    `${failure.upstream} / ${failure.route}`,
+    failure.unrouted ? "no upstream" : `${failure.upstream} / ${failure.route}`,
     result(failure),
     h("code", {}, failure.rule ?? failure.code ?? failure.failed_attempts.at(-1)?.rule),
     exact(failure.attempts),
@@ -72,6 +72,7 @@ function account(failure) {
   const sentences = [
     status &&
       `It ended in ${status}${from ? ` (${from})` : ""} after ${counted(attempts, "attempt")}.`,
+    failure.unrouted,
     duration_ms !== null && `It took ${span(duration_ms)}.`,
     stopped && (STOPS[stopped] ?? `Retrying stopped: ${words(stopped)}.`),
     failure.outcome_unknown &&
@@ -85,8 +86,9 @@ function account(failure) {
       { class: "heading" },
       h("h3", {}, h("code", {}, failure.correlation_id)),
       result(failure),
-      h("a", { href: linkTo({ upstream: failure.upstream }) }, failure.upstream),
-      h("span", { class: "aside" }, `${failure.route}, ${clock(failure.at)}`),
+      !failure.unrouted &&
+        h("a", { href: linkTo({ upstream: failure.upstream }) }, failure.upstream),
+      h("span", { class: "aside" }, `${failure.route || "no upstream"}, ${clock(failure.at)}`),
     ),
     h("p", {}, sentences.filter(Boolean).join(" ")),
     failure.failed_attempts.length > 0 && attemptTable(failure.failed_attempts),

@@ -44,6 +44,18 @@ pub fn turned_away(route: &LiveRoute, id: &HeaderValue, refusal: &ProxyError) {
     });
 }
 
+pub fn unrouted(id: &HeaderValue, refusal: &ProxyError) {
+    RECENT.add(Failure {
+        at: Timestamp::now(),
+        correlation_id: text(id).unwrap_or_default().to_owned(),
+        class: Some(refusal.code.class()),
+        status: Some(refusal.code.status().as_u16()),
+        code: Some(refusal.code.into()),
+        unrouted: Some(refusal.message.clone()),
+        ..Failure::default()
+    });
+}
+
 pub fn broke_off(
     route: &LiveRoute,
     id: &HeaderValue,
@@ -78,6 +90,7 @@ fn on(route: &LiveRoute, id: &HeaderValue) -> Failure {
         status: None,
         rule: None,
         code: None,
+        unrouted: None,
         source: None,
         stopped: None,
         outcome_unknown: false,
