@@ -49,7 +49,7 @@ shutdown:
 # For the policy's ${VARIABLES}, SENTRY_DSN and OTEL_*, as in any container.
 env: []
 envFrom: []
-# For files that are secret, such as a client certificate's key.
+# For files that are secret, such as a client certificate's key or what ${file:PATH} names.
 extraVolumes: []
 extraVolumeMounts: []
 

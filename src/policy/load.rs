@@ -1,6 +1,6 @@
-//! The entry points: [`load`] to serve a policy, and [`Inspection`] to examine one.
+//! The entry points: [`load_from`] to serve a policy, and [`Inspection`] to examine one.
 
-use std::path::Path;
+use std::{collections::HashMap, mem, path::Path};
 
 use super::{
     model::{Example, Policy, Upstream},
@@ -12,16 +12,21 @@ use super::{
     },
     resolve::{policy::PolicyFiles, upstream::RawUpstream},
     yaml::{
-        files,
+        file_cache::FileCache,
         tree::{Node, same_key},
         variables::EnvLookup,
     },
 };
 
 /// Reads a file, or each YAML file directly in a folder. With no path, the built-in upstreams.
-pub fn load(path: Option<&Path>) -> Result<Policy, Problems> {
-    let input = path.map_or(PolicySource::BuiltIn, PolicySource::Path);
-    Ok(Inspection::of(input, &environment, false)?.policy)
+///
+/// Takes from `cache` the files that it holds, and adds the others, even if the policy is refused.
+pub fn load_from(path: Option<&Path>, cache: &mut FileCache) -> Result<Policy, Problems> {
+    let mut reader = Reader::new(&environment, false, misplaced_key_hint);
+    reader.cache = mem::take(cache).into();
+    let loaded = compile(path.map_or(PolicySource::BuiltIn, PolicySource::Path), &mut reader);
+    *cache = reader.cache.into_inner();
+    Ok(loaded?.0)
 }
 
 /// Reads one document, whose relative paths count from the working folder.
@@ -48,7 +53,7 @@ pub struct Inspection<'a> {
 }
 
 impl<'a> Inspection<'a> {
-    /// `without_secrets` leaves out each value that needs an unset variable or a missing PEM file,
+    /// `without_secrets` leaves out each value that needs an unset variable or a missing secret file,
     /// so the policy is then not fit to serve.
     pub fn new(path: &Path, without_secrets: bool) -> Result<Self, Problems> {
         Self::of(PolicySource::Path(path), &environment, without_secrets)
@@ -60,22 +65,8 @@ impl<'a> Inspection<'a> {
         without_secrets: bool,
     ) -> Result<Self, Problems> {
         let mut reader = Reader::new(variables, without_secrets, misplaced_key_hint);
-        let document = read(input, &mut reader)?;
-        let policy = document.as_ref().and_then(|document| document.resolve(None, &mut reader));
-        if let Some(problems) = reader.problems() {
-            return Err(problems);
-        }
-        let incomplete = || Problem::in_file("(built-in defaults)", "a default is missing");
-        let (policy, document) = policy.zip(document).ok_or_else(incomplete)?;
-        match input {
-            // A file that is caught half written must not take every upstream away.
-            PolicySource::Path(path) if document.upstreams.is_empty() => {
-                let message = "there are no upstreams; the least is \
-                               `upstreams: { NAME: { url: https://HOST } }` in a .yaml file";
-                Err(Problem::in_file(path.display(), message).into())
-            }
-            _ => Ok(Self { policy, document, reader }),
-        }
+        let (policy, document) = compile(input, &mut reader)?;
+        Ok(Self { policy, document, reader })
     }
 
     /// The policy with every layer applied, as YAML, with secrets masked.
@@ -104,7 +95,31 @@ impl<'a> Inspection<'a> {
             })
         });
         let doubled_paths = raw_upstreams.iter().filter_map(|raw| self.doubled_path(raw));
-        shadows.chain(bare_variables).chain(doubled_paths).chain(self.absent_secrets()).collect()
+        let notes = shadows.chain(bare_variables).chain(doubled_paths);
+        notes.chain(self.reach_across_files()).chain(self.absent_secrets()).collect()
+    }
+
+    /// Notes on what one file does to the upstreams of another, which may be another team's.
+    fn reach_across_files(&self) -> Vec<String> {
+        let upstreams = self.document.upstreams.iter();
+        let files: HashMap<_, _> = upstreams.map(|it| (&it.name, it.key.id.file)).collect();
+        let shared_hosts = self.policy.upstreams.iter().filter_map(|upstream| {
+            let (name, first) = (&upstream.name, &self.policy.by_host.tied_with(upstream)?.name);
+            (files.get(name) != files.get(first)).then(|| {
+                format!(
+                    "{name}: calls to /HOST/ go to `{first}`, whose file sorts first; write \
+                     `hosts: off` on the one that should not get them"
+                )
+            })
+        });
+        let defaults = self.document.defaults.as_ref().map(|it| it.node.id.file);
+        let beside = files.values().filter(|file| Some(**file) == defaults).count();
+        let wide_defaults = (1..files.len()).contains(&beside).then(|| {
+            "`defaults` also applies to the upstreams of the other files; if that is meant, give \
+             it a file of its own"
+                .to_owned()
+        });
+        shared_hosts.chain(wide_defaults).collect()
     }
 
     /// A note on a `url` that was copied from an SDK's settings, with the SDK's part of the path.
@@ -157,6 +172,25 @@ impl<'a> Inspection<'a> {
     }
 }
 
+fn compile(input: PolicySource, reader: &mut Reader) -> Result<(Policy, PolicyFiles), Problems> {
+    let document = read(input, reader)?;
+    let policy = document.as_ref().and_then(|document| document.resolve(None, reader));
+    if let Some(problems) = reader.problems() {
+        return Err(problems);
+    }
+    let incomplete = || Problem::in_file("(built-in defaults)", "a default is missing");
+    let (policy, document) = policy.zip(document).ok_or_else(incomplete)?;
+    match input {
+        // A file that is caught half written must not take every upstream away.
+        PolicySource::Path(path) if document.upstreams.is_empty() => {
+            let message = "there are no upstreams; the least is \
+                               `upstreams: { NAME: { url: https://HOST } }` in a .yaml file";
+            Err(Problem::in_file(path.display(), message).into())
+        }
+        _ => Ok((policy, document)),
+    }
+}
+
 fn read(input: PolicySource, reader: &mut Reader) -> Result<Option<PolicyFiles>, Problem> {
     let Some((mut document, upstreams)) = PolicyFiles::builtin(reader) else { return Ok(None) };
     let roots = match input {
@@ -169,8 +203,8 @@ fn read(input: PolicySource, reader: &mut Reader) -> Result<Option<PolicyFiles>,
             Vec::from_iter(reader.parse("policy".as_ref(), yaml.into(), FileOrigin::User))
         }
         PolicySource::Path(path) => {
-            let files =
-                files::list(path).map_err(|error| Problem::in_file(path.display(), error))?;
+            let files = reader.cache.get_mut().list(path);
+            let files = files.map_err(|error| Problem::in_file(path.display(), error))?;
             files.iter().filter_map(|file| reader.open(file)).collect()
         }
     };

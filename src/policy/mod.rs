@@ -33,8 +33,8 @@ mod resolve;
 mod tests;
 mod yaml;
 
-pub use load::{Inspection, load, parse};
+pub use load::{Inspection, load_from, parse};
 pub use model::*;
-pub use problem::{Problems, suggest};
+pub use problem::{Problem, Problems, closest, suggest};
 pub use raw::policy_keys::schema;
-pub use yaml::files::fingerprint;
+pub use yaml::file_cache::FileCache;

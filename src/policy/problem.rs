@@ -12,7 +12,7 @@ pub struct Problem {
 }
 
 impl Problem {
-    pub(super) fn in_file(file: impl fmt::Display, message: impl fmt::Display) -> Self {
+    pub fn in_file(file: impl fmt::Display, message: impl fmt::Display) -> Self {
         Self {
             file: file.to_string(),
             line: None,
@@ -80,8 +80,18 @@ impl std::error::Error for Problems {}
 /// The end of a message about an unknown name: the likely one, or else the choices.
 pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     const MAX_CHOICES: usize = 40;
-    let unknown: String = unknown.to_lowercase().chars().take(64).collect();
     let known: Vec<_> = known.into_iter().collect();
+    match (closest(unknown, &known), known.len()) {
+        (Some(name), _) => format!("did you mean `{name}`?"),
+        (None, 0) => "there are none".into(),
+        (None, ..=MAX_CHOICES) => format!("choose from {}", known.join(", ")),
+        (None, _) => format!("choose from {} and others", known[..MAX_CHOICES].join(", ")),
+    }
+}
+
+/// The known name that was probably meant, if one is like enough.
+pub fn closest<'a>(unknown: &str, known: &[&'a str]) -> Option<&'a str> {
+    let unknown: String = unknown.to_lowercase().chars().take(64).collect();
     let likeness = |name: &str| {
         let name = name.to_lowercase();
         let within = name.len().min(unknown.len()) > 3
@@ -92,12 +102,5 @@ pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> S
         if within || akin { edits.max(0.6) } else { edits }
     };
     let best = known.iter().rev().map(|name| (likeness(name), name));
-    match best.max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((score, name)) if score >= 0.6 => format!("did you mean `{name}`?"),
-        Some(_) if known.len() > MAX_CHOICES => {
-            format!("choose from {} and others", known[..MAX_CHOICES].join(", "))
-        }
-        Some(_) => format!("choose from {}", known.join(", ")),
-        None => "there are none".into(),
-    }
+    best.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score >= 0.6).map(|(_, it)| *it)
 }

@@ -1,6 +1,6 @@
 //! Which upstream a request is for, and the way back for a `Location` that points into it.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use http::{
     HeaderValue, Uri,
@@ -9,6 +9,7 @@ use http::{
 use percent_encoding::percent_decode_str;
 
 use super::{Call, Code, LiveUpstream, ProxyError, Snapshot};
+use crate::policy::closest;
 
 /// One of the proxy's listeners.
 #[derive(Clone, Debug)]
@@ -43,7 +44,7 @@ pub fn resolve<'s>(
     let (upstream, host, rest) = match (own, snapshot.upstream(own.unwrap_or(first))) {
         (None, Some(named)) => (named, None, rest),
         (None, None) => {
-            let host = as_host(first).ok_or_else(|| unknown(snapshot))?;
+            let host = as_host(first).ok_or_else(|| unknown(snapshot, first))?;
             (by_host(snapshot, &host)?, Some(host), rest)
         }
         (Some(_), Some(own)) => match as_host(first).filter(|h| own.policy.allows_host(h.as_str()))
@@ -51,7 +52,7 @@ pub fn resolve<'s>(
             Some(host) => (own, Some(host), rest),
             None => (own, None, whole),
         },
-        (Some(_), None) => return Err(unknown(snapshot)),
+        (Some(_), None) => return Err(unknown(snapshot, "")),
     };
     let is_bare = !rest.starts_with('/');
     let target = if is_bare { format!("/{rest}").parse() } else { rest.parse() };
@@ -80,25 +81,29 @@ fn as_host(segment: &str) -> Option<Authority> {
 }
 
 fn by_host<'s>(snapshot: &'s Snapshot, host: &Authority) -> Result<&'s LiveUpstream, ProxyError> {
-    let mut serving = snapshot.policy.upstreams.iter().filter(|up| up.allows_host(host.as_str()));
-    match (serving.next().and_then(|only| snapshot.upstream(&only.name)), serving.next()) {
-        (Some(only), None) => Ok(only),
-        (Some(one), Some(other)) => Err(Code::UnknownUpstream.because(format!(
-            "Both {} and {} list this host. Give each its own port with `listen`, and call that.",
-            one.policy.name, other.name
-        ))),
-        (None, _) => Err(unknown(snapshot)),
+    let holder = snapshot.policy.by_host.find(host.as_str());
+    let upstream = holder.and_then(|holder| snapshot.upstream(&holder.name));
+    let upstream = upstream.ok_or_else(|| unknown(snapshot, host.as_str()))?;
+    // Read first, so that workers do not contend for the cache line.
+    if !upstream.state.is_called_by_host.load(Relaxed) {
+        upstream.state.is_called_by_host.store(true, Relaxed);
     }
+    Ok(upstream)
 }
 
-fn unknown(snapshot: &Snapshot) -> ProxyError {
+/// `asked` may hold a secret, so the message gives only the policy's own names.
+fn unknown(snapshot: &Snapshot, asked: &str) -> ProxyError {
     const MAX_NAMED: usize = 10;
+    const MAX_COMPARED: usize = 100;
     let upstreams = &snapshot.policy.upstreams;
-    let names = Vec::from_iter(upstreams.iter().take(MAX_NAMED).map(|up| format!("/{}/", up.name)));
-    let more = if upstreams.len() > MAX_NAMED { " and others" } else { "" };
+    let names = Vec::from_iter(upstreams.iter().take(MAX_COMPARED).map(|up| &*up.name));
+    let hint = closest(asked, &names).map(|name| format!(" Did you mean /{name}/?"));
+    let more = if names.len() > MAX_NAMED { " and others" } else { "" };
+    let named = Vec::from_iter(names.iter().take(MAX_NAMED).map(|name| format!("/{name}/")));
     Code::UnknownUpstream.because(format!(
-        "No upstream is served at this path. The policy has {}{more}.",
-        names.join(", ")
+        "No upstream is served at this path. The policy has {}{more}.{}",
+        named.join(", "),
+        hint.unwrap_or_default()
     ))
 }
 

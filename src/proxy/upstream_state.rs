@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use parking_lot::Mutex;
@@ -30,6 +30,8 @@ pub struct UpstreamState {
     pub metrics: UpstreamMetrics,
     pub tokens: TokenMetrics,
     pub switch: SwitchCell,
+    /// Some call has reached it as `/HOST/…` on the shared port.
+    pub is_called_by_host: AtomicBool,
     pub breakers: Scopes<ScopedBreaker>,
     pub pacers: Scopes<Gate<Pacer>>,
     pub narrow_pauses: NarrowPauses,
@@ -71,6 +73,7 @@ impl UpstreamState {
             metrics: UpstreamMetrics::new(name),
             tokens: TokenMetrics::default(),
             switch: SwitchCell::default(),
+            is_called_by_host: false.into(),
             breakers: Scopes::default(),
             pacers: Scopes::default(),
             narrow_pauses: NarrowPauses::default(),

@@ -97,6 +97,8 @@ def test_a_sample_passes_check(page, sample, tmp_path):
     identity = trustme.CA().issue_cert("api.test").private_key_and_cert_chain_pem
     identity.write_to_path(tmp_path / "any.pem")
     sample = re.sub(r"[\w./-]+\.pem\b", "any.pem", sample)
+    (tmp_path / "secret").write_text("made-up-value")
+    sample = re.sub(r"\$\{file:[^}]+", "${file:secret", sample)
     (tmp_path / "policy.yaml").write_text(sample)
 
     variables = {

@@ -159,6 +159,15 @@ def test_a_failure_is_looked_up_by_its_id(page, mock, seawall):
             expect(page.locator("#failure-list")).to_contain_text(text)
 
 
+def test_a_mistyped_base_url_is_a_failure_with_a_hint(page, mock, seawall):
+    proxy = seawall({"upstreams": {"orders": mock.upstream}})
+    requests.get(f"{proxy.url}/order/1", headers={"x-correlation-id": "lost"})
+    page.goto(f"{proxy.admin}/#view=failures")
+    expect(page.locator("#failure-list")).to_contain_text("no upstream")
+    page.get_by_role("link", name="lost").click()
+    expect(page.locator("#failure-list")).to_contain_text("Did you mean /orders/?")
+
+
 def test_dead_letters_are_filtered_read_replayed_and_deleted(page, mock, seawall):
     mock.on("POST /*", Reply(400, {"message": MARKUP}))
     mock.on("POST /lost", Reply(hang_up=True))

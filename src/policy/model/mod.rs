@@ -1,6 +1,7 @@
 //! The resolved policy: every layer applied, every value checked. It knows nothing of YAML.
 
 mod blocks;
+mod hosts;
 pub(super) mod pattern;
 mod policy;
 pub(super) mod router;
@@ -15,6 +16,7 @@ pub use blocks::{
     LimitHeaders, Member, OwnErrors, PoolPolicy, QueuePolicy, RateLimit, Relay, Retry, RetryBudget,
     Secret, Target, ThrottlePolicy, Timeout, Tls, Unit,
 };
+pub use hosts::HostTable;
 pub(super) use policy::is_host_name;
 pub use policy::{
     AdminSettings, Allow, Limits, LogSettings, Owned, Policy, Route, Shutdown, StoreLocation,

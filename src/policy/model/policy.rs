@@ -10,6 +10,7 @@ use super::{
         HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency, Inject, PoolPolicy, QueuePolicy,
         RateLimit, Retry, Secret, Target, ThrottlePolicy, Timeout, Tls,
     },
+    hosts::HostTable,
     pattern::Pattern,
     router::Router,
     rule::Example,
@@ -32,17 +33,12 @@ pub struct Policy {
     pub workers: Option<NonZeroUsize>,
     pub upstreams: Vec<Arc<Upstream>>,
     pub(in crate::policy) by_name: foldhash::HashMap<Arc<str>, Arc<Upstream>>,
-    pub(in crate::policy) referenced_files: Vec<PathBuf>,
+    pub by_host: HostTable,
 }
 
 impl Policy {
     pub fn upstream(&self, name: &str) -> Option<&Arc<Upstream>> {
         self.by_name.get(name)
-    }
-
-    /// The preset files and PEM files that the policy was read from.
-    pub fn referenced_files(&self) -> &[PathBuf] {
-        &self.referenced_files
     }
 }
 

@@ -5,14 +5,16 @@
 
 use std::{
     borrow::Cow,
+    cell::RefCell,
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use crate::policy::{
     problem::{Problem, Problems, suggest},
     yaml::{
-        files,
+        file_cache::{FileCache, Unreadable},
         tree::{self, Node, NodeId, NodeKind, same_key},
         variables::{self, EnvLookup, ExpandError},
     },
@@ -53,7 +55,7 @@ pub struct Reader<'a> {
     pub absent_secrets: BTreeSet<String>,
     /// The `{name}`s that each node refers to, to be checked once the routes are known.
     pub path_parts: BTreeMap<NodeId, Vec<String>>,
-    pub referenced_files: BTreeSet<PathBuf>,
+    pub cache: RefCell<FileCache>,
 }
 
 impl<'a> Reader<'a> {
@@ -72,14 +74,17 @@ impl<'a> Reader<'a> {
             skipped: BTreeSet::new(),
             absent_secrets: BTreeSet::new(),
             path_parts: BTreeMap::new(),
-            referenced_files: BTreeSet::new(),
+            cache: RefCell::default(),
         }
     }
 
     pub fn open(&mut self, path: &Path) -> Option<Node> {
-        let text = files::read_text(path)
+        let text = self
+            .cache
+            .get_mut()
+            .document(path)
             .map_err(|error| self.unreadable.push(Problem::in_file(path.display(), error)));
-        self.parse(path, text.ok()?.into(), FileOrigin::User)
+        self.parse(path, text.ok()?.to_string().into(), FileOrigin::User)
     }
 
     pub fn parse(
@@ -121,15 +126,31 @@ impl<'a> Reader<'a> {
         }
     }
 
+    fn secret(&self, node: &Node, path: &str) -> Result<Arc<str>, Unreadable> {
+        let (key, ..) = self.file(node.id).root.find(node.id);
+        let depth =
+            if same_key(key.split('.').next().unwrap_or_default(), "upstreams") { 2 } else { 1 };
+        let user = Vec::from_iter(key.split('.').take(depth)).join(".");
+        self.cache.borrow_mut().secret_for(user, &self.path(node, path))
+    }
+
+    fn expand<'n>(&self, node: &Node, written: &'n str) -> Result<Cow<'n, str>, ExpandError> {
+        variables::expand(written, self.variables, &|path| self.secret(node, path))
+    }
+
     /// A scalar, with its variables filled in.
     pub fn text<'n>(&mut self, node: &'n Node, expected: &str) -> Option<Cow<'n, str>> {
         let Some(written) = node.written() else {
             return self.mismatch(node, expected);
         };
-        match variables::expand(written, self.variables) {
+        match self.expand(node, written) {
             Ok(text) => Some(text),
             Err(ExpandError::Unset(names)) if self.without_secrets => {
                 self.absent_secrets.extend(names);
+                self.skip(node)
+            }
+            Err(ExpandError::File { path, .. }) if self.without_secrets => {
+                self.absent_secrets.insert(path);
                 self.skip(node)
             }
             Err(error) => self.refuse(node, error.to_string()),
@@ -138,7 +159,7 @@ impl<'a> Reader<'a> {
 
     /// Whether the node is one of these words, in any letter case.
     pub fn is_one_of(&self, node: &Node, words: &[&str]) -> bool {
-        let text = node.written().and_then(|text| variables::expand(text, self.variables).ok());
+        let text = node.written().and_then(|text| self.expand(node, text).ok());
         text.is_some_and(|text| words.iter().any(|word| text.trim().eq_ignore_ascii_case(word)))
     }
 
@@ -151,11 +172,8 @@ impl<'a> Reader<'a> {
     /// The text of a file that holds a certificate or a key.
     pub fn secret_file(&mut self, node: &Node) -> Option<String> {
         let name = self.text(node, "the path of a file")?;
-        let path = self.path(node, name.trim());
-        let text = files::read_text(&path);
-        self.referenced_files.insert(path);
-        match text {
-            Ok(text) => Some(text),
+        match self.secret(node, name.trim()) {
+            Ok(text) => Some(text.to_string()),
             Err(_) if self.without_secrets => {
                 self.absent_secrets.extend(node.written().map(String::from));
                 self.skip(node)

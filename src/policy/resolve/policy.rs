@@ -7,8 +7,8 @@ use serde_yaml::Value as Yaml;
 use super::{blocks, crosscheck, presets::Presets, reconcile, upstream::RawUpstream};
 use crate::policy::{
     model::{
-        AdminSettings, Allow, Limits, LogSettings, Policy, Shutdown, StoreLocation, StoreSettings,
-        Timeout, Upstream,
+        AdminSettings, Allow, HostTable, Limits, LogSettings, Policy, Shutdown, StoreLocation,
+        StoreSettings, Timeout, Upstream,
     },
     preset,
     raw::{
@@ -32,7 +32,7 @@ const MAX_UPSTREAMS: usize = 2000;
 pub struct PolicyFiles {
     process: ProcessKeys,
     builtin: LayerKeys,
-    defaults: Option<Spanned<LayerKeys>>,
+    pub defaults: Option<Spanned<LayerKeys>>,
     pub upstreams: Vec<NamedUpstream>,
     presets: Presets,
     /// The top-level keys of the files so far.
@@ -241,7 +241,7 @@ fn policy(
             .iter()
             .map(|upstream| (upstream.name.clone(), upstream.clone()))
             .collect(),
+        by_host: HostTable::new(&upstreams, |name| preset::find(name).is_some()),
         upstreams,
-        referenced_files: reader.referenced_files.iter().cloned().collect(),
     })
 }

@@ -11,10 +11,7 @@ use crate::policy::{
         read::{FromYaml, Spanned},
         reader::{FileOrigin, Reader},
     },
-    yaml::{
-        files,
-        tree::{Node, NodeKind},
-    },
+    yaml::tree::{Node, NodeKind},
 };
 
 /// Presets in one chain of `extends`. This also ends a cycle.
@@ -58,15 +55,12 @@ fn read(name: &Spanned<PresetRef>, reader: &mut Reader) -> Option<Spanned<Upstre
             let text = preset::find(name)?.yaml.into();
             reader.parse(Path::new(&format!("(preset {name})")), text, FileOrigin::BuiltIn)?
         }
-        PresetRef::File(path) => {
-            reader.referenced_files.insert(path.clone());
-            match files::read_text(path) {
-                Ok(text) => reader.parse(path, text.into(), FileOrigin::Preset)?,
-                Err(error) => {
-                    return reader.refuse(&name.node, format!("cannot read {{value}}: {error}"));
-                }
+        PresetRef::File(path) => match reader.cache.get_mut().document(path) {
+            Ok(text) => reader.parse(path, text.to_string().into(), FileOrigin::Preset)?,
+            Err(error) => {
+                return reader.refuse(&name.node, format!("cannot read {{value}}: {error}"));
             }
-        }
+        },
     };
     let keys = Spanned::<UpstreamKeys>::read(&root, reader)?;
     if let Some(provider) = &keys.provider {

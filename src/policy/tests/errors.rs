@@ -251,7 +251,6 @@ fn certificates_are_checked_at_load() {
     };
     let policy = with("ca_file: cert.pem, cert_file: ./cert.pem, key_file: key.pem").unwrap();
     assert_eq!(route_for(&policy, "GET /").target.tls.ca, Some(ours.cert.pem()));
-    assert_eq!(policy.referenced_files(), ["cert.pem", "key.pem"].map(|f| folder.path().join(f)));
     for (tls, expected) in [
         ("ca_file: none.pem", "cannot read the file"),
         ("ca_file: key.pem", "no sound certificate"),

@@ -103,11 +103,12 @@ fn a_folder_is_its_visible_yaml_files() {
         StoreLocation::Sqlite { path: Some(folder.path().join("state")) }
     );
 
-    let before = fingerprint(folder.path()).unwrap();
+    let mut before = FileCache::default();
+    load_from(Some(folder.path()), &mut before).unwrap();
     fs::write(folder.path().join("a.yaml.bak"), "changed").unwrap();
-    assert_eq!(fingerprint(folder.path()).unwrap(), before);
+    assert!(before.reread() == before);
     fs::write(folder.path().join("empty.yaml"), "# changed").unwrap();
-    assert_ne!(fingerprint(folder.path()).unwrap(), before);
+    assert!(before.reread() != before);
 }
 
 #[test]

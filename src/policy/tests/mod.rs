@@ -1,6 +1,8 @@
 mod errors;
 mod extending;
+mod file_values;
 mod forms;
+mod hosts;
 mod layers;
 mod mistakes;
 mod pools;
@@ -9,7 +11,7 @@ mod routing;
 mod shipped;
 mod usage;
 
-use std::{fs, sync::Arc, time::Duration};
+use std::{fs, path::Path, sync::Arc, time::Duration};
 
 use tempfile::TempDir;
 
@@ -25,6 +27,10 @@ fn variable(name: &str) -> Option<String> {
         _ => return None,
     };
     Some(value.into())
+}
+
+fn load(path: Option<&Path>) -> Result<Policy, Problems> {
+    load_from(path, &mut FileCache::default())
 }
 
 fn inspect(yaml: &str) -> Result<Inspection<'static>, Problems> {

@@ -1,6 +1,6 @@
 //! The files that come with seawall.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::*;
 

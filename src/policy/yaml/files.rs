@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, File},
-    hash::{DefaultHasher, Hash, Hasher},
     io::{self, Read},
     path::{Path, PathBuf},
 };
@@ -56,13 +55,4 @@ pub fn read_text(path: &Path) -> io::Result<String> {
         return Err(io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8")));
     }
     Ok(text.into_owned())
-}
-
-/// A hash of the names and contents of the policy's files, to poll for a change.
-pub fn fingerprint(path: &Path) -> io::Result<u64> {
-    let mut hasher = DefaultHasher::new();
-    for file in list(path)? {
-        (file.file_name(), read_bytes(&file)?).hash(&mut hasher);
-    }
-    Ok(hasher.finish())
 }

@@ -1,13 +1,22 @@
-//! `${NAME}` and `${NAME:-default}` in a value. `$${` stands for `${`.
+//! `${NAME}` and `${file:PATH}` in a value, each with an optional `:-default`. `$${` stands for `${`.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
+
+use super::file_cache::Unreadable;
+
+const MAX_FILE_VALUE: usize = 64 << 10;
 
 /// Gives the value of an environment variable.
 pub type EnvLookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+/// Gives the text of a file, by its path as written.
+pub type FileLookup<'a> = &'a dyn Fn(&str) -> Result<Arc<str>, Unreadable>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ExpandError {
-    #[error("write a variable as ${{NAME}} or ${{NAME:-default}}, and a plain ${{ as $${{")]
+    #[error(
+        "write a variable as ${{NAME}} or ${{NAME:-default}}, a file as ${{file:PATH}}, and a \
+         plain ${{ as $${{"
+    )]
     Malformed,
     #[error(
         "{} is unset or empty; set it, or give a default as in ${{NAME:-default}} \
@@ -15,10 +24,19 @@ pub enum ExpandError {
         .0.join(" and ")
     )]
     Unset(Vec<String>),
+    #[error(
+        "cannot use the file {path}: {why}; a relative path counts from this file's folder \
+         (`seawall check --without-secrets` checks all else)"
+    )]
+    File { path: String, why: String },
 }
 
 /// Values are trimmed, since a secret read from a file ends in a newline, and never expanded again.
-pub fn expand<'a>(text: &'a str, lookup: EnvLookup) -> Result<Cow<'a, str>, ExpandError> {
+pub fn expand<'a>(
+    text: &'a str,
+    lookup: EnvLookup,
+    files: FileLookup,
+) -> Result<Cow<'a, str>, ExpandError> {
     if !text.contains("${") {
         return Ok(text.into());
     }
@@ -33,10 +51,12 @@ pub fn expand<'a>(text: &'a str, lookup: EnvLookup) -> Result<Cow<'a, str>, Expa
         let (name, default) = inner.split_once(":-").map_or((inner, None), |(n, d)| (n, Some(d)));
         let name = name.trim();
         let is_name = name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
-        if name.is_empty() || !is_name || inner.contains("${") {
-            return Err(ExpandError::Malformed);
-        }
-        let value = lookup(name);
+        let value = match name.strip_prefix("file:").map(str::trim) {
+            _ if name.is_empty() || inner.contains("${") => return Err(ExpandError::Malformed),
+            Some(path) if !path.is_empty() => file_value(path, files, default.is_some())?,
+            None if is_name => lookup(name),
+            _ => return Err(ExpandError::Malformed),
+        };
         match value.as_deref().map(str::trim).filter(|value| !value.is_empty()).or(default) {
             Some(value) => expanded.extend([before, value]),
             None => unset.push(name.to_owned()),
@@ -44,4 +64,22 @@ pub fn expand<'a>(text: &'a str, lookup: EnvLookup) -> Result<Cow<'a, str>, Expa
         rest = after;
     }
     if unset.is_empty() { Ok((expanded + rest).into()) } else { Err(ExpandError::Unset(unset)) }
+}
+
+/// A default stands in for a file that is missing or empty, but not for one that cannot be read.
+fn file_value(
+    path: &str,
+    files: FileLookup,
+    has_default: bool,
+) -> Result<Option<String>, ExpandError> {
+    let why = match files(path) {
+        Ok(text) if text.len() > MAX_FILE_VALUE => {
+            format!("it is over {} KiB", MAX_FILE_VALUE >> 10)
+        }
+        Ok(text) if text.trim().is_empty() && !has_default => "it is empty".into(),
+        Ok(text) => return Ok(Some(text.to_string())),
+        Err(error) if error.is_missing && has_default => return Ok(None),
+        Err(error) => error.to_string(),
+    };
+    Err(ExpandError::File { path: path.into(), why })
 }
