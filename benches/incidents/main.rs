@@ -21,6 +21,9 @@ struct Args {
     /// How many scenes to play side by side
     #[arg(long, default_value = "4")]
     at_once: std::num::NonZeroUsize,
+    /// Give seawall this Redis, and leave keys in it. Needs SEAWALL_STORE_KEY
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -43,7 +46,7 @@ fn main() -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut rows = Vec::new();
     for batch in scenes.chunks(args.at_once.get()) {
-        rows.extend(runtime.block_on(play_side_by_side(batch, args.seed))?);
+        rows.extend(runtime.block_on(play_side_by_side(batch, &args))?);
     }
     let missed = rows.iter().filter(|[.., verdict]| verdict == MISSED).count();
     let mut table = Table::new();
@@ -53,7 +56,7 @@ fn main() -> anyhow::Result<ExitCode> {
     Ok(if missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn play_side_by_side(scenes: &[Scene], seed: u64) -> anyhow::Result<Vec<Row>> {
+async fn play_side_by_side(scenes: &[Scene], args: &Args) -> anyhow::Result<Vec<Row>> {
     let (mut stages, mut gateways) = (Vec::new(), Vec::new());
     for scene in scenes {
         let front = async |provider| {
@@ -63,7 +66,7 @@ async fn play_side_by_side(scenes: &[Scene], seed: u64) -> anyhow::Result<Vec<Ro
             gateways.push(nginx);
             Ok(address)
         };
-        stages.push(Stage::set(scene, seed, front).await?);
+        stages.push(Stage::set(scene, args.seed, args.redis.as_deref(), front).await?);
     }
     Ok(try_join_all(stages.iter().zip(0..).map(play)).await?.concat())
 }

@@ -34,7 +34,7 @@ pub(super) fn run() -> anyhow::Result<()> {
 async fn play_all(scenes: &[Scene]) -> anyhow::Result<()> {
     let mut stages = Vec::new();
     for scene in scenes {
-        stages.push(Stage::set(scene, SEED, async |provider| Ok(provider)).await?);
+        stages.push(Stage::set(scene, SEED, None, async |provider| Ok(provider)).await?);
     }
     let started = Instant::now();
     let mut playing: FuturesUnordered<_> = stages.iter().zip(0..).map(play).collect();

@@ -57,10 +57,12 @@ pub fn scenes() -> anyhow::Result<Vec<Scene>> {
 
 impl<'a> Stage<'a> {
     /// `seed` picks the sends that a fault with a `share` hits. `front` is given each provider's
-    /// address, and returns the one to call: the same, or that of a gateway.
+    /// address, and returns the one to call: the same, or that of a gateway. With `redis`,
+    /// seawall is a fleet of one at that URL.
     pub async fn set(
         scene: &'a Scene,
         seed: u64,
+        redis: Option<&str>,
         mut front: impl AsyncFnMut(SocketAddr) -> anyhow::Result<SocketAddr>,
     ) -> anyhow::Result<Self> {
         let (bare, shielded) =
@@ -86,11 +88,15 @@ impl<'a> Stage<'a> {
         }
         let mut upstreams = serving(members);
         upstreams[UPSTREAM]["hedge"] = scene.hedge.into();
+        let store = match redis {
+            Some(url) => json!({ "redis": url, "prefix": format!("scene-{}", fastrand::u64(..)) }),
+            None => json!({ "path": state.path().join("state") }),
+        };
         let policy = json!({
             "listen": ANY_PORT,
             "admin": { "listen": ANY_PORT },
             "workers": 1,
-            "store": { "path": state.path().join("state") },
+            "store": store,
             "upstreams": upstreams,
         });
         let policy = policy::parse(&policy.to_string())?;
@@ -147,7 +153,7 @@ mod tests {
     #[tokio::test]
     async fn a_scene_is_measured_with_and_without_seawall() {
         let scene = scenes().unwrap().into_iter().find(|it| it.name == "Lost reply").unwrap();
-        let stage = Stage::set(&scene, 0, async |provider| Ok(provider)).await.unwrap();
+        let stage = Stage::set(&scene, 0, None, async |provider| Ok(provider)).await.unwrap();
         let Measured { figure, without, with } = stage.play(0).await.unwrap().remove(0);
 
         assert_eq!((without, with), (Some(10.0), 0.0));
