@@ -1,7 +1,8 @@
 //! Never worse than no proxy: seeded scenes, each played through the real proxy on paused time and
 //! by a plain client. `docs/promises.md` states the rules that they are judged by.
 //!
-//! `SEAWALL_SCENES=FIRST..LAST` picks the seeds. The worst margins are printed.
+//! `SEAWALL_SCENES=7,100..200` picks the seeds. The worst margins are printed, and for a single seed
+//! what became of each call.
 
 // So that clippy takes the helpers for test code too.
 #![cfg(test)]
@@ -13,22 +14,35 @@ mod rules;
 mod scene;
 mod stalls;
 
+use std::iter::zip;
+
 use scene::Scene;
 
 const DEFAULT_SEEDS: &str = "0..60";
 
-fn seeds(default: &str) -> std::ops::Range<u64> {
+fn seeds(default: &str) -> Vec<u64> {
     let seeds = std::env::var("SEAWALL_SCENES").unwrap_or(default.into());
-    let (first, last) = seeds.split_once("..").expect("SEAWALL_SCENES is FIRST..LAST");
-    first.parse().unwrap()..last.parse().unwrap()
+    let number = |text: &str| text.parse::<u64>().expect("SEAWALL_SCENES is like 7,100..200");
+    let range = |text: &str| match text.split_once("..") {
+        Some((first, end)) => number(first)..number(end),
+        None => number(text)..number(text) + 1,
+    };
+    seeds.split(',').flat_map(range).collect()
 }
 
 #[test]
 fn seawall_is_never_worse_than_a_plain_client() {
     let (mut margins, mut broken) = (Vec::new(), Vec::new());
-    for seed in seeds(DEFAULT_SEEDS) {
+    let seeds = seeds(DEFAULT_SEEDS);
+    for &seed in &seeds {
         let scene = Scene::random(seed);
-        let found = rules::judge(&scene, &play::plainly(&scene), &play::through_seawall(&scene));
+        let (plain, seawall) = (play::plainly(&scene), play::through_seawall(&scene));
+        for (call, (plain, seawall)) in zip(&scene.calls, zip(&plain, &seawall)) {
+            if seeds.len() == 1 {
+                println!("{:7.3} {:?} plainly {plain} | seawall {seawall}", call.at, call.values);
+            }
+        }
+        let found = rules::judge(&scene, &plain, &seawall);
         if let Some(worst) = found.iter().find(|margin| margin.used > 1.0) {
             println!("BROKEN seed {seed}: {}\n  {scene}", worst.text);
             broken.push(seed);

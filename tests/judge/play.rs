@@ -1,6 +1,6 @@
 //! The two clients.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -38,6 +38,14 @@ pub struct CallResult {
     pub is_served: bool,
     pub seconds: f64,
     pub met: Met,
+}
+
+impl fmt::Display for CallResult {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { is_served, seconds, met: Met { times, faults, .. } } = self;
+        let end = if *is_served { "served" } else { "failed" };
+        write!(f, "{end} in {seconds:.2} s, sent {times:.3?}, met {faults:?}")
+    }
 }
 
 /// Three attempts, with backoff and `Retry-After`.

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Each way. A failure takes no more than this.
-const WIRE: Duration = Duration::from_millis(4);
+pub const WIRE: Duration = Duration::from_millis(4);
 
 pub struct Provider {
     pub scene: Scene,
@@ -32,6 +32,8 @@ struct ProviderState {
 #[derive(Clone, Debug, Default)]
 pub struct Met {
     pub sends: u32,
+    /// When each arrived.
+    pub times: Vec<f64>,
     /// The number of the fault behind each failed send.
     pub faults: Vec<usize>,
 }
@@ -65,6 +67,7 @@ impl Provider {
         let ProviderState { limiters, met } = &mut *self.state.lock();
         let (now, met) = (self.started.elapsed().as_secs_f64(), &mut met[call.number]);
         met.sends += 1;
+        met.times.push(now);
         let (mut headers, mut entered) = (HeaderMap::new(), Vec::new());
         if self.scene.has_soft_headers {
             report(&mut headers, [1000.0, 0.0, 3600.0]);

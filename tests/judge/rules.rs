@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     play::CallResult,
+    provider::WIRE,
     scene::{Call, FaultKind, Scene},
     stalls,
 };
@@ -98,6 +99,6 @@ fn chance(a: f64, b: f64) -> f64 {
 
 fn is_down(scene: &Scene, call: &Call) -> bool {
     scene.faults.iter().filter(|fault| fault.reaches(call)).any(|fault| {
-        matches!(&fault.kind, FaultKind::Down(spell) if (spell.start..spell.end + GRACE).contains(&call.at))
+        matches!(&fault.kind, FaultKind::Down(spell) if (spell.start - WIRE.as_secs_f64()..spell.end + GRACE).contains(&call.at))
     })
 }

@@ -113,5 +113,5 @@ fn hedging_is_never_worse_than_a_plain_client_and_serves_more() {
     );
     assert!(broken.is_empty(), "{} scenes broke a rule: {broken:?}", broken.len());
     // A few scenes, picked by hand, may have no stall that a hedge can help.
-    assert!(lost[1] < lost[0] || crate::seeds(DEFAULT_SEEDS).count() < 30);
+    assert!(lost[1] < lost[0] || crate::seeds(DEFAULT_SEEDS).len() < 30);
 }
