@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{lease::LimitTerms, state::FleetState};
-use crate::proxy::{Gate, UpstreamState};
+use crate::proxy::UpstreamState;
 
 use crate::{
-    guard::{Footprint, Pacer, RefusalRun, RepeatHold},
+    guard::{Footprint, RefusalRun, RepeatHold},
     policy::{Canned, Timeout},
     proxy::Proxy,
     store,
@@ -86,7 +86,9 @@ impl PeerEvent {
             }
             (_, None) => {}
             (PeerEventKind::Stalled(footprint), Some(state)) => {
-                let pacer = state.pacers.get_or_make(scope, now, || Gate::new(Pacer::default()));
+                let mut chain = state.pacers.chain(scope, now);
+                let owner = chain.find(|it| it.read(|pacer| footprint.covers(&pacer.pins(now))));
+                let Some(pacer) = owner else { return };
                 pacer.update(|pacer| {
                     if pacer.paused_until(now) < Some(until) {
                         pacer.pause(now, in_turn(), footprint);

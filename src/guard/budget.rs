@@ -1,12 +1,13 @@
 //! The retry budget: retries are earned by first sends, so failure cannot multiply traffic.
 //!
 //! A written share counts every retry. `auto` counts only those that fail, as gRPC's retry
-//! throttling does: retries that succeed are no storm.
+//! throttling does: retries that succeed are no storm. And it stops only calls like those.
 
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
+use super::{Footprint, Traits};
 use crate::policy::RetryBudget;
 
 /// Earned retries expire after one to two periods, so a calm hour cannot fund a retry storm.
@@ -19,6 +20,8 @@ const AUTO_SHARE: f64 = 0.1;
 const SUCCESS_EARNS: f64 = 3.0;
 /// Successes may take far longer than failures, so a retry in flight lends this much meanwhile.
 const IN_FLIGHT_LENDS: f64 = 2.0;
+/// The failed retries by which `auto` tells which calls are hopeless.
+const SAMPLE: usize = 16;
 
 #[derive(Debug)]
 pub struct Budget {
@@ -26,11 +29,18 @@ pub struct Budget {
     earned: f64,
     earned_before: f64,
     reserve: f64,
+    failed: VecDeque<Traits>,
 }
 
 impl Budget {
     pub fn new(now: Instant) -> Self {
-        Self { period_start: now, earned: 0.0, earned_before: 0.0, reserve: RESERVE }
+        Self {
+            period_start: now,
+            earned: 0.0,
+            earned_before: 0.0,
+            reserve: RESERVE,
+            failed: VecDeque::new(),
+        }
     }
 
     pub fn first_send(&mut self, now: Instant, policy: RetryBudget) {
@@ -43,7 +53,7 @@ impl Budget {
         &mut self,
         now: Instant,
         policy: RetryBudget,
-        sends: u32,
+        (call, sends): (&Traits, u32),
         retries_in_flight: usize,
     ) -> bool {
         self.advance(now);
@@ -61,15 +71,21 @@ impl Budget {
             RetryBudget::Auto => {
                 let needed = if sends > 1 { RESERVE / 2.0 } else { 1.0 };
                 balance + IN_FLIGHT_LENDS * retries_in_flight as f64 >= needed
+                    || !Footprint::of(self.failed.iter().copied(), 1).covers(call)
             }
         }
     }
 
-    pub fn retry_ended(&mut self, now: Instant, policy: RetryBudget, has_failed: bool) {
+    /// `failed` is the call, if its retry failed too.
+    pub fn retry_ended(&mut self, now: Instant, policy: RetryBudget, failed: Option<Traits>) {
         self.advance(now);
-        match policy {
-            RetryBudget::Auto if has_failed => self.spend(),
-            RetryBudget::Auto => self.earned += SUCCESS_EARNS,
+        match (policy, failed) {
+            (RetryBudget::Auto, Some(call)) => {
+                self.spend();
+                self.failed.truncate(SAMPLE - 1);
+                self.failed.push_front(call);
+            }
+            (RetryBudget::Auto, None) => self.earned += SUCCESS_EARNS,
             _ => {}
         }
     }
@@ -104,8 +120,13 @@ mod tests {
 
     const QUARTER: RetryBudget = RetryBudget::Share(0.25);
 
+    fn request(id: u64) -> Traits {
+        Traits::default().with(crate::guard::Trait::Request, id)
+    }
+
     fn spend_all(budget: &mut Budget, now: Instant) -> usize {
-        std::iter::from_fn(|| budget.allows_retry(now, QUARTER, 1, 0).then_some(())).count()
+        std::iter::from_fn(|| budget.allows_retry(now, QUARTER, (&request(1), 1), 0).then_some(()))
+            .count()
     }
 
     #[test]
@@ -132,12 +153,25 @@ mod tests {
         let mut budget = Budget::new(now);
         for _ in 0..1000 {
             budget.first_send(now, RetryBudget::Auto);
-            if budget.allows_retry(now, RetryBudget::Auto, 1, 0) {
+            if budget.allows_retry(now, RetryBudget::Auto, (&request(1), 1), 0) {
                 retries += 1;
-                budget.retry_ended(now, RetryBudget::Auto, retries % succeeds_every != 0);
+                budget.retry_ended(
+                    now,
+                    RetryBudget::Auto,
+                    (retries % succeeds_every != 0).then(|| request(1)),
+                );
             }
         }
         retries
+    }
+
+    #[test]
+    fn one_hopeless_request_costs_no_other_its_retries() {
+        let now = Instant::now();
+        let mut budget = Budget::new(now);
+        (0..500).for_each(|_| budget.retry_ended(now, RetryBudget::Auto, Some(request(1))));
+        let allows = |id| budget.allows_retry(now, RetryBudget::Auto, (&request(id), 1), 0);
+        assert_eq!([1, 2].map(allows), [false, true]);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{
     admission::{
-        Gate, LimitLedger, NarrowPauses, OverloadMeter, ScopedBreaker, Switch, SwitchCell,
+        Gate, LimitLedger, NarrowPauses, OverloadMeter, Pacers, ScopedBreaker, Switch, SwitchCell,
     },
     latency::KindLatency,
     peers::Peers,
@@ -33,7 +33,7 @@ pub struct UpstreamState {
     /// Some call has reached it as `/HOST/…` on the shared port.
     pub is_called_by_host: AtomicBool,
     pub breakers: Scopes<ScopedBreaker>,
-    pub pacers: Scopes<Gate<Pacer>>,
+    pub pacers: Pacers,
     pub narrow_pauses: NarrowPauses,
     pub repeat_holds: RepeatHolds,
     pub critical_errors: CriticalErrors,
@@ -75,7 +75,7 @@ impl UpstreamState {
             switch: SwitchCell::default(),
             is_called_by_host: false.into(),
             breakers: Scopes::default(),
-            pacers: Scopes::default(),
+            pacers: Pacers::default(),
             narrow_pauses: NarrowPauses::default(),
             repeat_holds: RepeatHolds::default(),
             critical_errors: CriticalErrors::default(),

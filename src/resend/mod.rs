@@ -72,6 +72,8 @@ pub struct CallClock {
     pub age: Duration,
     /// Until the last moment at which a send may start.
     pub time_left: Duration,
+    /// Calls are getting through at a pace, which the next send will keep to.
+    pub is_paced: bool,
 }
 
 /// Why a failed send is not followed by another.
@@ -182,12 +184,14 @@ pub fn retry(
     let is_throttle = verdict.class == Class::Throttled;
     let max_hint = if is_throttle { to.route.throttle.max_wait } else { MAX_HINT };
     let fits = |wait| wait <= max_hint && wait < clock.time_left;
-    // A limit's reset may be when it is full again, long after it has room for one call. So only
-    // the last attempt waits for it, unless a rule says that the provider wants a pause.
+    // A limit's reset may be when it is full again, long after it has room for one call. So it is
+    // waited for only if it fits, and under a pace only by the last attempt, unless a rule says
+    // that the provider wants a pause.
     let is_certain = verdict.rule.as_ref().is_some_and(|rule| matches!(rule.pause, Pause::By(_)));
     let is_last = clock.sends + 1 >= to.route.retry.attempts;
     let is_optional = verdict.wait_is_refill && !is_certain;
-    let hint = verdict.wait.filter(|&wait| !is_optional || wait < backoff || is_last && fits(wait));
+    let is_worth = |wait| wait < backoff || (is_last || !clock.is_paced) && fits(wait);
+    let hint = verdict.wait.filter(|&wait| !is_optional || is_worth(wait));
     let wait = hint.unwrap_or(backoff);
     if !history.allows(to, clock.age) {
         Err(Obstacle::Unsafe)

@@ -36,14 +36,17 @@ struct LedgerEntry {
 /// Calls of one scope that failed in a row, with no success sent after them.
 #[derive(Debug, Default)]
 pub(super) struct Run {
-    /// The first call's number.
+    /// The numbers of its first and last calls.
     pub first: u64,
+    last: u64,
     pub calls: u32,
     /// Those of the calls that have no attempt left.
     pub failed: u32,
     /// The traits of each failed send.
     pub sends: Vec<Traits>,
     pub is_of_one_resource: bool,
+    /// The share of sends that failed before it.
+    pub noise: f64,
 }
 
 #[derive(Debug, Default)]
@@ -53,6 +56,12 @@ pub(super) struct Ledger {
     front: u64,
     last_failure: Option<u64>,
     pub open_calls: u32,
+}
+
+impl Run {
+    pub fn of(call: u64) -> Self {
+        Self { first: call, last: call, ..Self::default() }
+    }
 }
 
 impl LedgerEntry {
@@ -133,10 +142,10 @@ impl Ledger {
         if later.any(|(_, entry)| entry.outcome == Some(BreakerOutcome::Success)) {
             return None;
         }
-        let mut run =
-            Run { first: call, is_of_one_resource: scope == [Trait::Resource], ..Run::default() };
+        let mut run = Run { is_of_one_resource: scope.contains(&Trait::Resource), ..Run::of(call) };
         for (index, entry) in members {
             run.first = run.first.min(self.front + index as u64);
+            run.last = run.last.max(self.front + index as u64);
             run.calls += 1;
             run.failed += u32::from(entry.has_ended());
             run.sends.extend(std::iter::repeat_n(entry.traits, entry.failures.into()));
@@ -144,10 +153,25 @@ impl Ledger {
         Some(run)
     }
 
-    /// Of the sends before a run in one scope, how many failed and how many there were.
-    pub fn record_before(&self, run: &Run, traits: &Traits, scope: &[Trait]) -> (u64, u64) {
-        let earlier = self.entries.range(..self.index(run.first).unwrap_or(0)).rev().take(HISTORY);
-        let in_scope = earlier.filter(|entry| entry.traits.may_share(traits, scope));
+    /// Of the sends before a run in one scope, how many failed and how many there were. With
+    /// `and_after`, those after it make up for a short history.
+    pub fn record(
+        &self,
+        run: &Run,
+        traits: &Traits,
+        scope: &[Trait],
+        and_after: bool,
+    ) -> (u64, u64) {
+        let earlier = self.entries.range(..self.index(run.first).unwrap_or(0)).rev();
+        let later = self
+            .entries
+            .iter()
+            .skip(self.index(run.last + 1).unwrap_or(0))
+            .take_while(|_| and_after);
+        let in_scope = earlier
+            .chain(later)
+            .take(HISTORY)
+            .filter(|entry| entry.traits.may_share(traits, scope));
         in_scope.fold((0, 0), |(failed, sent), entry| {
             let failures = u64::from(entry.failures);
             (failed + failures, sent + failures + u64::from(entry.breaks_run()))

@@ -35,7 +35,7 @@ const SCOPES: [&[Trait]; 6] = [
     &[Trait::Endpoint],
     &[Trait::Model],
     &[Trait::Credential, Trait::Endpoint],
-    &[Trait::Resource],
+    &[Trait::Endpoint, Trait::Resource],
 ];
 /// The chance, in all the calls of the ledger, below which a run is more than bad luck.
 const SIGNIFICANCE: f64 = 1e-3;
@@ -292,7 +292,7 @@ impl Breaker {
         let by_rate =
             (outcome == BreakerOutcome::Failed).then(|| self.judge_rate(policy)).flatten();
         let (run, footprint, reason) = match (self.find_run(policy, call, &traits), by_rate) {
-            (_, Some(_)) => (Run { first: call, ..Run::default() }, Footprint::ALL, by_rate),
+            (_, Some(_)) => (Run::of(call), Footprint::ALL, by_rate),
             (found, None) => {
                 let (run, footprint) = found?;
                 let has_failed = Some(run.failed) >= self.min_calls(policy);
@@ -305,6 +305,7 @@ impl Breaker {
         let mut trip = Trip::new(self.trips_made, footprint, run.first, call, now);
         (trip.phase, trip.is_minor) =
             (Phase::Suspect { failed: run.failed }, run.is_of_one_resource);
+        trip.allow_for_noise(run.noise);
         trip.confirm(sent.unwrap_or(now), now);
         if self.trips.len() == MAX_TRIPS {
             self.trips.remove(0);
@@ -325,17 +326,23 @@ impl Breaker {
             return Some((self.ledger.run(call, &[], min_calls)?, Footprint::ALL));
         }
         SCOPES.iter().find_map(|scope| {
-            let run = self.ledger.run(call, scope, min_calls)?;
-            let records = [&[], *scope].map(|scope| self.ledger.record_before(&run, traits, scope));
-            let chances =
-                records.map(|(failed, sent)| chance_of_run(run.sends.len() as u32, failed, sent));
+            let mut run = self.ledger.run(call, scope, min_calls)?;
+            // The least clean record decides. Later sends look clean while they are in flight.
+            let records = [(&[][..], true), (&[], false), (scope, true), (scope, false)]
+                .map(|(scope, and_after)| self.ledger.record(&run, traits, scope, and_after));
+            let chance = |&(failed, sent)| chance_of_run(run.sends.len() as u32, failed, sent);
+            let chance = records.iter().map(chance).fold(0.0, f64::max);
+            let share =
+                |&(failed, sent): &(u64, u64)| failed as f64 / (sent + u64::from(MIN_RUN)) as f64;
+            run.noise = records[2..].iter().map(share).fold(0.0, f64::max);
             let is_warned = self.warned_until.is_some();
             let is_telling = is_warned
-                || chances[0].max(chances[1]) * (self.ledger.len() as f64) < SIGNIFICANCE
+                || chance * (self.ledger.len() as f64) < SIGNIFICANCE
                 // A new upstream has no record to go by.
                 || run.failed >= min_calls && records[0].0 == 0;
-            let footprint = Footprint::of(run.sends.iter().copied(), if is_warned { 1 } else { 2 });
-            (is_telling && !footprint.is_empty()).then_some((run, footprint))
+            let failed = is_telling.then(|| run.sends.iter().copied())?;
+            let footprint = Footprint::of(failed, if is_warned { 1 } else { 2 });
+            (!footprint.is_empty()).then_some((run, footprint))
         })
     }
 

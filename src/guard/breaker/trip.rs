@@ -15,6 +15,10 @@ const PROBE_GAP: Duration = Duration::from_millis(600);
 /// In heavy traffic one call in this many is a probe, but they stay `MIN_PROBE_GAP` apart.
 const PROBE_EVERY: u32 = 40;
 const MIN_PROBE_GAP: Duration = Duration::from_millis(250);
+/// Where sends fail anyway, probes go in batches so large that all of one fail by no more than
+/// this chance.
+const BATCH_FAILS: f64 = 0.002;
+const MAX_BATCH: f64 = 32.0;
 /// A probe has outlived the failures after three times as long as they take, and this.
 const OUTLIVES_BY: Duration = Duration::from_millis(200);
 /// With `open_for: auto`, it is reported as half open this long after the last failure.
@@ -38,8 +42,11 @@ pub(super) struct Trip {
     last_probe: Instant,
     /// The call that made the last probe.
     prober: Option<u64>,
-    /// The oldest probe that is known to be in flight, and when it was sent.
-    pending: Option<(u64, Instant)>,
+    /// The oldest probes that are known to be in flight, and when they were sent.
+    pending: Vec<(u64, Instant)>,
+    /// The probes in each batch, and those of the last that are yet to go.
+    batch: usize,
+    probes_left: usize,
     /// Calls turned away since the last probe.
     refused: u32,
 }
@@ -72,9 +79,17 @@ impl Trip {
             refuse_until: now,
             last_probe: now,
             prober: Some(prober),
-            pending: None,
+            pending: Vec::new(),
+            batch: 1,
+            probes_left: 0,
             refused: 0,
         }
+    }
+
+    /// `share` of the sends that it covers failed before the trouble began.
+    pub fn allow_for_noise(&mut self, share: f64) {
+        self.batch = BATCH_FAILS.log(share).clamp(1.0, MAX_BATCH) as usize;
+        self.probes_left = self.batch.saturating_sub(1);
     }
 
     /// `Go` makes the call a probe. A success that takes over `overdue` is unusual.
@@ -92,7 +107,7 @@ impl Trip {
             *next_probe = now + open_for.unwrap_or_default().min(PROBE_TIMEOUT);
             return Admit::Go;
         }
-        if let Some((_, sent)) = self.pending {
+        if let Some(&(_, sent)) = self.pending.first() {
             if self.failure_took <= overdue && now > sent + 3 * self.failure_took + OUTLIVES_BY {
                 // Failures come at once and successes do not, so this looks like one.
                 return Admit::Go;
@@ -109,7 +124,10 @@ impl Trip {
         }
         let gap = if self.refused + 1 >= PROBE_EVERY { MIN_PROBE_GAP } else { PROBE_GAP };
         if now >= self.last_probe + gap {
-            (self.last_probe, self.refused) = (now, 0);
+            (self.last_probe, self.refused, self.probes_left) = (now, 0, self.batch);
+        }
+        if self.probes_left > 0 {
+            self.probes_left -= 1;
             return Admit::Go;
         }
         if now >= self.refuse_until {
@@ -121,11 +139,13 @@ impl Trip {
 
     pub fn probed_by(&mut self, call: u64, now: Instant) {
         self.prober = Some(call);
-        self.pending.get_or_insert((call, now));
+        if self.pending.len() < self.batch {
+            self.pending.push((call, now));
+        }
     }
 
     pub fn answered(&mut self, call: u64) {
-        self.pending.take_if(|(probe, _)| *probe == call);
+        self.pending.retain(|(probe, _)| *probe != call);
     }
 
     /// A send that it covers has failed.

@@ -3,21 +3,19 @@
 //! A provider that is short of capacity throttles a share of calls whatever their rate, and
 //! holding calls back would only delay them. A limit leaves one of two marks that chance does not.
 
-use std::{collections::VecDeque, time::Duration};
+use std::collections::VecDeque;
 
-use super::{Sent, seconds_between};
+use super::{Sent, Throttle, seconds_between};
 use crate::{
-    guard::{Allowance, Footprint, MAX_PRESUMED_SHARE, MIN_RUN, Traits, chance_of_run},
+    guard::{Footprint, MAX_PRESUMED_SHARE, MIN_RUN, Traits, chance_of_run},
     policy::Unit,
 };
 
-/// A shorter reset may be rounded too far to say anything of a rate.
-const SHORT_RESET: Duration = Duration::from_secs(5);
 const MAX_THROTTLES: usize = 64;
 /// The chance below which a run of throttles is taken for a limit.
 const SIGNIFICANCE: f64 = 1e-4;
 /// As the negative logarithm of a chance. It is tested at each throttle and for each length.
-const MIN_SURPRISE: f64 = 10.0;
+const MIN_SURPRISE: f64 = 12.0;
 /// The throttles that must lie on one line.
 const LINE_POINTS: usize = 24;
 /// How far the time of a send may be from that of its arrival, in seconds.
@@ -25,19 +23,47 @@ const JITTER: f64 = 0.002;
 
 /// In the order sent. A send between them counts as accepted, though its answer may be far off.
 #[derive(Debug, Default)]
-pub(super) struct Throttles(VecDeque<(Sent, Traits)>);
+pub(super) struct Throttles(VecDeque<(Sent, Blamed)>);
+
+#[derive(Clone, Copy, Debug)]
+struct Blamed {
+    traits: Traits,
+    /// It is its call's first, and reports no spent limit.
+    is_unexplained: bool,
+}
 
 impl Throttles {
-    pub fn add(&mut self, sent: Sent, traits: Traits) {
+    pub fn add(&mut self, throttle: &Throttle) {
+        let Throttle { sent, traits, is_repeat, .. } = *throttle;
+        let is_unexplained = !is_repeat && throttle.spent_limit().is_none();
         let place = self.0.partition_point(|(earlier, _)| earlier.serial() < sent.serial());
-        self.0.insert(place, (sent, traits));
+        self.0.insert(place, (sent, Blamed { traits, is_unexplained }));
         if self.0.len() > MAX_THROTTLES {
             self.0.pop_front();
         }
     }
 
-    pub fn footprint(&self) -> Footprint {
-        Footprint::of(self.0.iter().rev().take(LINE_POINTS).map(|(_, traits)| *traits), 1)
+    /// Of the latest that fit `pins`.
+    pub fn footprint(&self, pins: &Traits) -> Footprint {
+        let traits = self.0.iter().rev().map(|(_, blamed)| blamed.traits);
+        Footprint::of(traits.filter(|it| it.fit(pins)).take(LINE_POINTS), 1)
+    }
+
+    /// The traits of the latest calls that were throttled with no limit reported spent, each once.
+    pub fn calls(&self) -> impl Iterator<Item = Traits> + Clone {
+        let firsts = self.0.iter().rev().filter(|(_, blamed)| blamed.is_unexplained);
+        firsts.map(|(_, blamed)| blamed.traits).take(LINE_POINTS)
+    }
+
+    /// How many sends in a row were throttled, up to the latest that was.
+    pub fn run(&self) -> usize {
+        let last = self.0.back().map_or(0, |(sent, _)| sent.serial());
+        self.0
+            .iter()
+            .rev()
+            .zip(0..)
+            .take_while(|((it, _), back)| it.serial() + back == last)
+            .count()
     }
 
     /// The first mark: so many of the latest sends were throttled that chance is no explanation.
@@ -60,43 +86,18 @@ impl Throttles {
         })
     }
 
-    /// How many of the `sends` up to the latest throttle were throttled.
-    pub fn among_last(&self, sends: u64) -> usize {
-        let last = self.0.back().map_or(0, |(sent, _)| sent.serial());
-        self.0.iter().rev().take_while(|(sent, _)| sent.serial() + sends > last).count()
-    }
-
-    /// False if far more has been accepted than a spent limit gives back, so it is not enforced.
-    pub fn bear_out(&self, limit: &Allowance) -> bool {
-        let Some(((first, _), (last, _))) = self.0.front().zip(self.0.back()) else { return false };
-        let (Some(size), Some(reset)) = (limit.limit, limit.reset.filter(|&it| it > SHORT_RESET))
-        else {
-            return true;
-        };
-        let refill = size as f64 * seconds_between(first.at, last.at) / reset.as_secs_f64();
-        self.0.len() >= MIN_RUN as usize && self.accepted(*first, *last, limit.unit) <= 2.0 * refill
-    }
-
-    /// The share of sends that were throttled, of late.
-    pub fn share(&self) -> f64 {
+    /// The share of sends that were throttled of late, leaving out the last so many in a row.
+    pub fn share(&self, but_for: usize) -> f64 {
         let Some(((first, _), (last, _))) = self.0.front().zip(self.0.back()) else { return 0.0 };
-        self.0.len() as f64 / (last.serial() - first.serial() + 1) as f64
+        let sent = (last.serial() - first.serial() + 1) as usize;
+        (self.0.len() - but_for) as f64 / (sent - but_for).max(1) as f64
     }
 
-    /// Calls a second among the throttles, if they came steadily: a calm spell between two
-    /// bad ones shows the load, and not the limit.
+    /// Calls a second among the throttles.
     pub fn accepted_rate(&self) -> Option<f64> {
-        let latest = self.0.iter().map(|(sent, _)| *sent);
-        let (first, last) = latest.clone().next().zip(latest.clone().next_back())?;
+        let (&(first, _), &(last, _)) = self.0.front().zip(self.0.back())?;
         let accepted = self.accepted(first, last, Unit::Requests) - 1.0;
-        let between = latest
-            .clone()
-            .zip(latest.skip(1))
-            .map(|(a, b)| (b.serial() - a.serial()).saturating_sub(1));
-        let is_steady = 2.0 * between.max()? as f64 <= accepted + 1.0;
-        is_steady
-            .then(|| accepted / seconds_between(first.at, last.at).max(JITTER))
-            .filter(|&rate| rate > 0.0)
+        Some(accepted / seconds_between(first.at, last.at).max(JITTER))
     }
 
     /// The second mark: a token bucket is empty at each throttle, so what it has accepted by then

@@ -17,11 +17,20 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use self::{evidence::Throttles, pace::Pace};
-use super::{Allowance, Blocked, Cost, Footprint, Meter, Trait, Traits};
+use super::{Allowance, Blocked, Cost, Footprint, MIN_RUN, Meter, Trait, Traits};
 use crate::policy::Unit;
 
 /// How long a scope's throttles are remembered after the last.
 const RETENTION: Duration = Duration::from_secs(30);
+/// Until a limit is found, a throttle holds up new calls for no longer than this.
+const EVIDENCE_LASTS: Duration = Duration::from_secs(1);
+/// A limit that is reported spent may not be enforced. If its reset is near, that costs little. If
+/// it is further off, so many throttles in a row must bear it out. If it is far, it is no evidence.
+const SHORT_RESET: Duration = Duration::from_secs(5);
+const RESET_RUN: usize = 3;
+const MAX_RESET: Duration = Duration::from_secs(90);
+/// With no limit reported spent, it takes so many throttles in a row to end slow start.
+const SURE_RUN: usize = 8;
 /// Bounds a pause that another replica tells of.
 const MAX_SHARED_PAUSE: Duration = Duration::from_secs(5);
 /// Above this share, throttles are evidence however often slowing down has failed.
@@ -45,7 +54,9 @@ struct Throttled {
     throttles: Throttles,
     last_at: Instant,
     pace: Option<Pace>,
-    /// The calls that keep to the pace.
+    /// The values that a call must have to be this pacer's. Others go to the next in its chain.
+    pins: Traits,
+    /// Those of its calls that keep to the pace.
     footprint: Footprint,
     /// Until when the provider has asked for nothing to be sent, while nothing gets through.
     asked_until: Option<Instant>,
@@ -69,6 +80,8 @@ pub struct Sent {
 pub struct Throttle<'a> {
     pub sent: Sent,
     pub traits: Traits,
+    /// The call has been throttled before.
+    pub is_repeat: bool,
     /// The wait that was asked for in so many words.
     pub asked: Option<Duration>,
     pub allowances: &'a [Allowance],
@@ -96,27 +109,44 @@ impl Throttle<'_> {
             Unit::Tokens => limit.remaining < MAX_TOKEN_RATIO * self.sent.cost.tokens.max(1),
             Unit::Requests | Unit::OutputTokens => limit.remaining == 0,
         };
-        self.allowances.iter().filter(is_spent).max_by_key(|limit| limit.reset)
+        self.allowances
+            .iter()
+            .filter(|limit| limit.reset <= Some(MAX_RESET))
+            .filter(is_spent)
+            .max_by_key(|limit| limit.reset)
     }
 }
 
 impl Pacer {
     /// False for a call that need not wait in line.
-    pub fn holds(&self, now: Instant, call: &Traits) -> bool {
-        self.pace().is_some_and(|pace| !pace.is_idle(now))
-            && self.throttled.as_ref().is_some_and(|state| state.footprint.covers(call))
+    pub fn holds(&self, now: Instant, call: &Traits, is_repeat: bool) -> bool {
+        let Some(state @ Throttled { pace: Some(pace), .. }) = self.throttled.as_deref() else {
+            return false;
+        };
+        let is_current = is_repeat
+            || pace.has_found_limit()
+            || now < state.last_at + EVIDENCE_LASTS
+            || self.paused_until(now).is_some();
+        is_current && !pace.is_idle(now) && state.footprint.covers(call)
+    }
+
+    pub fn pins(&self, now: Instant) -> Traits {
+        self.throttled.as_ref().filter(|it| !it.is_over(now)).map(|it| it.pins).unwrap_or_default()
     }
 
     pub fn footprint(&self) -> Footprint {
         self.throttled.as_ref().map(|state| state.footprint.clone()).unwrap_or_default()
     }
 
-    /// [`Self::finished`] must follow each send, however it ends.
-    pub fn send_unless_held(&mut self, now: Instant, cost: Cost, call: &Traits) -> Option<Sent> {
-        (!self.holds(now, call)).then(|| self.send(now, cost))
+    /// The way of a healthy call, which needs no traits.
+    pub fn send_unless_throttled(&mut self, now: Instant, cost: Cost) -> Option<Sent> {
+        self.forget(now);
+        let is_free = |it: &Throttled| it.pace.is_none() && it.pins == Traits::default();
+        self.throttled.as_deref().is_none_or(is_free).then(|| self.send(now, cost))
     }
 
-    fn send(&mut self, now: Instant, cost: Cost) -> Sent {
+    /// Counts a send. [`Self::finished`] must follow, however it ends.
+    pub fn send(&mut self, now: Instant, cost: Cost) -> Sent {
         let Self { total: before, in_flight, peak, .. } = *self;
         (self.total, self.in_flight, self.peak) =
             (before + cost, in_flight + 1, peak.max(in_flight));
@@ -136,38 +166,58 @@ impl Pacer {
         }
     }
 
+    /// A send that failed in some other way shows neither room nor a limit.
+    pub fn failed(&mut self, sent: Sent) {
+        if let Some(Throttled { pace: Some(pace), .. }) = self.throttled.as_deref_mut() {
+            pace.void(sent);
+        }
+    }
+
     pub fn finished(&mut self) {
         self.in_flight = self.in_flight.saturating_sub(1);
     }
 
-    /// With `learns` false, calls only pause while nothing gets through.
-    pub fn throttled(&mut self, now: Instant, throttle: &Throttle, learns: bool) {
+    /// With `learns` false, calls only pause while nothing gets through. True if the calls in line
+    /// should look again for their pacer.
+    pub fn throttled(&mut self, now: Instant, throttle: &Throttle, learns: bool) -> bool {
         self.forget(now);
         self.peak = 0;
         let (state, sent) = (self.state(now), throttle.sent);
         state.last_at = now;
-        state.throttles.add(sent, throttle.traits);
-        state.footprint = state.throttles.footprint();
-        // Where slowing down has failed before, a header needs a run of throttles behind it.
-        let is_heeded = state.noise.is_none() || state.throttles.among_last(4) == 4;
-        let spent = throttle.spent_limit().filter(|it| is_heeded && state.throttles.bear_out(it));
-        if spent.is_some() {
-            state.footprint = std::mem::take(&mut state.footprint).without(Trait::Request);
-        }
+        state.throttles.add(throttle);
+        let run = state.throttles.run();
+        let is_borne_out =
+            |limit: &&Allowance| limit.reset <= Some(SHORT_RESET) || run >= RESET_RUN;
+        let spent = throttle.spent_limit().filter(is_borne_out);
         if let Some(pace) = state.pace.as_mut().filter(|pace| !pace.has_given_up()) {
-            let is_doubtful = spent.is_none() && state.throttles.among_last(3) < 2;
+            let is_doubtful = spent.is_none() && run < SURE_RUN;
             pace.throttled(now, sent, is_doubtful, learns.then_some(&state.throttles));
             if pace.has_given_up() {
-                state.noise = Some(state.throttles.share().min(MAX_NOISE));
+                state.noise = Some(state.throttles.share(0).min(MAX_NOISE));
             }
         } else if let Some((unit, rate)) = state.evidence(spent) {
-            state.pace = Some(Pace::new(now, sent, unit, rate.filter(|_| learns)));
+            state.pace = Some(Pace::new(
+                now,
+                sent,
+                unit,
+                rate.filter(|_| learns),
+                state.throttles.share(run),
+            ));
+        }
+        let pins = state.pins;
+        if state.pace.is_some() {
+            state.pins.pin(state.throttles.calls());
+        }
+        state.footprint = state.throttles.footprint(&state.pins);
+        if spent.is_some() && state.pins.get(Trait::Request).is_none() {
+            state.footprint = std::mem::take(&mut state.footprint).without(Trait::Request);
         }
         if let Some(asked) =
             throttle.asked.filter(|_| state.pace.as_ref().is_some_and(Pace::is_stalled))
         {
             state.asked_until = state.asked_until.max(Some(now + seconds(asked.as_secs_f64())));
         }
+        state.pins != pins
     }
 
     /// Joins a pause that another replica has evidence for.
@@ -176,11 +226,13 @@ impl Pacer {
         let Self { total: before, in_flight, peak, .. } = *self;
         let sent = Sent { at: now, cost: Cost::of_call(0), before, in_flight, peak };
         let state = self.state(now);
+        state.last_at = until.min(now + MAX_SHARED_PAUSE);
         if state.pace.is_none() {
             state.footprint = footprint;
         }
-        let pace = state.pace.get_or_insert_with(|| Pace::new(now, sent, Unit::Requests, None));
-        pace.join(until.min(now + MAX_SHARED_PAUSE));
+        let pace =
+            state.pace.get_or_insert_with(|| Pace::new(now, sent, Unit::Requests, None, 0.0));
+        pace.join(state.last_at);
     }
 
     /// When the next call will ask again, while nothing gets through.
@@ -212,21 +264,33 @@ impl Pacer {
 
     fn state(&mut self, now: Instant) -> &mut Throttled {
         self.throttled.get_or_insert_with(|| {
-            let (throttles, footprint) = Default::default();
+            let (throttles, pins, footprint) = Default::default();
             let (pace, asked_until, noise) = (None, None, None);
-            Box::new(Throttled { throttles, last_at: now, pace, footprint, asked_until, noise })
+            Box::new(Throttled {
+                throttles,
+                last_at: now,
+                pace,
+                pins,
+                footprint,
+                asked_until,
+                noise,
+            })
         })
     }
 
     fn forget(&mut self, now: Instant) {
         self.throttled.take_if(|state| {
             state.pace.take_if(|pace| pace.is_idle(now));
-            state.pace.is_none() && now > state.last_at + RETENTION
+            state.is_over(now)
         });
     }
 }
 
 impl Throttled {
+    fn is_over(&self, now: Instant) -> bool {
+        now > self.last_at + RETENTION && self.pace.as_ref().is_none_or(|it| it.is_idle(now))
+    }
+
     /// `None` while chance explains the throttles. Else the unit of the limit, and any known rate.
     fn evidence(&self, spent: Option<&Allowance>) -> Option<(Unit, Option<f64>)> {
         if let Some(limit) = spent {
@@ -234,7 +298,9 @@ impl Throttled {
         }
         let is_limit = self.throttles.are_too_many(self.noise.unwrap_or(0.0))
             || self.throttles.lie_on_a_line();
-        is_limit.then(|| (Unit::Requests, self.throttles.accepted_rate()))
+        // What was accepted before a run of throttles is the load, and not the limit.
+        let shows_rate = self.throttles.run() < MIN_RUN as usize;
+        is_limit.then(|| (Unit::Requests, self.throttles.accepted_rate().filter(|_| shows_rate)))
     }
 }
 
@@ -269,10 +335,7 @@ impl Meter for Pacer {
     }
 
     fn is_at_rest(&self, now: Instant) -> bool {
-        let is_over = |state: &Throttled| {
-            now > state.last_at + RETENTION && state.pace.as_ref().is_none_or(|it| it.is_idle(now))
-        };
-        self.in_flight == 0 && self.throttled.as_deref().is_none_or(is_over)
+        self.in_flight == 0 && self.throttled.as_deref().is_none_or(|state| state.is_over(now))
     }
 }
 

@@ -17,8 +17,11 @@ use crate::{
     policy::Unit,
 };
 
-/// Calls a second, when nothing has shown the rate.
+/// Calls a second, when nothing has shown the rate, and after an outage.
 const FIRST_RATE: f64 = 10.0;
+const RESTART_RATE: f64 = 20.0;
+/// A lower rate is not believed on one measurement.
+const MIN_SURE_RATE: f64 = 5.0;
 /// What each send adds to the rate: in slow start, and else for each send since the last cut.
 const SLOW_START_GROWTH: f64 = 0.15;
 const CREEP: f64 = 0.001;
@@ -60,12 +63,14 @@ pub(super) struct Pace {
     feedback: Duration,
     /// The throttle that began this cycle, and the first send since the last throttle.
     cut: Sent,
-    resumed: Option<u64>,
+    resumed: Option<Sent>,
     /// The last pause and the probes that were throttled, since anything was accepted.
     stall: Option<(Duration, u32)>,
     cycles: Cycles,
     /// An accepted send, and what was left of the limit after it.
     reading: Option<(Sent, f64)>,
+    /// The share of sends that were throttled before the pace began.
+    noise: f64,
     pub cap: Option<FlightCap>,
     /// Another replica is pacing the same scope.
     is_shared: bool,
@@ -93,7 +98,8 @@ struct Cycles {
 
 impl Pace {
     /// Begins at `rate`, or else low, after the throttle of `sent`.
-    pub fn new(now: Instant, sent: Sent, unit: Unit, rate: Option<f64>) -> Self {
+    pub fn new(now: Instant, sent: Sent, unit: Unit, rate: Option<f64>, noise: f64) -> Self {
+        let rate = rate.filter(|&rate| rate >= MIN_SURE_RATE);
         let known = rate.unwrap_or(0.0);
         Self {
             unit,
@@ -107,6 +113,7 @@ impl Pace {
             stall: Some((MIN_PAUSE, 0)),
             cycles: Cycles { last_rate: known, best_rate: known, ..Cycles::default() },
             reading: None,
+            noise,
             cap: None,
             is_shared: false,
         }
@@ -124,11 +131,15 @@ impl Pace {
         self.growth == Growth::GivenUp
     }
 
+    pub fn has_found_limit(&self) -> bool {
+        matches!(self.growth, Growth::Creeping(_))
+    }
+
     /// Whether the rate is known well enough to refuse a call by it.
     pub fn is_measured(&self) -> bool {
         self.cycles.confirmed_span.is_some()
             && self.cycles.short_in_a_row == 0
-            && matches!(self.growth, Growth::Creeping(_))
+            && self.has_found_limit()
     }
 
     /// True once it has held no call for a while.
@@ -161,7 +172,7 @@ impl Pace {
         // A probe's throttle must have time to come back.
         let least = if self.is_stalled() { self.feedback * 3 / 2 } else { Duration::ZERO };
         let gap = self.gap(sent.cost).max(least);
-        self.resumed.get_or_insert(sent.serial());
+        self.resumed.get_or_insert(sent);
         self.next = self.next.max(sent.at.checked_sub(TIMER_SLACK).unwrap_or(sent.at)) + gap;
         self.cap.iter_mut().for_each(|cap| cap.charge(sent));
 
@@ -188,15 +199,15 @@ impl Pace {
         throttles: Option<&Throttles>,
     ) {
         // Sends from before the last throttle say nothing new.
-        let Some(calls) = self.resumed.and_then(|resumed| sent.serial().checked_sub(resumed))
-        else {
-            return;
-        };
+        let Some(resumed) = self.resumed.filter(|it| it.serial() <= sent.serial()) else { return };
+        let calls = sent.serial() - resumed.serial();
         if self.growth == Growth::SlowStart && is_doubtful && !self.is_shared && calls > 0 {
             return;
         }
         (self.resumed, self.feedback, self.held_until) = (None, now - sent.at, now);
-        if calls == 0 {
+        if calls == 0
+            || throttles.is_some_and(|it| it.accepted(resumed, sent, Unit::Requests) == 0.0)
+        {
             return self.pause(now, sent.cost);
         }
         self.stall = None;
@@ -207,6 +218,11 @@ impl Pace {
         } else {
             self.end_cycle(now, sent, calls, throttles);
         }
+    }
+
+    /// If it was the probe, the next send is.
+    pub fn void(&mut self, sent: Sent) {
+        self.resumed.take_if(|probe| probe.serial() == sent.serial());
     }
 
     /// Follows a limit that the provider reports, so that it need not throttle to show the rate.
@@ -238,22 +254,21 @@ impl Pace {
         let gap = self.gap(cost);
         let (pause, probes) =
             self.stall.map_or((MIN_PAUSE, 1), |(pause, probes)| (2 * pause, probes + 1));
-        if self.stall.is_none() {
-            self.rate *= 0.8;
-        }
-        let pause = pause.min(MAX_PAUSE).max(gap);
+        // Where probes fail by chance, they go more often.
+        let most = MAX_PAUSE.mul_f64((1.0 - self.noise).powi(3)).max(MIN_PAUSE);
+        let pause = pause.min(most).max(gap);
         (self.stall, self.cap) = (Some((pause, probes)), None);
         // A bucket would have had room by now, and a window would have turned. So this is an
         // outage, and the rate from before it says nothing of the one after.
         let is_outage = match self.cycles.confirmed_span {
             Some(span) => probes >= 3 && now - self.cut.at > 2 * span,
-            None => probes >= 3 || probes >= 2 && pause >= MAX_PAUSE / 2,
+            None => probes >= 3,
         };
         if is_outage {
-            let rate = 2.0 * FIRST_RATE * cost.measured_in(self.unit).max(1) as f64;
+            let rate = RESTART_RATE * cost.measured_in(self.unit).max(1) as f64;
             (self.rate, self.growth) = (rate, Growth::SlowStart);
         }
-        self.next = now + if is_outage { pause.min(MAX_PAUSE) } else { pause };
+        self.next = now + if is_outage { pause.min(most) } else { pause };
         self.held_until = self.next;
     }
 
@@ -262,9 +277,7 @@ impl Pace {
         let measured = throttles.accepted(self.cut, sent, self.unit) / span;
         // The limit lies between what was accepted and what was being sent: a geometric mean.
         let (is_short, sending) = (calls <= SHORT_CYCLE, self.rate.min(4.0 * measured));
-        let weight = if is_short { 0.2 } else { 0.5 };
-        self.rate =
-            (CUT * measured.min(sending).powf(1.0 - weight) * sending.powf(weight)).max(0.01);
+        self.rate = (CUT * (measured.min(sending) * sending).sqrt()).max(0.01);
         self.cut = sent;
         self.cycles = Cycles {
             last_rate: measured,
@@ -281,10 +294,17 @@ impl Pace {
             (self.rate, self.growth) = (self.rate.max(best_rate).max(FIRST_RATE), Growth::GivenUp);
             return;
         }
+        // A low rate takes too long to correct, so two cycles must agree on it.
+        let call = sent.cost.measured_in(self.unit).max(1) as f64;
+        if self.rate < MIN_SURE_RATE * call && self.cycles.confirmed_span.is_none() {
+            (self.rate, self.growth) = (MIN_SURE_RATE * call, Growth::SlowStart);
+            self.next = now + self.gap(sent.cost);
+            return;
+        }
         // A replica's part grows as soon as another has less to send.
         self.growth = Growth::Creeping(if self.is_shared { 2.0 * HEAD_START } else { 0.0 });
-        // The throttled send took nothing, so after a long cycle the next need not wait a whole gap.
-        self.next = (now + self.gap(sent.cost) / 2).max(if is_short { self.next } else { now });
+        // The throttled send took nothing, so the next need not wait a whole gap.
+        self.next = now + self.gap(sent.cost) / 2;
     }
 
     fn gap(&self, cost: Cost) -> Duration {

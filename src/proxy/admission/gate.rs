@@ -45,6 +45,8 @@ pub enum TurnedAway {
     LineFull,
     /// Its turn would come at this time at best, which is after its deadline.
     TooLate(Instant),
+    /// It may belong in another line.
+    Recalled,
 }
 
 struct GateState<M: ?Sized> {
@@ -76,7 +78,7 @@ struct QueuePosition {
 struct Waiter {
     cost: Cost,
     deadline: Instant,
-    hopeless: Option<Instant>,
+    turned_away: Option<TurnedAway>,
     waker: Waker,
 }
 
@@ -126,15 +128,23 @@ impl<M: Meter + ?Sized> Gate<M> {
         result
     }
 
+    pub fn recall_all(&self) {
+        let Some(line) = &mut self.0.lock().line else { return };
+        for waiter in line.lanes.iter_mut().flat_map(|lane| lane.waiters.values_mut()) {
+            waiter.turned_away.get_or_insert(TurnedAway::Recalled);
+            waiter.waker.wake_by_ref();
+        }
+    }
+
     /// After bad news, tells those who can no longer make their deadline, so that they need not wait for it.
     pub fn turn_away_hopeless(&self, now: Instant) {
         let GateState { meter, line: Some(line) } = &mut *self.0.lock() else { return };
         let mut ahead = Cost::default();
         let waiters = line.lanes.iter_mut().flat_map(|lane| lane.waiters.values_mut());
-        for waiter in waiters.filter(|waiter| waiter.hopeless.is_none()) {
+        for waiter in waiters.filter(|waiter| waiter.turned_away.is_none()) {
             let earliest = meter.earliest(now, ahead + waiter.cost);
             if earliest > waiter.deadline {
-                waiter.hopeless = Some(earliest);
+                waiter.turned_away = Some(TurnedAway::TooLate(earliest));
                 waiter.waker.wake_by_ref();
             } else {
                 ahead = ahead + waiter.cost;
@@ -170,7 +180,7 @@ impl<M: Meter + ?Sized> GateState<M> {
         line.joined += 1;
         let place = QueuePosition { lane, order: (call.began, line.joined) };
         let Candidate { cost, deadline, .. } = *call;
-        let waiter = Waiter { cost, deadline, hopeless: None, waker: Waker::noop().clone() };
+        let waiter = Waiter { cost, deadline, turned_away: None, waker: Waker::noop().clone() };
         line.lanes[lane].waiters.insert(place.order, waiter);
         line.lanes[lane].cost = line.lanes[lane].cost + cost;
         Ok(place)
@@ -185,7 +195,7 @@ impl<M: Meter + ?Sized> GateState<M> {
         };
         waiter.waker.clone_from(waker);
         let mut wake_at = waiter.deadline;
-        if is_head && waiter.hopeless.is_none() {
+        if is_head && waiter.turned_away.is_none() {
             match self.meter.take(now, waiter.cost) {
                 Ok(receipt) => {
                     line.served += 1;
@@ -195,10 +205,11 @@ impl<M: Meter + ?Sized> GateState<M> {
                 Err(Blocked::ForChange) => {}
             }
             let earliest = self.meter.earliest(now, waiter.cost);
-            waiter.hopeless = (earliest > waiter.deadline).then_some(earliest);
+            waiter.turned_away =
+                (earliest > waiter.deadline).then_some(TurnedAway::TooLate(earliest));
         }
-        if let Some(earliest) = waiter.hopeless {
-            return WaitStep::Over(Err(TurnedAway::TooLate(earliest)));
+        if let Some(why) = waiter.turned_away {
+            return WaitStep::Over(Err(why));
         }
         if now >= waiter.deadline {
             let queued = line.lanes.iter().fold(Cost::default(), |sum, lane| sum + lane.cost);

@@ -8,6 +8,7 @@ mod ledger;
 mod limits;
 mod narrow;
 mod overload;
+mod pacers;
 mod pacing;
 mod pool_line;
 mod route_gates;
@@ -25,10 +26,11 @@ use limits::{EntryGate, LimitGates};
 pub use narrow::NarrowPauses;
 pub use overload::OverloadMeter;
 use overload::Place;
+pub use pacers::Pacers;
 pub use pool_line::PoolLine;
 pub use route_gates::RouteGates;
 use smallvec::SmallVec;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 pub use traits::{account_scope, is_id};
 
 use super::{Call, Code, LiveRoute, ProxyError, SharedLimit, Stop};
@@ -39,14 +41,22 @@ use crate::{
 
 /// In one line for a pause or a limit.
 const MAX_WAITING: usize = 100_000;
+const MIN_BREAKER_WAIT: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Denied {
     Switch,
-    Breaker { is_suspect: bool, until: Instant },
-    Rate { until: Instant },
+    Breaker {
+        is_suspect: bool,
+        until: Instant,
+    },
+    Rate {
+        until: Instant,
+    },
     Slots,
     Abandoned,
+    /// The call may belong in another line. [`Admission::admit`] tries again by itself.
+    Recalled,
 }
 
 /// One call's gates, looked up once for all its attempts.
@@ -58,6 +68,9 @@ pub struct Admission {
     exited: usize,
     pacer: Option<Arc<Gate<Pacer>>>,
     pacer_scope: Digest,
+    was_throttled: bool,
+    /// The end of `throttle.max_wait`, once the pacer has held the call.
+    owed_until: Option<Instant>,
     /// How much later than it began the call counts as having joined a line.
     setback: Duration,
     cost: Cost,
@@ -91,7 +104,7 @@ impl Admission {
             // Providers limit endpoints apart. One limit over several is found by each of them.
             let endpoint = Digest(traits.get(Trait::Endpoint).unwrap_or_default().into());
             pacer_scope = pacer_scope.mix(view.digest(&policy.throttle.per)).mix(endpoint);
-            state.pacers.get_or_make(pacer_scope, now, || Gate::new(Pacer::default()))
+            state.pacers.chain(pacer_scope, now).next()
         });
         let breaker_salt = match &call.host {
             Some(host) if *host != policy.target.authority => {
@@ -104,14 +117,38 @@ impl Admission {
             limits: limits.collect(),
             entered: 0,
             exited: 0,
-            pacer,
+            pacer: pacer.flatten(),
             pacer_scope,
+            was_throttled: false,
+            owed_until: None,
             setback: Duration::ZERO,
             cost: limits::estimate(&call.route, &view),
         }
     }
 
     pub async fn admit(&mut self, call: &Call) -> Result<Permit, Denied> {
+        loop {
+            match self.pass_once(call).await {
+                Err(Denied::Recalled) => {}
+                Err(Denied::Breaker { until, .. })
+                    if let Some(at) = self.owed_probe(call, until) =>
+                {
+                    Box::pin(call.wait_for(sleep_until(at))).await;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// A call that the pacer held into an outage would have missed it with no proxy. So it waits
+    /// for the breaker's next probe, unless it has a fallback.
+    fn owed_probe(&self, call: &Call, probe_at: Instant) -> Option<Instant> {
+        let at = probe_at.max(Instant::now() + MIN_BREAKER_WAIT);
+        let fits = at < self.owed_until?.min(call.wait_until());
+        (fits && call.route.policy.fallbacks.is_empty()).then_some(at)
+    }
+
+    async fn pass_once(&mut self, call: &Call) -> Result<Permit, Denied> {
         if call.is_abandoned() {
             return Err(Denied::Abandoned);
         }
@@ -195,7 +232,7 @@ impl Admission {
             let is_late = |until: &Instant| *until > passage.deadline();
             let late = |it: &Self| it.paused_until(passage.now).filter(is_late);
             if late(self).is_some() {
-                self.breaker.read_body(passage.call);
+                self.find_pacer(passage.call, passage.now);
                 late(self).map_or(Ok(()), |until| Err(Denied::Rate { until }))?;
             }
             match &self.limits[self.entered].entry {
@@ -206,20 +243,13 @@ impl Admission {
         }
         let mut permit =
             Permit { route: Arc::clone(route), paced: None, place: None, has_slot: false };
-        if let Some(gate) = &self.pacer {
-            let (now, cost) = (passage.now, self.cost);
-            let go = |traits| gate.update(|pacer| pacer.send_unless_held(now, cost, &traits));
-            // The body may show that the pace is not for this call.
-            let free = go(self.breaker.traits()).or_else(|| {
-                self.breaker.read_body(passage.call);
-                go(self.breaker.traits())
-            });
-            let sent = match free {
-                Some(sent) => sent,
-                None => passage.pass(gate).await?,
-            };
-            permit.paced =
-                Some(PacedSend { gate: Arc::clone(gate), sent, is_held: free.is_none() });
+        permit.paced = self.send_unless_held(passage.call, passage.now);
+        if let (None, Some(gate)) = (&permit.paced, &self.pacer) {
+            let (before, sent) = (passage.now, passage.pass(gate).await?);
+            if passage.now > before {
+                self.owed_until.get_or_insert(passage.patience);
+            }
+            permit.paced = Some(PacedSend { gate: Arc::clone(gate), sent, is_held: true });
         }
         permit.place = passage.take_place(self.breaker.traits()).await?;
         passage.take_slot().await?;
@@ -316,6 +346,7 @@ impl Denied {
         match why {
             TurnedAway::TooLate(until) => Self::Rate { until },
             TurnedAway::LineFull => Self::Slots,
+            TurnedAway::Recalled => Self::Recalled,
         }
     }
 
@@ -323,7 +354,7 @@ impl Denied {
         match self {
             Self::Breaker { .. } | Self::Switch => Stop::CircuitOpen,
             Self::Rate { .. } => Stop::RateLimited,
-            Self::Slots => Stop::Overloaded,
+            Self::Slots | Self::Recalled => Stop::Overloaded,
             Self::Abandoned => Stop::Abandoned,
         }
     }
@@ -340,7 +371,7 @@ impl Denied {
                 .because("The rate limit leaves no room for this call in time, so it was not sent. Try again after Retry-After.")
                 .retry_after(until - now),
             Self::Abandoned => Code::Overloaded.because("The call was given up before it was sent."),
-            Self::Slots => Code::Overloaded
+            Self::Slots | Self::Recalled => Code::Overloaded
                 .because("Too many calls are waiting on this provider, so this one was not sent. Try again later."),
         }
     }

@@ -1,13 +1,17 @@
 //! What an answer teaches the pacer and the narrow pauses.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use tokio::time::Instant;
 
-use super::{Admission, NarrowPauses, Permit};
+use super::{Admission, Gate, NarrowPauses, PacedSend, Permit};
 use crate::{
     classify,
-    guard::Throttle,
+    guard::{Pacer, Throttle},
     policy::{Class, Pause, Rule},
     proxy::{Call, attempt::Attempt},
 };
@@ -22,6 +26,27 @@ const MAX_NARROW_PAUSE: Duration = Duration::from_hours(1);
 const STRAIN_LASTS: Duration = Duration::from_secs(1);
 
 impl Admission {
+    /// `None` if the call must wait at its pacer, or has none.
+    pub(super) fn send_unless_held(&mut self, call: &Call, now: Instant) -> Option<PacedSend> {
+        let mut sent = self.pacer.as_ref()?.update(|it| it.send_unless_throttled(now, self.cost));
+        if sent.is_none() {
+            self.find_pacer(call, now);
+            let (gate, traits) = (self.pacer.as_ref()?, self.breaker.traits());
+            sent = gate.update(|it| {
+                (!it.holds(now, &traits, self.was_throttled)).then(|| it.send(now, self.cost))
+            });
+        }
+        Some(PacedSend { gate: Arc::clone(self.pacer.as_ref()?), sent: sent?, is_held: false })
+    }
+
+    /// Reads the body, which may show that the call belongs to another pacer of the chain.
+    pub(super) fn find_pacer(&mut self, call: &Call, now: Instant) {
+        self.breaker.read_body(call);
+        let (traits, mut chain) =
+            (self.breaker.traits(), call.route.state.pacers.chain(self.pacer_scope, now));
+        self.pacer = chain.find(|gate| gate.read(|pacer| traits.fit(&pacer.pins(now))));
+    }
+
     pub fn learn(&mut self, call: &Call, permit: &mut Permit, attempt: &Attempt, now: Instant) {
         permit.end_flight(call, attempt, now);
         let (class, policy) = (attempt.verdict.class, &call.route.policy);
@@ -36,7 +61,9 @@ impl Admission {
             _ => Default::default(),
         };
         if class != Class::Throttled {
-            if paced.is_held {
+            if paced.is_held && class == Class::Transient {
+                paced.gate.update(|pacer| pacer.failed(paced.sent));
+            } else if paced.is_held {
                 let allowances = allowances();
                 paced.gate.update(|pacer| pacer.accepted(paced.sent, &allowances));
             }
@@ -49,15 +76,29 @@ impl Admission {
         let throttle = Throttle {
             sent: paced.sent,
             traits: self.breaker.traits(),
+            is_repeat: mem::replace(&mut self.was_throttled, true),
             asked: attempt.wait().filter(|_| !attempt.verdict.wait_is_refill),
             allowances: &allowances(),
         };
-        paced.gate.update(|pacer| pacer.throttled(now, &throttle, policy.throttle.learn));
-        paced.gate.turn_away_hopeless(now);
+        let report = |gate: &Gate<Pacer>, sent| {
+            let throttle = Throttle { sent, ..throttle };
+            match gate.update(|pacer| pacer.throttled(now, &throttle, policy.throttle.learn)) {
+                true => gate.recall_all(),
+                false => gate.turn_away_hopeless(now),
+            }
+        };
+        report(&paced.gate, paced.sent);
+        // A burst's throttles are news to the pacer that its retries will meet, too.
+        self.find_pacer(call, now);
+        if let Some(gate) = self.pacer.as_ref().filter(|&it| !Arc::ptr_eq(it, &paced.gate)) {
+            report(gate, gate.update(|pacer| pacer.send(now, self.cost)));
+            gate.update(Pacer::finished);
+        }
         let Some(until) = self.paused_until(now) else { return };
         self.setback += PROBE_SETBACK;
         if let Some(peers) = call.route.state.peers.as_ref().filter(|_| until > known) {
-            let footprint = paced.gate.read(|pacer| pacer.footprint());
+            let footprint =
+                self.pacer.as_ref().map(|it| it.read(Pacer::footprint)).unwrap_or_default();
             peers.paused(&call.route.state.name, self.pacer_scope, until - now, footprint);
         }
     }
@@ -84,12 +125,16 @@ impl Admission {
 
     pub fn is_paced(&self, now: Instant) -> bool {
         let traits = self.breaker.traits();
-        self.pacer.as_ref().is_some_and(|gate| gate.read(|pacer| pacer.holds(now, &traits)))
+        self.pacer
+            .as_ref()
+            .is_some_and(|gate| gate.read(|pacer| pacer.holds(now, &traits, self.was_throttled)))
     }
 
     pub(super) fn paused_until(&self, now: Instant) -> Option<Instant> {
         let traits = self.breaker.traits();
-        self.pacer.as_ref()?.read(|it| it.paused_until(now).filter(|_| it.holds(now, &traits)))
+        self.pacer
+            .as_ref()?
+            .read(|it| it.paused_until(now).filter(|_| it.holds(now, &traits, self.was_throttled)))
     }
 }
 

@@ -21,11 +21,18 @@ const SAMPLE: usize = 16 << 10;
 /// Those that the head shows.
 pub fn of_head(call: &Call, view: &RequestView) -> Traits {
     let (method, path) = (call.method.as_str(), call.target.path());
-    let word = |hash, segment| HASHER.hash_one((hash, Some(segment).filter(|&it| !is_id(it))));
+    let (mut endpoint, mut ids) = (HASHER.hash_one(method), None);
+    for segment in path.split('/') {
+        let word = Some(segment).filter(|it| !is_id(it));
+        endpoint = HASHER.hash_one((endpoint, word));
+        if word.is_none() {
+            ids = Some(HASHER.hash_one((ids, segment)));
+        }
+    }
     Traits::default()
         .with(Trait::Credential, view.credential().0 as u64)
-        .with(Trait::Endpoint, path.split('/').fold(HASHER.hash_one(method), word))
-        .with(Trait::Resource, HASHER.hash_one((method, path)))
+        .with(Trait::Endpoint, endpoint)
+        .with(Trait::Resource, ids.unwrap_or(endpoint))
 }
 
 /// Adds those that cost a read of the body.

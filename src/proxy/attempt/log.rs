@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::Attempt;
 use crate::{
-    guard::backoff,
+    guard::{Traits, backoff},
     policy::{Class, Effect},
     proxy::{
         Call, Code, FailedAttempt, Outcome, ProxyError, Stop,
@@ -40,12 +40,13 @@ pub struct AttemptLog {
 }
 
 impl AttemptLog {
-    pub fn count_send(&mut self, call: &Call, attempt: &Attempt, now: Instant) {
+    pub fn count_send(&mut self, call: &Call, traits: Traits, attempt: &Attempt, now: Instant) {
         let (budget, policy) = (&call.route.state.budget, call.route.policy.retry.budget);
         match &self.last {
             None => budget.lock().first_send(now, policy),
             Some(last) if last.verdict.class == Class::Transient && self.polls == 0 => {
-                budget.lock().retry_ended(now, policy, attempt.verdict.class == Class::Transient);
+                let has_failed = attempt.verdict.class == Class::Transient;
+                budget.lock().retry_ended(now, policy, has_failed.then_some(traits));
             }
             Some(_) => {}
         }
@@ -153,10 +154,12 @@ impl AttemptLog {
             return stop(why);
         }
         let poll = resend::is_poll(&call.destination(), verdict).then_some(self.polls);
+        let is_held = verdict.class == Class::Throttled && admission.is_paced(now);
         let clock = CallClock {
             sends: self.sends - self.polls,
             age: now - call.began,
             time_left: call.wait_until() - now,
+            is_paced: is_held && !admission.is_paused(call, now),
         };
         let backoff = poll.map_or_else(|| self.backoff(call), resend::poll_delay);
         let wait =
@@ -173,14 +176,15 @@ impl AttemptLog {
         }
         if verdict.class == Class::Throttled || poll.is_some() {
             let room = (wait / 2).min(MAX_SPREAD).min((clock.time_left - wait) / 2);
-            let is_spread = verdict.wait.is_some() && admission.is_paced(now);
+            let is_spread = verdict.wait.is_some() && is_held;
             return Next::RetryAt(
                 now + wait + room.mul_f64(if is_spread { fastrand::f64() } else { 0.0 }),
             );
         }
         let state = &call.route.state;
         let in_flight = state.retries_in_flight.get();
-        match state.budget.lock().allows_retry(now, policy.retry.budget, self.sends, in_flight) {
+        let retry = (&admission.breaker.traits(), self.sends);
+        match state.budget.lock().allows_retry(now, policy.retry.budget, retry, in_flight) {
             true => Next::RetryAt(now + wait),
             false => stop(Stop::Budget),
         }

@@ -115,7 +115,7 @@ impl Attempts {
             return None;
         };
         let now = Instant::now();
-        log.count_send(call, &attempt, now);
+        log.count_send(call, admission.breaker.traits(), &attempt, now);
         admission.learn(call, &mut permit, &attempt, now);
         if attempt.verdict.class == Class::Success {
             return Some(Ok((attempt, permit)));

@@ -57,7 +57,7 @@ impl PacedScope {
     fn refuse(&mut self, sent: Sent, asked: Option<Duration>, allowances: &[Allowance]) {
         self.pacer.throttled(
             self.now,
-            &Throttle { sent, traits: resource(1), asked, allowances },
+            &Throttle { sent, traits: resource(1), is_repeat: false, asked, allowances },
             true,
         );
         self.pacer.finished();
@@ -110,7 +110,7 @@ fn a_spent_limit_that_is_not_enforced_is_no_evidence() {
         (0..4).for_each(|_| scope.succeed(&soft));
         let sent = scope.send();
         scope.refuse(sent, None, &soft);
-        assert!(!scope.pacer.holds(scope.now, &resource(1)));
+        assert!(!scope.pacer.holds(scope.now, &resource(1), false));
     }
 }
 
@@ -119,7 +119,7 @@ fn a_run_of_throttles_holds_only_the_calls_that_it_speaks_for() {
     let mut scope = PacedScope::new();
     (0..100).for_each(|_| scope.succeed(&[]));
     scope.refuse_next(5, None);
-    assert_eq!([1, 2].map(|id| scope.pacer.holds(scope.now, &resource(id))), [true, false]);
+    assert_eq!([1, 2].map(|id| scope.pacer.holds(scope.now, &resource(id), false)), [true, false]);
 }
 
 #[test]

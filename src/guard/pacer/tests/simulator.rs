@@ -166,7 +166,13 @@ impl Simulator {
                 let (traits, allowances) = (Traits::default(), allowance.as_slice());
                 self.pacer.throttled(
                     instant,
-                    &Throttle { sent, traits, asked: hint, allowances },
+                    &Throttle {
+                        sent,
+                        traits,
+                        is_repeat: self.calls[call].sends > 1,
+                        asked: hint,
+                        allowances,
+                    },
                     true,
                 );
                 if self.pacer.paused_until(instant).is_some() {
@@ -175,9 +181,12 @@ impl Simulator {
                 self.pacer.finished();
                 self.outcome.refusals += 1;
                 let spent = allowance.filter(|allowance| allowance.remaining == 0);
+                let is_worth = self.calls[call].sends == 2
+                    || !self.pacer.holds(instant, &traits, true)
+                    || self.pacer.paused_until(instant).is_some();
                 let reset = spent
                     .and_then(|allowance| allowance.reset)
-                    .filter(|it| self.calls[call].sends == 2 && it.as_secs_f64() < MAX_WAIT);
+                    .filter(|it| is_worth && it.as_secs_f64() < MAX_WAIT);
                 self.retry(now, call, hint.or(reset));
             }
         }
