@@ -35,7 +35,9 @@ async function sendText(job: Job<Text>, lock?: string): Promise<string> {
   if (answer.ok) return JSON.parse(body).sid;
 
   if (answer.headers.get("seawall-outcome") === "unknown") {
-    throw new UnrecoverableError(`The text may have been sent: ${body}`);
+    throw new UnrecoverableError(
+      `The text may have been sent; see \`seawall unknown show ${job.queueName}/${job.id}\`: ${body}`,
+    );
   }
   if (["permanent", "business"].includes(answer.headers.get("seawall-class") ?? "")) {
     throw new UnrecoverableError(`The text cannot be sent: ${body}`);

@@ -13,16 +13,14 @@ use axum::{
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
-use super::{ApiError, off_thread, port::Ends};
+use super::{ApiError, off_thread, page_size, port::Ends};
 use crate::{
     durable::dead_letter::{Batch, Continuation, Letter, MAX_BATCH, Replay, Selection, Summary},
     server::Server,
-    store::{Backlog, Cursor, Filter, JobId, Time},
+    store::{Backlog, Cursor, Filter, JobHead, JobId, Time},
     telemetry::Scrape,
 };
 
-const DEFAULT_PAGE: usize = 50;
-const MAX_PAGE: usize = 1000;
 /// Letters a second.
 const DEFAULT_RATE: u32 = 10;
 
@@ -65,10 +63,7 @@ pub struct Order {
 
 async fn list(State(server): State<Arc<Server>>, RawQuery(query): RawQuery) -> Answer<Page> {
     let (filter, Paging { limit, after }) = read_query(&query.unwrap_or_default())?;
-    let limit = limit.unwrap_or(DEFAULT_PAGE);
-    if !(1..=MAX_PAGE).contains(&limit) {
-        return Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_PAGE}.")));
-    }
+    let limit = page_size(limit)?;
     let Some(store) = server.durable.store.opened() else {
         return Ok(Json(Page { total: Some(0), ..Page::default() }));
     };
@@ -96,10 +91,18 @@ fn read_query(query: &str) -> Result<(Filter, Paging), ApiError> {
 
 async fn show(
     State(server): State<Arc<Server>>,
-    id: Result<Path<JobId>, PathRejection>,
+    id: Result<Path<String>, PathRejection>,
 ) -> Answer<Letter> {
     let missing = || ApiError::not_found("No dead letter has this id.");
     let (id, store) = (id?.0, server.durable.store.opened().ok_or_else(missing)?);
+    let id = match &server.durable.search(&id, JobHead::is_dead_letter).await?.jobs[..] {
+        [] => return Err(missing()),
+        [job] => job.head.id,
+        several => {
+            let ids = Vec::from_iter(several.iter().map(|job| job.head.id.to_string())).join(" ");
+            return Err(ApiError::bad_request(format!("That names several dead letters: {ids}")));
+        }
+    };
     let job = store.job(id, true).await?.ok_or_else(missing)?;
     let letter = off_thread(move || Letter::of(job, &server.proxy.snapshot().policy)).await?;
     letter.map(Json).ok_or_else(missing)

@@ -7,19 +7,16 @@ use axum::{
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{ApiError, json_off_thread};
+use super::{ApiError, json_off_thread, page_size};
 use crate::{
     policy::Class,
     telemetry::recent::{Failure, RECENT},
 };
 
-const DEFAULT_LIMIT: usize = 50;
-const MAX_LIMIT: usize = 1000;
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct FailureQuery {
-    /// A correlation id, or a provider's request id.
+    /// Any of a call's ids.
     id: Option<String>,
     upstream: Option<String>,
     class: Option<Class>,
@@ -30,10 +27,7 @@ pub(super) async fn list(
     query: Result<Query<FailureQuery>, QueryRejection>,
 ) -> Result<Response, ApiError> {
     let Query(query) = query?;
-    let limit = query.limit.unwrap_or(DEFAULT_LIMIT);
-    if !(1..=MAX_LIMIT).contains(&limit) {
-        return Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_LIMIT}.")));
-    }
+    let limit = page_size(query.limit)?;
     json_off_thread(move || {
         let mut failures = RECENT.newest_first();
         failures.retain(|failure| query.matches(failure));
@@ -44,11 +38,9 @@ pub(super) async fn list(
 
 impl FailureQuery {
     fn matches(&self, failure: &Failure) -> bool {
-        let has_id = |id: &String| {
-            failure.correlation_id == *id
-                || failure.failed_attempts.iter().any(|it| it.request_id.as_ref() == Some(id))
-        };
-        self.id.as_ref().is_none_or(has_id)
+        // Among all upstreams' calls, a part would list its call a second time.
+        let is_listed = !failure.is_clean && (!failure.is_part || self.upstream.is_some());
+        self.id.as_ref().map_or(is_listed, |id| failure.is_known_as(id))
             && self.upstream.as_ref().is_none_or(|name| *name == *failure.upstream)
             && self.class.is_none_or(|class| failure.class == Some(class))
     }

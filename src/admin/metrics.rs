@@ -39,6 +39,7 @@ fn gather(server: &Server) -> Scrape {
     }
     crate::telemetry::unrouted::add_to(&mut scrape);
     super::dlq::add_gauges(&mut scrape, server);
+    super::unknown::add_gauges(&mut scrape, server);
     server.proxy.snapshot().upstreams().for_each(|upstream| add_upstream(&mut scrape, upstream));
     scrape
 }

@@ -1,6 +1,7 @@
 //! The admin port: metrics, health, the status page and the API under `/api`.
 
 mod access;
+mod calls;
 pub mod dlq;
 mod error;
 mod failures;
@@ -9,6 +10,7 @@ mod metrics;
 mod page;
 mod port;
 pub mod status;
+pub mod unknown;
 pub mod upstreams;
 
 use std::sync::Arc;
@@ -38,11 +40,13 @@ pub async fn serve(server: Arc<Server>, listener: TcpListener) {
     let read = Router::new()
         .route("/api/status", get(status::show))
         .route("/api/failures", get(failures::list))
+        .route("/api/calls", get(calls::find))
         .route("/api/upstreams/{name}/history", get(upstreams::history));
     let write = Router::new()
         .route("/api/upstreams/{name}/breaker", post(upstreams::set_switch))
         .route("/api/upstreams/{name}/forget", post(upstreams::forget))
         .merge(dlq::routes())
+        .merge(unknown::routes())
         .fallback(async || ApiError::not_found("The admin port has nothing at this path."));
 
     let needs = |permission| {
@@ -61,6 +65,13 @@ pub async fn serve(server: Arc<Server>, listener: TcpListener) {
         .layer(middleware::map_response(page::harden))
         .with_state(Arc::clone(&server));
     port::serve(server, listener, router).await;
+}
+
+fn page_size(limit: Option<usize>) -> Result<usize, ApiError> {
+    const DEFAULT_PAGE: usize = 50;
+    const MAX_PAGE: usize = 1000;
+    let limit = Some(limit.unwrap_or(DEFAULT_PAGE)).filter(|it| (1..=MAX_PAGE).contains(it));
+    limit.ok_or_else(|| ApiError::bad_request(format!("limit must be from 1 to {MAX_PAGE}.")))
 }
 
 /// Runs work that grows with the policy or the traffic on another thread, since this one also

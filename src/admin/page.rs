@@ -40,10 +40,15 @@ pub(super) fn routes() -> Router<Arc<Server>> {
         "charts.js": SCRIPT,
         "dialogs.js": SCRIPT,
         "dom.js": SCRIPT,
+        "exchange.js": SCRIPT,
         "failures.js": SCRIPT,
         "format.js": SCRIPT,
         "letters.js": SCRIPT,
         "main.js": SCRIPT,
+        "pager.js": SCRIPT,
+        "start.js": SCRIPT,
+        "story.js": SCRIPT,
+        "unknown.js": SCRIPT,
         "upstreams.js": SCRIPT,
     };
     files.into_iter().fold(Router::new().route("/", get(index)), |router, (path, kind, text)| {

@@ -133,8 +133,7 @@ pub async fn forget(
 ) -> Result<Json<Forgotten>, ApiError> {
     let mut forgotten = Forgotten::default();
     if let Some(key) = &order?.key {
-        let store = server.durable.store.get().await?;
-        forgotten.keys = store.forget(&upstream.name, key).await?;
+        forgotten.keys = server.durable.forget_key(&upstream.name, key).await?;
     } else {
         if let Some(fleet) = &server.fleet {
             forgotten.shared = Some(fleet.forget(&upstream.name).await);

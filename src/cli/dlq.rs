@@ -11,6 +11,7 @@ use std::{
 use anyhow::{Context, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indexmap::IndexMap;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use strum::VariantArray;
 
 use super::client::{Admin, AdminArgs, plain, table};
@@ -45,8 +46,8 @@ enum Command {
     },
     /// Show one, with its history and without its credentials
     Show {
-        /// As `seawall dlq list` prints it
-        id: JobId,
+        /// Its id, correlation id or idempotency key, or the provider's request id
+        id: String,
     },
     /// Queue dead letters again
     Replay {
@@ -117,7 +118,10 @@ pub fn run(DlqArgs { command, admin: args }: &DlqArgs) -> anyhow::Result<()> {
             let page = admin.get(&format!("/api/dlq?{paging}&{filter}"))?;
             args.print(page, |page| describe_page(page, !filter.is_empty()))
         }
-        Command::Show { id } => args.print(admin.get(&format!("/api/dlq/{id}"))?, describe_letter),
+        Command::Show { id } => {
+            let id = utf8_percent_encode(id, NON_ALPHANUMERIC);
+            args.print(admin.get(&format!("/api/dlq/{id}"))?, describe_letter)
+        }
         Command::Replay { include_unknown, rate, header, which } => {
             let (include_unknown, rate, headers) =
                 (*include_unknown, Some(*rate), headers(header)?);
@@ -184,11 +188,12 @@ impl From<&FilterArgs> for Filter {
     }
 }
 
-const REASONS: [DeathReason; 4] = [
+const REASONS: [DeathReason; 5] = [
     DeathReason::Refused,
     DeathReason::Exhausted,
     DeathReason::Expired,
     DeathReason::OutcomeUnknown,
+    DeathReason::DidNotHappen,
 ];
 
 /// Has the help, the errors and the completions list the choices.
@@ -240,9 +245,22 @@ fn describe_page(Page { letters, total, next }: Page, is_filtered: bool) -> Stri
     table(COLUMNS, letters.into_iter().map(row)) + &more.unwrap_or_default()
 }
 
-fn describe_letter(
-    Letter { summary, correlation_id, history, request, response }: Letter,
-) -> String {
+fn describe_letter(letter: Letter) -> String {
+    format!("{}\n{}", table(COLUMNS, [row(letter.summary.clone())]), describe_call(letter))
+}
+
+pub(super) fn describe_call(letter: Letter) -> String {
+    let Letter { summary, correlation_id, key, sent_to, history, request, response } = letter;
+    let request_id = history.iter().rev().find_map(|round| round.request_id.clone());
+    let facts = [
+        ("Correlation id", Some(correlation_id)),
+        ("Idempotency key", key),
+        ("Provider's request id", request_id),
+        ("Arrived", Some(format!("{:.0}", summary.queued_at))),
+        ("Sent to", sent_to),
+    ];
+    let fact =
+        |(name, value): (&str, Option<String>)| Some(format!("{name}: {}\n", plain(&value?)));
     let rounds = history.into_iter().map(|round| {
         let result = round.status.map(|status| status.to_string()).or(round.error);
         let result = or_dash(result) + if round.unknown { " (may have happened)" } else { "" };
@@ -252,11 +270,13 @@ fn describe_letter(
     let host = request.host.unwrap_or_default();
     let first_line = format!("{} {host}{}", request.method, request.target);
     let mut parts = vec![
-        table(COLUMNS, [row(summary)]),
-        format!("Correlation id: {}\n", plain(&correlation_id)),
+        facts.into_iter().filter_map(fact).collect(),
         table(["ROUND", "SENDS", "CLASS", "RULE", "RESULT"], rounds),
         message(">", first_line, &request.headers, request.body),
     ];
+    parts.extend(
+        request.form.map(|form| table(["FIELD", "VALUE"], form.into_iter().map(Into::into))),
+    );
     parts.extend(response.map(|it| message("<", it.status.to_string(), &it.headers, it.body)));
     parts.join("\n")
 }
@@ -274,6 +294,6 @@ fn message(
     lines.map(|line| format!("{mark} {}", plain(&line)).trim_end().to_owned() + "\n").collect()
 }
 
-fn or_dash(text: Option<String>) -> String {
+pub(super) fn or_dash(text: Option<String>) -> String {
     text.unwrap_or_else(|| "-".into())
 }

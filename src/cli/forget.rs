@@ -1,9 +1,12 @@
 //! `seawall forget`
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use serde_json::json;
 
-use super::client::{AdminArgs, upstream_path};
+use super::{
+    client::{AdminArgs, upstream_path},
+    unknown,
+};
 use crate::{
     admin::{
         status::Status,
@@ -48,10 +51,19 @@ pub(super) fn run(args: &ForgetArgs) -> anyhow::Result<()> {
         all.shared != Some(false),
         "Redis is away, so only this replica has forgotten; try again when it is back"
     );
-    ensure!(
-        args.key.is_none() || all.keys > 0,
-        "no call with this key has an unknown outcome; a key with an answer is kept until it expires"
-    );
+    if let Some(key) = args.key.as_ref().filter(|_| all.keys == 0) {
+        let near = unknown::known_as(&admin, key, args.upstream.as_deref())?;
+        ensure!(
+            near.is_empty(),
+            "no key was freed, but these may be meant. Give one's ID to `seawall unknown resolve`:\n{}",
+            unknown::entries(near)
+        );
+        bail!(
+            "no call with this key has an unknown outcome, which does not show that it succeeded: \
+             `seawall unknown list` has the keys as they were sent. A key with an answer is kept \
+             until it expires"
+        );
+    }
     args.admin.print(json!(all), |Forgotten { refusals, holds, keys, .. }| match (keys, holds) {
         (0, 0) => format!("Forgot {}.\n", counted(refusals, "remembered refusal")),
         (0, _) => format!(

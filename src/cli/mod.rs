@@ -12,6 +12,7 @@ mod health;
 mod reference;
 mod run;
 mod status;
+mod unknown;
 
 use std::{
     io::{self, Write},
@@ -45,6 +46,8 @@ enum CliCommand {
     Forget(forget::ForgetArgs),
     /// List, show, replay and delete dead letters
     Dlq(dlq::DlqArgs),
+    /// List, show and resolve writes that may or may not have happened
+    Unknown(unknown::UnknownArgs),
     /// Sum up the week's errors from Prometheus
     Digest(digest::DigestArgs),
     /// Exit with 0 if a running seawall is healthy
@@ -68,6 +71,7 @@ pub fn main() -> ExitCode {
         CliCommand::Forget(args) => forget::run(&args),
         CliCommand::Digest(args) => digest::run(&args),
         CliCommand::Dlq(args) => dlq::run(&args),
+        CliCommand::Unknown(args) => unknown::run(&args),
         CliCommand::Health(args) => health::run(&args),
         CliCommand::Preset(args) => reference::print_preset(&args),
         CliCommand::Schema => reference::print_schema(),

@@ -1,10 +1,10 @@
 //! `seawall run`
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use crate::{
     admin,
-    server::{Reloader, Server, Signals},
+    server::{Reloader, Server, Signals, url_of},
     telemetry::{Exporters, log::Log, panics},
 };
 
@@ -41,22 +41,12 @@ pub fn run(args: &RunArgs) -> anyhow::Result<()> {
 
 fn announce(server: &Server) {
     let (addresses, snapshot) = (&server.addresses, server.proxy.snapshot());
-    let url = |mut address: SocketAddr| {
-        if address.ip().is_unspecified() {
-            address.set_ip([127, 0, 0, 1].into());
-        }
-        format!("http://{address}")
-    };
     let width = snapshot.policy.upstreams.iter().map(|up| up.name.len()).max().unwrap_or(0);
     let mut text = String::from("Give each SDK its base URL:\n\n");
     for upstream in &snapshot.policy.upstreams {
-        let base = match addresses.own_ports.iter().find(|(name, _)| *name == upstream.name) {
-            Some((_, own_port)) => url(*own_port),
-            None => format!("{}/{}", url(addresses.proxy), upstream.name),
-        };
-        text += &format!("  {:width$}  {base}{}\n", upstream.name, upstream.sdk_path);
+        text += &format!("  {:width$}  {}\n", upstream.name, addresses.base_url(upstream));
     }
-    text += &format!("\nStatus page and metrics: {}\n", url(addresses.admin));
+    text += &format!("\nStatus page and metrics: {}\n", url_of(addresses.admin));
 
     let ports =
         Vec::from_iter(addresses.own_ports.iter().map(|(name, port)| format!("{name}={port}")));

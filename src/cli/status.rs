@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::client::{AdminArgs, plain, table};
 use crate::{
-    admin::status::{Facts, Health, Status, Throttle, UpstreamStatus},
+    admin::status::{Facts, Health, Status, Throttle, TopError, UpstreamStatus},
     policy::suggest,
     proxy::Switch,
     util::words::{counted, grouped, percent, span},
@@ -61,6 +61,10 @@ fn warnings(status: &Status) -> Vec<String> {
     if status.store_up == Some(false) {
         lines.push("The store is down or full, so keyed and queued calls are refused.".into());
     }
+    if let unknown @ 1.. = status.upstreams.iter().map(|it| it.facts.unknown_outcomes).sum() {
+        let writes = counted(unknown, "write");
+        lines.push(format!("{writes} may or may not have happened: see `seawall unknown list`."));
+    }
     if status.draining {
         lines.push("seawall is shutting down.".into());
     }
@@ -104,7 +108,9 @@ fn details(upstream: &UpstreamStatus) -> Vec<String> {
     section("breakers", breakers.collect());
     section("limits", throttles.first.iter().map(limits).collect());
     let errors = errors.first.iter().take(5).map(|error| {
-        format!("{} × {} ({}) on {}", grouped(error.count), error.rule, error.class, error.route)
+        let TopError { rule, class, route, models, .. } = error;
+        let models = models.first.iter().map(|model| format!(", {model}")).collect::<String>();
+        format!("{} × {rule} ({class}) on {route}{models}", grouped(error.count))
     });
     section("errors", errors.collect());
     let memory = (*remembered > 0).then(|| counted(*remembered, "remembered refusal"));

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, Response,
+    HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
     header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH},
 };
 use http_body::Frame;
@@ -18,6 +18,7 @@ use crate::{
 
 /// A larger answer reaches its caller, but only its head is kept.
 const MAX_KEPT: usize = 8 << 20;
+const CONFIRMED: HeaderName = HeaderName::from_static("seawall-confirmed");
 
 pub enum Capture {
     Whole(StoredResponse),
@@ -118,7 +119,18 @@ impl HeldEnd {
     }
 }
 
+/// Stands in for the answer to a write that a person has found at the provider.
+pub fn confirmation() -> StoredResponse {
+    let headers = HeaderMap::from_iter([(CONFIRMED, HeaderValue::from_static("true"))]);
+    StoredResponse { status: StatusCode::OK, headers, whole: false, body: Bytes::new() }
+}
+
 pub fn replay(call: &Call, answer: StoredResponse) -> Outcome {
+    if !answer.whole && answer.headers.contains_key(CONFIRMED) {
+        let message = "An operator has confirmed that the provider carried out this call. Its \
+                       answer was lost, and the call was not repeated.";
+        return report::refused(call, Code::IdempotencyConflict.because(message));
+    }
     let status = answer.status;
     let fitted = match answer {
         StoredResponse { whole: false, .. } => None,

@@ -10,6 +10,8 @@ mod capture;
 pub mod dead_letter;
 mod idempotency;
 pub mod queue;
+pub mod story;
+pub mod unknown;
 
 use std::sync::Arc;
 
@@ -27,13 +29,15 @@ pub struct Durable {
     pub store: LazyStore,
     pub queue: queue::Queue,
     claims: idempotency::OpenClaims,
+    unknown: unknown::UnknownList,
+    catalog: story::Catalog,
     clock: fn() -> Time,
 }
 
 impl Durable {
     pub fn new(proxy: Arc<Proxy>, store: LazyStore, clock: fn() -> Time) -> Arc<Self> {
-        let (queue, claims) = (queue::Queue::new(clock()), Default::default());
-        Arc::new(Self { proxy, store, queue, claims, clock })
+        let (queue, (claims, unknown, catalog)) = (queue::Queue::new(clock()), Default::default());
+        Arc::new(Self { proxy, store, queue, claims, unknown, catalog, clock })
     }
 
     /// False for a call that has no need of the store, and goes straight to the pipeline.
@@ -59,8 +63,13 @@ impl Durable {
         };
         match key {
             _ if queue::is_asked(call) => self.enqueue(call, key).await,
-            Some(key) => self.send_once(call, key, call.route.policy.dead_letter).await,
-            None => self.record_failure(call, None, pipeline::run(&self.proxy, call).await).await,
+            Some(key) => self.send_once(call, key).await,
+            None => {
+                let watch = self.watch(call);
+                let outcome = pipeline::run(&self.proxy, call).await;
+                watch.disarm();
+                self.record_end(call, None, outcome).await
+            }
         }
     }
 

@@ -47,6 +47,7 @@ pub enum PeerEventKind {
     RepeatsHeld {
         repeats: u32,
     },
+    HoldLifted,
     LimitLow {
         terms: LimitTerms,
         level: f64,
@@ -113,6 +114,7 @@ impl PeerEvent {
             (PeerEventKind::RepeatsHeld { repeats }, Some(state)) => {
                 state.repeat_holds.insert(scope, RepeatHold { until, repeats, seen: now });
             }
+            (PeerEventKind::HoldLifted, Some(state)) => state.repeat_holds.lift(scope, now),
             (PeerEventKind::Succeeded, Some(_)) => _ = proxy.negative_cache.succeeded(scope),
         }
     }

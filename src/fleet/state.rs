@@ -129,6 +129,10 @@ impl Peers for FleetState {
     fn held_repeats(&self, upstream: &str, write: Digest, lasts: Duration, repeats: u32) {
         self.post(upstream, write, lasts, PeerEventKind::RepeatsHeld { repeats });
     }
+
+    fn lifted_hold(&self, upstream: &str, write: Digest) {
+        self.post(upstream, write, Duration::ZERO, PeerEventKind::HoldLifted);
+    }
 }
 
 impl LeaseRequest {

@@ -69,6 +69,15 @@ impl RepeatHolds {
         })
     }
 
+    /// Ends one hold, for a write that is known not to have happened.
+    pub fn lift(&self, write: Digest, now: Instant) {
+        self.change(now, |table| {
+            if let Some(hold) = table.holds.remove(&write) {
+                table.by_end.remove(&(hold.until, write));
+            }
+        });
+    }
+
     /// Says how many there were.
     pub fn clear(&self, now: Instant) -> usize {
         self.change(now, |table| std::mem::take(table).holds.len())

@@ -2,7 +2,10 @@
 
 use std::{
     borrow::Cow,
-    sync::{Arc, LazyLock, OnceLock},
+    sync::{
+        Arc, LazyLock, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -24,6 +27,7 @@ use crate::{
     classify::RequestView,
     policy::{Effect, Selector},
     resend::{self, Destination, SendHistory, SendResult},
+    store::{JobId, Time},
     telemetry::trace::Trace,
     upstream::{Pool, RequestBody},
     util::Digest,
@@ -70,7 +74,14 @@ pub struct Call {
     pub(super) early_head: Option<Arc<EarlyHead>>,
     /// What a pool's own limits charged for the call, which its members' sends correct.
     pub(super) pool_charge: OnceLock<Arc<Charge>>,
+    /// The id under which it is stored, or listed as an unknown outcome.
+    pub record: OnceLock<JobId>,
+    /// It is a hedge of another call, or that call's part at a spare or at a pool's member.
+    pub(super) is_part: bool,
     history: Mutex<SendHistory>,
+    is_unanswered: AtomicBool,
+    /// The same, shared between a call and its parts once it has any.
+    part_is_unanswered: OnceLock<Arc<AtomicBool>>,
     /// How long the provider has spent taking the body, which does not count as the call's time.
     upload_time: Mutex<Duration>,
     pub(super) upgrade: Option<Box<Upgrade>>,
@@ -151,7 +162,11 @@ impl Call {
             is_client_retry: OnceLock::new(),
             early_head: None,
             pool_charge: OnceLock::new(),
+            record: OnceLock::new(),
+            is_part: false,
             history: Mutex::default(),
+            is_unanswered: AtomicBool::new(false),
+            part_is_unanswered: OnceLock::new(),
             upload_time: Mutex::default(),
             upgrade: None,
             pool,
@@ -190,6 +205,9 @@ impl Call {
         if self.is_of_pool() {
             self.pool_charge = origin.pool_charge.clone();
         }
+        self.is_part = true;
+        self.part_is_unanswered =
+            origin.part_is_unanswered.get_or_init(Arc::default).clone().into();
         self.resume(origin.history());
     }
 
@@ -274,6 +292,32 @@ impl Call {
     /// Whether the latest send may have been carried out, and has had no answer so far.
     pub(super) fn set_unanswered(&self, is_unanswered: bool) {
         self.watched.iter().for_each(|write| write.set_unanswered(is_unanswered));
+        let shared = self.part_is_unanswered.get().filter(|_| self.is_part);
+        shared.map_or(&self.is_unanswered, |shared| shared).store(is_unanswered, Relaxed);
+    }
+
+    /// Whether it may have had an effect, were it to end here and now.
+    pub fn may_have_happened(&self) -> bool {
+        let is_unanswered = self.is_unanswered.load(Relaxed)
+            || self.part_is_unanswered.get().is_some_and(|shared| shared.load(Relaxed));
+        is_unanswered && self.effect() != Effect::None || self.history.lock().is_unknown()
+    }
+
+    /// Made on first use, so it may be asked for before anything is stored or listed.
+    pub fn record_id(&self) -> JobId {
+        *self.record.get_or_init(|| JobId::new(Time::now()))
+    }
+
+    /// Whether it is a round of the queue, or a part of one.
+    pub fn is_round(&self) -> bool {
+        self.send_hook.is_some()
+    }
+
+    /// The idempotency key, whoever honours it. One of absurd length is not worth keeping.
+    pub fn key_text(&self) -> Option<&str> {
+        const MAX_KEY_TEXT: usize = 512;
+        let key = self.headers.get(&self.route.policy.idempotency.as_ref()?.header)?;
+        str::from_utf8(key.as_bytes()).ok().filter(|key| (1..=MAX_KEY_TEXT).contains(&key.len()))
     }
 
     pub fn is_upgrade(&self) -> bool {

@@ -28,6 +28,8 @@ pub trait Peers: Send + Sync {
 
     /// A write got no answer, or has been repeated `repeats` times since.
     fn held_repeats(&self, upstream: &str, write: Digest, lasts: Duration, repeats: u32);
+
+    fn lifted_hold(&self, upstream: &str, write: Digest);
 }
 
 /// A limit whose units come from a bucket that the replicas share.

@@ -19,7 +19,7 @@ use http::{
 };
 use tokio::time::Instant;
 
-use super::{Call, Code, LiveRoute, Outcome, report};
+use super::{Call, Code, LiveRoute, Outcome, UpstreamState, report};
 use crate::{classify::RequestView, guard::RepeatHold, util::Digest};
 
 /// A caller that leaves a body which has stalled for this long has given up on it. One that leaves
@@ -27,8 +27,8 @@ use crate::{classify::RequestView, guard::RepeatHold, util::Digest};
 const STALL: Duration = Duration::from_secs(1);
 
 const HELD: &str = "An identical write just got no answer, and the provider may have acted on it, \
-    so this one was not sent. Check there. To send it anyway, give it an Idempotency-Key, or set \
-    retry.risk_duplicates in the policy.";
+    so this one was not sent. Check there: `seawall unknown list` has the first. To send it anyway, \
+    give it an Idempotency-Key, or set retry.risk_duplicates in the policy.";
 
 /// Begins a hold if it is dropped with a send unanswered, however the call came to end.
 pub(super) struct WatchedWrite {
@@ -56,6 +56,17 @@ pub fn refuse_or_watch(call: &mut Call) -> Option<Outcome> {
     }
     call.watched = Some(Arc::new(write));
     None
+}
+
+/// The hold that begins when this call is dropped, if one does.
+pub fn coming_hold(call: &Call) -> Option<Digest> {
+    call.watched.as_ref().filter(|write| write.is_unanswered.load(Relaxed))?.digest()
+}
+
+/// Lets the repeats of a write through again, on every replica.
+pub fn lift_hold(state: &UpstreamState, write: Digest) {
+    state.repeat_holds.lift(write, Instant::now());
+    state.peers.iter().for_each(|peers| peers.lifted_hold(&state.name, write));
 }
 
 impl WatchedWrite {

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use tracing::Level;
 
 use super::{
-    Body, Call, LiveRoute, Outcome, ProxyError,
+    Body, Call, LiveRoute, Outcome, OwnLocation, ProxyError, Switch,
     admission::{Denied, account_scope},
     attempt::Attempt,
 };
@@ -20,7 +20,7 @@ use crate::{
     classify::Verdict,
     guard::Transition,
     policy::{Class, Rule},
-    telemetry::{sentry, trace::Trace},
+    telemetry::{SWITCHED_OFF, sentry, trace::Trace},
     upstream::SendError,
     util::Digest,
 };
@@ -166,7 +166,12 @@ pub fn denied(call: &Call, denied: Denied) -> Outcome {
     if matches!(denied, Denied::Abandoned) {
         return Outcome { stop: Some(denied.stop()), ..refusal.into() };
     }
-    call.route.state.metrics.count_shielded(refusal.code.into());
+    // A queued call that is turned back is only put off, and may be so many times.
+    if !call.is_round() {
+        let reason =
+            if matches!(denied, Denied::Switch) { SWITCHED_OFF } else { refusal.code.into() };
+        call.route.state.metrics.count_shielded(reason);
+    }
     refused(call, refusal)
 }
 
@@ -203,7 +208,10 @@ fn log_refusal(
 
 /// For a call or a queued delivery.
 pub fn concluded(call: &Call, outcome: &Outcome) {
-    if outcome.class != Class::Success || !outcome.failed_attempts.is_empty() {
+    let met_failure = outcome.class != Class::Success || !outcome.failed_attempts.is_empty();
+    if call.is_round() && !call.is_part {
+        failures::round_ended(call, outcome);
+    } else if met_failure && !(call.is_round() && outcome.attempts == 0) {
         failures::ended(call, outcome);
     }
     if let Some(trace) = &call.trace {
@@ -211,14 +219,33 @@ pub fn concluded(call: &Call, outcome: &Outcome) {
     }
 }
 
-/// Counts a call, or leaves that to its body if it may yet fail.
+/// For a call that has ended after its caller left, and was counted then.
+pub fn outlived(call: &Call, outcome: &Outcome) {
+    failures::ended(call, outcome);
+}
+
+/// Counts a call, or leaves that to its body if it may yet fail, or to the queue.
 pub fn ended(call: &Call, outcome: &mut Outcome) {
     concluded(call, outcome);
+    let is_success = outcome.class == Class::Success;
+    if !is_success && (is_switched_off(call, outcome) || call.is_round()) {
+        return;
+    }
     call.route.metrics.time_call(call.began.elapsed());
-    match outcome.result.as_mut().map(|answer| answer.body_mut()) {
-        Ok(Body::Streaming(flow)) if outcome.class == Class::Success => flow.count_for(&call.route),
+    let answer = outcome.result.as_mut();
+    match answer
+        .map(|answer| (answer.extensions().get::<OwnLocation>().is_some(), answer.body_mut()))
+    {
+        Ok((true, _receipt)) => {}
+        Ok((_, Body::Streaming(flow))) if is_success => flow.count_for(&call.route),
         _ => call.route.metrics.count_call(outcome.class),
     }
+}
+
+/// Such a refusal is the operator's doing, and says nothing of the provider.
+pub fn is_switched_off(call: &Call, outcome: &Outcome) -> bool {
+    (outcome.class, outcome.attempts, outcome.unknown) == (Class::Transient, 0, false)
+        && call.route.state.switch.get() == Switch::Open
 }
 
 pub fn breaker_changed(route: &LiveRoute, change: Transition) {

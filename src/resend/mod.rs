@@ -136,6 +136,11 @@ impl SendHistory {
         self.unknown_at.as_ref().is_some_and(|send| send.upstream != upstream)
     }
 
+    /// The upstream that got the send of unknown outcome, if that was recorded.
+    pub fn unknown_at(&self) -> Option<&str> {
+        self.unknown_at.as_ref().map(|send| &*send.upstream)
+    }
+
     /// The key that a repeat at `upstream` must carry.
     pub fn key_at(&self, upstream: &str) -> Option<HeaderValue> {
         let send = self.unknown_at.as_ref().filter(|send| send.upstream == upstream)?;

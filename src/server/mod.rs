@@ -28,7 +28,7 @@ pub use workers::Workers;
 use crate::{
     durable::Durable,
     fleet::{Fleet, FleetState},
-    policy::{Policy, Target},
+    policy::{Policy, Target, Upstream},
     proxy::{Peers, Port, Proxy},
     store::{LazyStore, Time, redis::Link},
     upstream::{Dial, Network},
@@ -55,6 +55,25 @@ pub struct BoundAddresses {
     pub proxy: SocketAddr,
     pub admin: SocketAddr,
     pub own_ports: Vec<(Arc<str>, SocketAddr)>,
+}
+
+impl BoundAddresses {
+    /// What to give the upstream's SDK.
+    pub fn base_url(&self, upstream: &Upstream) -> String {
+        let base = match self.own_ports.iter().find(|(name, _)| *name == upstream.name) {
+            Some((_, own_port)) => url_of(*own_port),
+            None => format!("{}/{}", url_of(self.proxy), upstream.name),
+        };
+        base + &upstream.sdk_path
+    }
+}
+
+/// How this host reaches a listener.
+pub fn url_of(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip([127, 0, 0, 1].into());
+    }
+    format!("http://{address}")
 }
 
 impl Server {

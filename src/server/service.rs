@@ -94,7 +94,9 @@ impl Endpoint {
             respond(&call, port, outcome).await
         } else {
             let hung_up = HungUp::unless_answered(&call);
+            let watch = durable.watch(&call);
             let outcome = pipeline::run(&durable.proxy, &call).await;
+            watch.end(&outcome);
             hung_up.answered();
             respond(&call, port, outcome).await
         }

@@ -35,6 +35,9 @@ pub trait Backend: Send + Sync {
     /// Frees the keys of this name whose outcome is unknown, in one scope or all, and counts them.
     async fn forget(&self, name: Hash, scope: Option<Hash>) -> Result<u64, Error>;
 
+    /// The claim on a key that has neither a result nor expired.
+    async fn open_claim(&self, key: KeyId, now: Time) -> Result<Option<OpenClaim>, Error>;
+
     /// Adds a job. With a claim, also takes that key and keeps the given result under it; if the
     /// key is held, adds nothing and says what holds it.
     async fn insert(
@@ -174,6 +177,21 @@ pub enum KeyState {
     Kept(Bytes),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OpenClaim {
+    pub ticket: FencingToken,
+    pub state: ClaimState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClaimState {
+    Pending,
+    /// Its owner ended before it could say what became of the call.
+    Orphaned,
+    /// Its owner settled it as unknown.
+    Unknown,
+}
+
 #[derive(Clone, Debug)]
 pub enum Settlement {
     Free,
@@ -248,6 +266,14 @@ pub enum DeathReason {
     Expired,
     /// It may have happened. This reason beats the others.
     OutcomeUnknown,
+    /// Its outcome was unknown, until a person found that it did not happen.
+    DidNotHappen,
+    /// It may have happened, and is no dead letter: its request is masked, and cannot be replayed.
+    Unconfirmed,
+}
+
+impl DeathReason {
+    pub const UNKNOWN: [Self; 2] = [Self::OutcomeUnknown, Self::Unconfirmed];
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -291,7 +317,14 @@ pub struct Filter {
     pub route: Option<String>,
     pub class: Option<Class>,
     pub rule: Option<String>,
+    /// With none, any but [`DeathReason::Unconfirmed`].
     pub reason: Option<DeathReason>,
+}
+
+impl Filter {
+    pub(super) fn admits(&self, reason: DeathReason) -> bool {
+        self.reason.map_or(reason != DeathReason::Unconfirmed, |wanted| wanted == reason)
+    }
 }
 
 /// A place in the list of dead letters, which stays valid while letters come and go.
@@ -303,6 +336,18 @@ pub struct Cursor {
 }
 
 impl JobHead {
+    pub fn reason(&self) -> Option<DeathReason> {
+        self.death.as_ref().map(|death| death.reason)
+    }
+
+    pub fn is_dead_letter(&self) -> bool {
+        self.reason().is_some_and(|reason| reason != DeathReason::Unconfirmed)
+    }
+
+    pub fn is_unknown(&self) -> bool {
+        self.reason().is_some_and(|reason| DeathReason::UNKNOWN.contains(&reason))
+    }
+
     pub fn cursor(&self) -> Cursor {
         Cursor { at: self.at, id: self.id }
     }

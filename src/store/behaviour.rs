@@ -26,6 +26,8 @@ macro_rules! behaviour_suite {
             one_of_many_racing_claims_wins
             only_its_own_ticket_settles_a_key
             a_dead_owners_claim_is_unknown_until_it_expires
+            another_owner_can_settle_an_open_claim
+            unconfirmed_writes_are_listed_only_when_asked_for
             forgetting_frees_only_unknown_keys
             a_claim_yields_to_its_rivals_in_other_scopes
             one_of_many_racing_rivals_wins
@@ -217,6 +219,36 @@ pub async fn a_dead_owners_claim_is_unknown_until_it_expires(site: &impl Site) {
     let store = succeed(site, store).await;
     assert_eq!(store.claim(claim(1, 1), at(LEASE_OVER)).await, held(KeyState::Unknown));
     assert_eq!(store.claim(claim(1, 1), at(TTL)).await, Ok(None));
+}
+
+pub async fn another_owner_can_settle_an_open_claim(site: &impl Site) {
+    let store = site.open(ROOMY, at(0)).await;
+    let first @ KeyClaim { key, ticket, .. } = claim(1, 1);
+    let open = |state| Ok(Some(OpenClaim { ticket, state }));
+    assert_eq!(store.open_claim(key, at(0)).await, Ok(None));
+    store.claim(first, at(0)).await.unwrap();
+    assert_eq!(store.open_claim(key, at(TTL)).await, open(ClaimState::Pending));
+
+    let (store, now) = (succeed(site, store).await, at(LEASE_OVER));
+    assert_eq!(store.open_claim(key, now).await, open(ClaimState::Orphaned));
+    store.settle(key, ticket, Settlement::Unknown { expires: at(TTL) }).await.unwrap();
+    assert_eq!(store.open_claim(key, now).await, open(ClaimState::Unknown));
+    assert_eq!(store.open_claim(key, at(TTL)).await, Ok(None));
+    store.settle(key, ticket, keep("found")).await.unwrap();
+    assert_eq!(store.open_claim(key, now).await, Ok(None));
+    assert_eq!(store.claim(claim(1, 1), now).await, held(KeyState::Kept("found".into())));
+}
+
+pub async fn unconfirmed_writes_are_listed_only_when_asked_for(site: &impl Site) {
+    let store = site.open(ROOMY, at(0)).await;
+    let mut job = queued("a", 0);
+    job.head = ended(&job, JobState::Dead).head;
+    job.head.death.iter_mut().for_each(|death| death.reason = DeathReason::Unconfirmed);
+    add(&*store, &job).await;
+    assert_eq!(store.count_dead_letters(Filter::default()).await, Ok(0));
+    assert_eq!(store.dead_letters(Filter::default(), None, 9).await, Ok(Vec::new()));
+    let asked = Filter { reason: Some(DeathReason::Unconfirmed), ..Filter::default() };
+    assert_eq!(store.dead_letters(asked, None, 9).await, Ok(vec![job.head]));
 }
 
 pub async fn forgetting_frees_only_unknown_keys(site: &impl Site) {

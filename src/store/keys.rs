@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Error, FencingToken, Hash, Kept, KeyId, Store, Time,
+    ClaimState, Error, FencingToken, Hash, Kept, KeyId, OpenClaim, Store, StoredResponse, Time,
     backend::{Held, KeyClaim, KeyState, Room, Settlement},
     record::Record,
     rivals::{Reach, Rivals, has_parts, request_part},
@@ -54,7 +54,7 @@ pub enum Claimed {
 pub enum KeyOutcome {
     DidNotHappen,
     Unknown,
-    Happened(super::StoredResponse),
+    Happened(StoredResponse),
 }
 
 impl KeyOutcome {
@@ -135,6 +135,23 @@ impl Store {
                 }
                 settled => settled,
             },
+        }
+    }
+
+    pub async fn open_claim(&self, key: &Key, now: Time) -> Result<Option<OpenClaim>, Error> {
+        with_timeout(self.backend.open_claim(key.id, now)).await
+    }
+
+    /// Gives a key whose outcome is unknown an answer after all. Any other key stays as it is.
+    pub async fn confirm(&self, key: &Key, answer: StoredResponse, now: Time) -> Result<(), Error> {
+        match self.open_claim(key, now).await? {
+            None => Ok(()),
+            Some(OpenClaim { state: ClaimState::Pending, .. }) => {
+                Err(Error::Failed("a call under this key is under way".into()))
+            }
+            Some(OpenClaim { ticket, .. }) => {
+                self.settle(key, ticket, &KeyOutcome::Happened(answer), now).await
+            }
         }
     }
 

@@ -87,6 +87,15 @@ impl LazyStore {
         })
     }
 
+    /// For an operator who looks for what an earlier run stored. Creates no store, and leaves one
+    /// that another seawall is using.
+    pub async fn open_if_present(&self) -> Option<&Arc<Store>> {
+        if self.opened().is_none() && default_folder().is_some_and(|it| Sqlite::exists_in(&it)) {
+            let _ = self.open().await;
+        }
+        self.opened()
+    }
+
     async fn open_once(&self) -> Result<&Arc<Store>, OpenError> {
         if let Some(store) = self.opened() {
             return Ok(store);

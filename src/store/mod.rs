@@ -29,15 +29,15 @@ use std::{
 };
 
 pub use backend::{
-    Backend, Backlog, Cursor, Death, DeathReason, FencingToken, Filter, Hash, JobHead, JobId,
-    JobState, KeyId, Upkeep,
+    Backend, Backlog, ClaimState, Cursor, Death, DeathReason, FencingToken, Filter, Hash, JobHead,
+    JobId, JobState, KeyId, OpenClaim, Upkeep,
 };
 pub use error::{Error, OpenError};
 pub use jobs::Job;
 pub use keys::{Claimed, FormerKey, Key, KeyOutcome};
 pub use lazy::LazyStore;
 pub use limit_file::LimitFile;
-pub use record::{JobProgress, Kept, Round, StoredRequest, StoredResponse};
+pub use record::{JobProgress, Kept, Resolution, Round, StoredRequest, StoredResponse};
 pub use rivals::{Reach, fingerprint};
 pub use seal::{KEY_VARIABLE, MasterKey, Stamp};
 pub use time::Time;

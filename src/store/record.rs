@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, de::DeserializeOwned};
 
 use super::{Error, FencingToken, Hash, JobId, Key, MasterKey, Time};
-use crate::{policy::Class, resend::SendHistory};
+use crate::{policy::Class, resend::SendHistory, telemetry::recent::Stage, util::Digest};
 
 /// A call as its caller made it. Headers from the policy are laid on top at each send.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,6 +71,24 @@ pub struct JobProgress {
     pub history: Vec<Round>,
     /// The latest.
     pub answer: Option<StoredResponse>,
+    /// It is the record of an ordinary call, and has not been queued since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_live: bool,
+    /// The idempotency key as it was sent, by which a person finds the call.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_text: Option<String>,
+    /// Under which `hold_repeats` refuses the call's repeats.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resolution: Option<Resolution>,
+}
+
+/// What was learned of a call after its outcome had been unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resolution {
+    pub at: Time,
+    pub stage: Stage,
 }
 
 /// One pass through the attempt loop, with its quick retries.
@@ -85,6 +103,9 @@ pub struct Round {
     /// seawall's own error code, if it did not.
     pub error: Option<String>,
     pub unknown: bool,
+    /// The provider's own id for the last send that failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
 }
 
 impl StoredRequest {

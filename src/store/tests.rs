@@ -61,7 +61,16 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
     let rule = Some("bad_number".to_owned());
     let death = Death { reason: DeathReason::Refused, class: Class::Permanent, rule: rule.clone() };
     let (class, status) = (death.class, Some(400));
-    let round = Round { at: NOW, attempts: 1, class, rule, status, error: None, unknown: false };
+    let round = Round {
+        at: NOW,
+        attempts: 1,
+        class,
+        rule,
+        status,
+        error: None,
+        unknown: false,
+        request_id: None,
+    };
     let dead = state == JobState::Dead;
     Job {
         head: JobHead {
@@ -88,6 +97,10 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
             holds_key: None,
             history: vec![round],
             answer: Some(answer()),
+            was_live: false,
+            key_text: None,
+            hold: None,
+            resolution: None,
         },
         request: Some(StoredRequest {
             method: "POST".into(),

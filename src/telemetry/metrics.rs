@@ -3,25 +3,30 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    mem,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use parking_lot::Mutex;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, TextEncoder,
-    core::{Collector, Metric as _},
+    core::Collector,
     proto::{self, Gauge, LabelPair, Metric, MetricFamily, MetricType},
 };
 use strum::{EnumCount, VariantArray};
 
+use super::quantiles::FineHistogram;
 use crate::policy::Class;
 
-pub const DURATION_BUCKETS: [f64; 15] =
+const DURATION_BUCKETS: [f64; 15] =
     [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 180.0, 600.0];
-const SHIELD_REASONS: [&str; 5] =
-    ["circuit_open", "rate_limited", "overloaded", "memory", "replay"];
+/// Why a call that the kill switch refused was shielded.
+pub const SWITCHED_OFF: &str = "switched_off";
+const SHIELD_REASONS: [&str; 6] =
+    [SWITCHED_OFF, "circuit_open", "rate_limited", "overloaded", "memory", "replay"];
 
 const ROUTE: &str = "route";
 const CLASS: &str = "class";
@@ -43,6 +48,10 @@ pub struct UpstreamMetrics {
     hedges: IntCounter,
     hedges_won: IntCounter,
     breaker_opened: IntCounter,
+    queue_dead: IntCounter,
+    queue_refused: AtomicU64,
+    fine_durations: Arc<FineHistogram>,
+    fine_first_tokens: FineHistogram,
     routes: Mutex<BTreeMap<String, RouteMetrics>>,
     other_attempts: AtomicU64,
 }
@@ -53,6 +62,7 @@ pub struct RouteMetrics {
     calls: [IntCounter; Class::COUNT],
     plain_successes: IntCounter,
     duration: Histogram,
+    fine_durations: Arc<FineHistogram>,
 }
 
 /// One upstream's counters that are above zero.
@@ -70,8 +80,11 @@ pub enum Counter {
     Cancelled,
     Hedges,
     HedgesWon,
-    /// Calls whose duration fell in this one of [`DURATION_BUCKETS`] and no lower one. The last
-    /// also takes all slower calls.
+    /// Queued calls that became dead letters.
+    QueueDead,
+    /// Those of them whose class is no failure, such as `permanent`.
+    QueueRefused,
+    /// Calls whose duration fell in this bucket of a [`FineHistogram`].
     DurationBucket(usize),
     /// The same for the times that streams took to their first content.
     FirstTokenBucket(usize),
@@ -107,7 +120,7 @@ impl UpstreamMetrics {
             HistogramVec::new(opts, &[ROUTE])
         };
         Ok(Self {
-            requests: counters("requests_total", "Calls answered.", &[ROUTE, CLASS])?,
+            requests: counters("requests_total", "Calls, by how they ended.", &[ROUTE, CLASS])?,
             attempts: counters("attempts_total", "Sends to the provider.", &[ROUTE, CLASS, RULE])?,
             duration: times(
                 "request_duration_seconds",
@@ -145,6 +158,13 @@ impl UpstreamMetrics {
                 "breaker_opened_total",
                 "Times that a breaker opened.",
             ))?,
+            queue_dead: IntCounter::with_opts(opts(
+                "queue_dead_total",
+                "Queued calls that became dead letters.",
+            ))?,
+            queue_refused: 0.into(),
+            fine_durations: Arc::default(),
+            fine_first_tokens: FineHistogram::default(),
             routes: Mutex::default(),
             other_attempts: 0.into(),
         })
@@ -161,6 +181,7 @@ impl UpstreamMetrics {
                 "none",
             ]),
             duration: self.duration.with_label_values(&[route]),
+            fine_durations: Arc::clone(&self.fine_durations),
         };
         self.routes.lock().entry(route.into()).or_insert_with(make).clone()
     }
@@ -171,6 +192,7 @@ impl UpstreamMetrics {
         let counters = routes.values().flat_map(|it| it.calls.iter().chain([&it.plain_successes]));
         counters.chain([&self.cancelled, &self.hedges]).map(IntCounter::get).sum::<u64>()
             + self.other_attempts.load(Relaxed)
+            + self.shielded.with_label_values(&[SWITCHED_OFF]).get()
     }
 
     pub fn count_attempt(&self, route: &str, class: Class, kind: &str) {
@@ -180,6 +202,16 @@ impl UpstreamMetrics {
 
     pub fn time_first_token(&self, route: &str, took: Duration) {
         self.first_token.with_label_values(&[route]).observe(took.as_secs_f64());
+        self.fine_first_tokens.observe(took);
+    }
+
+    /// A queued call is counted once it is delivered or dead, and not when it is accepted.
+    pub fn count_queued(&self, route: &str, class: Class) {
+        if class != Class::Success {
+            self.queue_dead.inc();
+            self.queue_refused.fetch_add((!class.is_failure()).into(), Relaxed);
+        }
+        self.route(route).count_call(class);
     }
 
     pub fn count_shielded(&self, reason: &'static str) {
@@ -227,13 +259,11 @@ impl UpstreamMetrics {
             for (&class, calls) in Class::VARIANTS.iter().zip(&route.calls) {
                 add(Counter::Calls(class), calls.get());
             }
-            for (bucket, count) in by_bucket(&route.duration.metric()).enumerate() {
-                add(Counter::DurationBucket(bucket), count);
-            }
         }
-        for route in self.first_token.collect().iter().flat_map(MetricFamily::get_metric) {
-            by_bucket(route).enumerate().for_each(|(it, n)| add(Counter::FirstTokenBucket(it), n));
-        }
+        self.fine_durations.counts().for_each(|(it, n)| add(Counter::DurationBucket(it), n));
+        self.fine_first_tokens.counts().for_each(|(it, n)| add(Counter::FirstTokenBucket(it), n));
+        add(Counter::QueueDead, self.queue_dead.get());
+        add(Counter::QueueRefused, self.queue_refused.load(Relaxed));
         for ([route, class, rule], count) in series(&self.attempts, [ROUTE, CLASS, RULE]) {
             match class.parse() {
                 Ok(Class::Success) => add(Counter::SuccessfulAttempts, count),
@@ -263,6 +293,7 @@ impl UpstreamMetrics {
             &self.hedges,
             &self.hedges_won,
             &self.breaker_opened,
+            &self.queue_dead,
         ];
         collectors.into_iter().flat_map(Collector::collect)
     }
@@ -293,17 +324,8 @@ impl RouteMetrics {
 
     pub fn time_call(&self, took: Duration) {
         self.duration.observe(took.as_secs_f64());
+        self.fine_durations.observe(took);
     }
-}
-
-/// One count for each of [`DURATION_BUCKETS`]. Unlike Prometheus's, they are not cumulative.
-fn by_bucket(metric: &Metric) -> impl Iterator<Item = u64> + use<> {
-    let histogram = metric.get_histogram();
-    let bounded = histogram.get_bucket().iter().take(DURATION_BUCKETS.len() - 1);
-    let cumulative = bounded.map(|it| it.cumulative_count());
-    let cumulative = Vec::from_iter(cumulative.chain([histogram.get_sample_count()]));
-    let mut below = 0;
-    cumulative.into_iter().map(move |up_to| up_to.saturating_sub(mem::replace(&mut below, up_to)))
 }
 
 /// One answer to Prometheus. Gauges are read from the live state when it asks, so none can go stale.

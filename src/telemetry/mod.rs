@@ -5,6 +5,7 @@ mod exporters;
 pub mod log;
 mod metrics;
 pub mod panics;
+mod quantiles;
 pub mod recent;
 pub mod sentry;
 mod tokens;
@@ -13,6 +14,7 @@ pub mod unrouted;
 
 pub use exporters::Exporters;
 pub use metrics::{
-    Counter, CounterSnapshot, DURATION_BUCKETS, ErrorKind, RouteMetrics, Scrape, UpstreamMetrics,
+    Counter, CounterSnapshot, ErrorKind, RouteMetrics, SWITCHED_OFF, Scrape, UpstreamMetrics,
 };
+pub use quantiles::quantile_ms;
 pub use tokens::{TokenMetrics, TokenSeries};

@@ -27,7 +27,7 @@ pub fn span(millis: f64) -> String {
     match millis {
         ..1000.0 => format!("{millis:.0} ms"),
         ..10_000.0 => format!("{:.1} s", millis / 1000.0),
-        ..120_000.0 => format!("{:.0} s", millis / 1000.0),
+        ..600_000.0 => format!("{:.0} s", millis / 1000.0),
         _ => format!("{:.0} min", millis / 60_000.0),
     }
 }

@@ -223,6 +223,27 @@ def dead_letters():
     yield never(alert, "a shared store", fleet(lambda pod: letters("crm", (20, 99), pod=pod)))
 
 
+def unknown_outcomes():
+    def listed(*spans, pod=0):
+        return gauge("seawall_unknown_outcomes", *spans, upstream="sms", pod=pod)
+
+    alert = "SeawallUnknownOutcomes"
+    yield fires(alert, "one, until resolved", listed((5, 0), (20, 1), (9, 0)), 7, (6.5, 25))
+    shared = fleet(lambda pod: listed((20, 3), pod=pod))
+    yield fires(alert, "one alert for a fleet", shared, at=3)
+    yield never(alert, "soon settled", listed((5, 0), (1.5, 4), (20, 0)))
+
+
+def dying_calls():
+    def dead(*spans):
+        return counter("seawall_queue_dead_total", *spans) + calls("permanent", *spans)
+
+    alert = "SeawallQueuedCallsDying"
+    yield fires(alert, "a batch", dead((10, 0), (0.5, 240), (30, 0)), at=11, quiet_at=(9, 27))
+    yield never(alert, "1% of a busy queue", busy() + dead((30, 10)))
+    yield never(alert, "two on a quiet one", dead((10, 0), (1, 2), (20, 0)))
+
+
 def throttling():
     def throttles(*spans):
         return counter("seawall_attempts_total", *spans, class_="throttled", rule="status_429")
@@ -274,6 +295,8 @@ CASES = [
     *stuck_breaker(),
     *availability(),
     *dead_letters(),
+    *unknown_outcomes(),
+    *dying_calls(),
     *throttling(),
     *permanent_errors(),
     *new_kinds(),

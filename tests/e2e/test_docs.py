@@ -118,7 +118,7 @@ def test_commands_and_their_options_exist():
         scripts = [body.replace("\\\n", " ") for body in blocks(page, "sh")]
         prompts = re.findall(r"^\$ .*", "".join(blocks(page, "console")), re.MULTILINE)
         for text in [*spans, *scripts, *prompts]:
-            command = r"(?:^|[$|] |=\S+ )seawall ((?:dlq )?[a-z]+)\b([^|#\n]*)"
+            command = r"(?:^|[$|] |=\S+ )seawall ((?:dlq |unknown )?[a-z]+)\b([^|#\n]*)"
             shown.update(re.findall(command, text, re.MULTILINE))
     assert {"run", "check", "dlq replay"} <= {command for command, _ in shown}
 

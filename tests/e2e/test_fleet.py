@@ -242,3 +242,20 @@ def test_limits_and_news_work_on_a_cluster(seawall, redis, mock):
 
     first.cli("breaker", "open", "api")
     wait_until(lambda: is_off(second))
+
+
+def test_a_verdict_on_one_replica_lifts_the_hold_and_clears_the_list_on_all(fleet, mock):
+    first, second = fleet(2, hold_repeats="10m")
+    mock.on("POST /*", Reply(hang_up=True), Reply(201))
+
+    def send(replica):
+        headers = {"x-correlation-id": "lost"}
+        return requests.post(f"{replica.url}/api/send", "Hi", headers=headers).status_code
+
+    assert send(first) == 502
+    await_metric(second, "seawall_unknown_outcomes", 1)
+    assert send(first) == 502
+    assert second.cli("unknown", "resolve", "lost", "--did-not-happen").returncode == 0
+    wait_until(lambda: send(first) == 201, "the hold to be lifted")
+    wait_until(lambda: first.metric("seawall_unknown_outcomes") == 0, "a recount")
+    assert len(mock.requests) == 2

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import time
 
 import pytest
 import requests
@@ -51,6 +52,24 @@ def press(page, name):
 
 def confirm(page, name):
     page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
+
+
+def look_up(page, wanted):
+    page.get_by_label("Look up a call").fill(wanted)
+    page.keyboard.press("Enter")
+    return page.locator("#call article")
+
+
+def tile(page, name):
+    return (
+        page.locator(".figures > div", has=page.get_by_text(name, exact=True)).locator("dd").first
+    )
+
+
+def queue(proxy, path, **headers):
+    accepted = requests.post(f"{proxy.url}/{path}", headers={"prefer": "respond-async", **headers})
+    assert accepted.status_code == 202
+    return accepted.json()["id"]
 
 
 def test_it_shows_the_tokens_that_each_model_used(page, mock, seawall):
@@ -117,7 +136,7 @@ def test_a_token_and_the_keyboard_reach_the_kill_switch(page, mock, seawall):
 
     expect(page.locator("#upstream h2")).to_have_text("crm")
     page.keyboard.press("/")
-    expect(page.get_by_label("Correlation id")).to_be_focused()
+    expect(page.get_by_label("Look up a call")).to_be_focused()
     for key in "Tab", "Tab", "ArrowDown":
         page.keyboard.press(key)
     expect(page.locator("#upstream h2")).to_have_text("mail")
@@ -143,6 +162,18 @@ def test_a_token_and_the_keyboard_reach_the_kill_switch(page, mock, seawall):
     assert requests.get(f"{proxy.url}/mail/x").status_code == 404
 
 
+def test_a_key_pressed_in_the_frame_of_signing_in_is_not_lost(page, mock, seawall):
+    proxy = seawall({"admin": {"token": "sesame"}, "upstreams": {"crm": mock.upstream}})
+    page.goto(proxy.admin)
+    page.get_by_label("Token").fill("sesame")
+    page.locator("#upstreams").evaluate("""view => new MutationObserver(() => {
+        const press = new KeyboardEvent("keydown", { key: "/", bubbles: true });
+        document.activeElement.dispatchEvent(press);
+    }).observe(view, { attributes: true })""")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Look up a call")).to_be_focused()
+
+
 def test_a_failure_is_looked_up_by_its_id(page, mock, seawall):
     mock.on("POST /*", Reply(500, headers={"x-request-id": MARKUP}))
     proxy = seawall({"upstreams": {"crm": mock.upstream}})
@@ -151,12 +182,12 @@ def test_a_failure_is_looked_up_by_its_id(page, mock, seawall):
     for wanted, words in [
         (" order+7/a=b ", ["It ended in 500 after 1 attempt", "may have acted", MARKUP]),
         (MARKUP, ["order+7/a=b"]),
-        ("<b>none", ["No recent failure has the id <b>none."]),
+        ("<b>none", ["unknown outcome has the id <b>none."]),
     ]:
-        page.get_by_label("Correlation id").fill(wanted)
+        page.get_by_label("Look up a call").fill(wanted)
         page.keyboard.press("Enter")
         for text in words:
-            expect(page.locator("#failure-list")).to_contain_text(text)
+            expect(page.locator("#call")).to_contain_text(text)
 
 
 def test_a_mistyped_base_url_is_a_failure_with_a_hint(page, mock, seawall):
@@ -222,6 +253,8 @@ def test_it_shows_a_refused_edit_and_says_when_seawall_is_gone(page, mock, seawa
     expect(page.locator("#notices")).to_have_text("Some changes wait for a restart: workers")
     proxy.kill()
     expect(page.locator("#notices")).to_contain_text("seawall is not answering.")
+    expect(page).to_have_title("seawall is not answering")
+    expect(page.locator("#summary")).to_be_empty()
 
 
 def test_the_one_failing_upstream_of_200_is_on_the_first_screen(page, mock, seawall):
@@ -259,3 +292,159 @@ def test_every_colour_of_text_is_readable(page, mock, seawall, scheme):
         for colour in "text", "soft", "blue", "green", "amber", "red", "violet":
             darker, lighter = sorted([luminance(background), luminance(colour)])
             assert (lighter + 0.05) / (darker + 0.05) >= 4.5, f"{colour} on {background}"
+
+
+def test_with_no_traffic_it_gives_base_urls_and_a_mistyped_upstream_has_no_switch(
+    page, mock, seawall
+):
+    own = {**mock.upstream, "listen": "127.0.0.1:0"}
+    proxy = seawall({"upstreams": {"llm": {"provider": "openai", **mock.upstream}, "crm": own}})
+    page.goto(proxy.admin)
+    start = page.get_by_role("region", name="Get started")
+    expect(start.locator(".url")).to_have_text([f"{proxy.url}/llm/v1", proxy.ports["crm"]])
+    requests.get(f"{start.locator('.url').first.inner_text()}/models")
+    assert mock.requests[0].path == "/v1/models"
+    expect(start).to_have_count(0)
+
+    page.goto(f"{proxy.admin}/#upstream=lmm")
+    expect(page.locator("#upstream")).to_contain_text("No upstream is named lmm.")
+    expect(page.locator("#upstream button")).to_have_count(0)
+
+
+def test_a_lost_write_is_read_and_resolved(page, mock, seawall):
+    mock.on("POST /*", Reply(500, headers={"twilio-request-id": "RQ77"}), Reply(201))
+    proxy = seawall({"upstreams": {"sms": {"provider": "twilio", **mock.upstream}}})
+
+    def send():
+        url = f"{proxy.url}/sms/2010-04-01/Accounts/AC1/Calls.json"
+        form = {"To": "+15005550009", "Twiml": f"On its way {MARKUP}"}
+        return requests.post(url, form, auth=("AC1", "hunter2"), headers={"idempotency-key": "k-7"})
+
+    assert [send().status_code, send().status_code] == [500, 502]
+    page.goto(proxy.admin)
+    expect(page.locator("#notices")).to_contain_text("1 write may or may not have happened.")
+    page.get_by_role("link", name="Check and resolve").click()
+    press(page, "Read")
+    for text in "RQ77", "k-7", "+15005550009", f"On its way {MARKUP}":
+        expect(page.get_by_role("dialog")).to_contain_text(text)
+    expect(page.get_by_role("dialog")).not_to_contain_text("QUMxOmh1bnRlcjI")
+    page.keyboard.press("Escape")
+
+    press(page, "It did not")
+    confirm(page, "It did not")
+    expect(page.locator("#unknown-list")).to_have_text("No unknown outcomes.")
+    assert send().status_code == 201
+    expect(look_up(page, "RQ77")).to_contain_text("An operator found that it did not happen.")
+
+
+def test_a_call_queued_while_switched_off_has_one_story_and_is_no_failure(page, mock, seawall):
+    mock.on("POST /*", Reply(201))
+    brisk = {"queue": {"base_delay": "10ms", "max_delay": "50ms"}}
+    proxy = seawall({"upstreams": {"sms": {**mock.upstream, **brisk}}})
+    proxy.cli("breaker", "open", "sms")
+    job = queue(proxy, "sms/send", **{"x-correlation-id": "text-1"})
+    assert requests.post(f"{proxy.url}/sms/send").status_code == 503
+    page.goto(proxy.admin)
+    story = look_up(page, "text-1")
+    expect(story).to_contain_text(re.compile("not been delivered yet.*operator had switched"))
+
+    proxy.cli("breaker", "auto", "sms")
+    expect(story).to_contain_text(re.compile("was queued at.*held back.*It was delivered"))
+    expect(look_up(page, job)).to_have_count(1)
+    expect(story).not_to_contain_text("ended in 503")
+    page.get_by_role("link", name="Upstreams").click()
+    expect(page).to_have_title("All is well · seawall")
+    expect(page.locator(".story")).to_contain_text("1 call refused while an operator had it")
+    expect(tile(page, "Calls")).to_have_text("1")
+    expect(tile(page, "Failed")).to_have_text("0%")
+
+
+def test_queued_calls_that_die_count_as_failed_and_are_found_after_a_restart(
+    page, mock, seawall, tmp_path
+):
+    mock.on("POST /*", Reply(400))
+    policy = {
+        "store": {"path": str(tmp_path)},
+        "upstreams": {"sms": {**mock.upstream, "queue": {}}},
+    }
+    proxy = seawall(policy)
+    jobs = [queue(proxy, "sms/send", **{"x-correlation-id": f"text-{n}"}) for n in range(3)]
+    page.goto(proxy.admin)
+    expect(page.locator(".chart .key").first).to_have_text("permanent 3")
+    expect(tile(page, "Failed")).to_have_text("100%")
+    expect(page.locator(".story")).to_contain_text(re.compile("answers 400.*3 queued calls died"))
+
+    proxy.kill()
+    page.goto(seawall(policy).admin)
+    for wanted, title in (jobs[0], "text-0"), ("text-1", "text-1"):
+        expect(look_up(page, wanted)).to_contain_text(re.compile(f"{title}.*became a dead letter"))
+    press(page, "Read")
+    expect(page.get_by_role("dialog")).to_contain_text("POST /send")
+
+
+def test_it_names_the_model_whose_sends_fail_though_no_breaker_opens(page, mock, seawall):
+    shaky = iter([503, 200] * 3)
+    mock.on("POST /*", lambda call: Reply(next(shaky) if call.json["model"] == "big" else 200, {}))
+    llm = {"provider": "openai", **mock.upstream, "retry": {"base_delay": "1ms"}}
+    proxy = seawall({"upstreams": {"llm": llm}})
+    for model in ["small", "big"] * 3:
+        assert requests.post(f"{proxy.url}/llm/v1/chat/completions", json={"model": model}).ok
+    page.goto(proxy.admin)
+    expect(page.locator(".story")).to_contain_text("That hits the model big.")
+    expect(page.get_by_role("region", name="Top errors")).to_contain_text("big")
+    expect(page.get_by_role("region", name="Top errors")).not_to_contain_text("small")
+
+
+def test_p99_is_within_five_percent_of_the_measured_one(page, mock, seawall):
+    mock.on("GET /*", lambda _: time.sleep(0.3) or Reply())
+    proxy = seawall({"upstreams": {"crm": mock.upstream}})
+    requests.get(f"{proxy.url}/crm/slow")
+    page.goto(proxy.admin)
+    amount, unit = tile(page, "p99").inner_text().split()
+    measured = proxy.metric("seawall_request_duration_seconds_sum")
+    assert float(amount) / {"ms": 1000, "s": 1}[unit] == pytest.approx(measured, rel=0.05)
+
+
+def test_letters_are_paged_both_ways_and_a_question_gives_the_filter_and_the_count(
+    page, mock, seawall
+):
+    mock.on("POST /*", lambda call: Reply(int(call.path[1:])))
+    rules = [{"name": "gone", "when": {"status": 410}, "class": "permanent"}]
+    kept = {**mock.upstream, "dead_letter": True, "rules": rules, "breaker": "off"}
+    proxy = seawall({"upstreams": {"mail": kept}})
+    for status in [400] * 100 + [410] * 6 + [500] * 4:
+        requests.post(f"{proxy.url}/mail/{status}")
+    page.goto(f"{proxy.admin}/#view=letters")
+    pages, dialog = page.get_by_role("navigation", name="Pages"), page.get_by_role("dialog")
+    for link, position in ("Older", "51–100"), ("Older", "101–110"), ("Newer", "51–100"):  # noqa: RUF001
+        pages.get_by_role("link", name=link).click()
+        expect(pages).to_contain_text(f"{position} of 110")
+
+    press(page, "Replay all")
+    expect(dialog).to_contain_text(re.compile(r"Replay 106 dead letters\?No filter.*out 4 whose"))
+    confirm(page, "Cancel")
+    page.locator("#letter-filter").get_by_label("Rule").fill("gone")
+    press(page, "Delete all")
+    expect(dialog).to_contain_text("Delete 6 dead letters?Filter: rule gone.")
+    confirm(page, "Delete")
+    expect(page.locator("#toast")).to_have_text("Deleted 6 dead letters.")
+    wait_until(lambda: proxy.metric("seawall_dead_letters") == 104, "a recount")
+
+
+def test_on_a_phone_no_column_is_out_of_sight(page, mock, seawall):
+    mock.on("POST /*", Reply(500))
+    proxy = seawall({"upstreams": {"mail": {**mock.upstream, "dead_letter": True}}})
+    sent = requests.post(f"{proxy.url}/mail/send").headers["x-correlation-id"]
+    page.set_viewport_size({"width": 360, "height": 740})
+    for place, part in [
+        ("", "#upstream"),
+        ("view=failures", "#failure-list"),
+        ("view=unknown", "#unknown-list"),
+        ("view=letters", "#letter-list"),
+        (f"id={sent}", "#call"),
+    ]:
+        page.goto(f"{proxy.admin}/#{place}")
+        cells = page.locator(f"{part} td:visible")
+        expect(cells.first).to_be_visible()
+        assert cells.evaluate_all("all => all.every(it => it.getBoundingClientRect().right <= 360)")
+        assert page.locator("html").evaluate("it => it.scrollWidth") == 360

@@ -140,6 +140,18 @@ groups:
           description: seawall is refusing calls as overloaded.
           runbook_url: docs/alerts.md#seawallbulkheadexhausted
 
+      # A few queued calls die of what they ask, such as a text to a number that does not exist.
+      - alert: SeawallQueuedCallsDying
+        expr: |
+          (
+            sum by (namespace, job, upstream) (increase(seawall_queue_dead_total[15m])) >= 5
+          ) > 0.02 * sum without (class) (class:seawall_requests:increase15m)
+        labels: { severity: warning }
+        annotations:
+          summary: Queued calls to {{ $labels.upstream }} are dying
+          description: About {{ $value | printf "%.0f" }} became dead letters in 15 minutes. Their callers were told 202.
+          runbook_url: docs/alerts.md#seawallqueuedcallsdying
+
       - alert: SeawallBreakerOpened
         expr: |
           sum by (namespace, job, upstream) (
@@ -220,6 +232,16 @@ groups:
           summary: Over 100 dead letters are waiting for a person
           description: The store holds {{ $value }}.
           runbook_url: docs/alerts.md#seawalldeadletters
+
+      # The wait lets a repeat or a look at the provider take one off the list.
+      - alert: SeawallUnknownOutcomes
+        expr: max by (namespace, job, upstream) (seawall_unknown_outcomes) > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: Writes to {{ $labels.upstream }} may or may not have happened
+          description: At least {{ $value }} must be checked with the provider.
+          runbook_url: docs/alerts.md#seawallunknownoutcomes
 
       - alert: SeawallReloadFailed
         expr: count by (namespace, job) (seawall_policy_reload_ok == 0)

@@ -6,14 +6,16 @@ use strum::{EnumCount, VariantArray};
 
 use crate::{
     policy::Class,
-    telemetry::{Counter, DURATION_BUCKETS, ErrorKind},
+    telemetry::{Counter, ErrorKind, quantile_ms},
 };
 
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
     calls: [u64; Class::COUNT],
-    durations: [u64; DURATION_BUCKETS.len()],
-    first_tokens: [u64; DURATION_BUCKETS.len()],
+    durations: BTreeMap<usize, u64>,
+    first_tokens: BTreeMap<usize, u64>,
+    queue_refused: u64,
+    pub queue_dead: u64,
     pub attempts: u64,
     pub errors: HashMap<ErrorKind, u64>,
     pub shielded: BTreeMap<String, u64>,
@@ -39,8 +41,10 @@ impl Tally {
             Counter::Cancelled => &mut self.cancelled,
             Counter::Hedges => &mut self.hedges,
             Counter::HedgesWon => &mut self.hedges_won,
-            Counter::DurationBucket(bucket) => &mut self.durations[*bucket],
-            Counter::FirstTokenBucket(bucket) => &mut self.first_tokens[*bucket],
+            Counter::DurationBucket(bucket) => self.durations.entry(*bucket).or_default(),
+            Counter::FirstTokenBucket(bucket) => self.first_tokens.entry(*bucket).or_default(),
+            Counter::QueueDead => &mut self.queue_dead,
+            Counter::QueueRefused => &mut self.queue_refused,
         } += count;
     }
 
@@ -52,8 +56,10 @@ impl Tally {
         self.calls.iter().sum()
     }
 
+    /// A queued call that dies has failed whatever its class, since its caller was told 202.
     pub fn failed_calls(&self) -> u64 {
-        Class::VARIANTS.iter().filter(|class| class.is_failure()).map(|&it| self.calls(it)).sum()
+        let failures = Class::VARIANTS.iter().filter(|class| class.is_failure());
+        failures.map(|&it| self.calls(it)).sum::<u64>() + self.queue_refused
     }
 
     pub fn failed_attempts(&self) -> u64 {
@@ -67,19 +73,6 @@ impl Tally {
     pub fn first_token_ms(&self, quantile: f64) -> Option<f64> {
         quantile_ms(&self.first_tokens, quantile)
     }
-}
-
-/// Interpolated within its bucket, as Prometheus does it.
-fn quantile_ms(counts: &[u64], quantile: f64) -> Option<f64> {
-    let mut rank = quantile * counts.iter().sum::<u64>() as f64;
-    let mut lower = 0.0;
-    for (count, upper) in counts.iter().map(|&count| count as f64).zip(DURATION_BUCKETS) {
-        if count > 0.0 && rank <= count {
-            return Some(((lower + (upper - lower) * rank / count) * 1e4).round() / 10.0);
-        }
-        (rank, lower) = (rank - count, upper);
-    }
-    None
 }
 
 #[cfg(test)]
@@ -118,6 +111,6 @@ mod tests {
         let timeout =
             ErrorKind { route: "list".into(), class: Class::Transient, rule: "timeout".into() };
         assert_eq!((tally.errors.len(), tally.errors[&timeout]), (2, 1));
-        assert_eq!([0.49, 0.99].map(|it| tally.latency_ms(it)), [Some(37.5), Some(390_000.0)]);
+        assert_eq!([0.49, 0.99].map(|it| tally.latency_ms(it)), [Some(29.952), Some(696_254.464)]);
     }
 }

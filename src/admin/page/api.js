@@ -4,6 +4,8 @@
  * @typedef {"success" | "transient" | "throttled" | "permanent" | "business" | "critical"} Class
  * @typedef {"failing" | "off" | "degraded" | "healthy" | "idle"} Health
  * @typedef {"auto" | "open" | "closed"} Switch
+ * @typedef {"queued" | "delivered" | "dead" | "unknown" | Resolution} Stage
+ * @typedef {"found" | "repeated" | "happened" | "did_not_happen" | "dismissed"} Resolution
  *
  * @typedef {object} Status
  * @property {string} version
@@ -16,6 +18,7 @@
  * @typedef {object} Upstream
  * @property {string} name
  * @property {?string} provider
+ * @property {string} base_url
  * @property {Health} health
  * @property {string[]} why
  * @property {string[]} doing
@@ -34,10 +37,18 @@
  * @property {number} remembered
  * @property {number} queued
  * @property {number} dead_letters
+ * @property {number} unknown_outcomes
  *
  * @typedef {{ model: string, by_kind: Record<string, number> }} ModelTokens
  * @typedef {{ label: string, state: string, reason: string, probe_in_ms: number }} Tripped
- * @typedef {{ route: string, class: Class, rule: string, count: number, cause: ?string }} TopError
+ *
+ * @typedef {object} TopError
+ * @property {string} route
+ * @property {Class} class
+ * @property {string} rule
+ * @property {number} count
+ * @property {?string} cause
+ * @property {{ total: number, first: string[] }} models
  *
  * @typedef {object} Throttle
  * @property {?number} paused_for_ms
@@ -65,6 +76,10 @@
  * @property {(number | null)[]} p99_ms
  *
  * @typedef {object} Failure
+ * @property {?string} id
+ * @property {?Stage} stage
+ * @property {boolean} is_part
+ * @property {?string} model
  * @property {string} at
  * @property {string} correlation_id
  * @property {string} upstream
@@ -89,6 +104,33 @@
  * @property {?string} [cause]
  * @property {?string} [request_id]
  *
+ * @typedef {Attempt & { attempts: number, error: ?string }} Round
+ * @typedef {{ recent: ?Failure, record: ?CallRecord }} Story
+ *
+ * @typedef {object} CallRecord
+ * @property {string} id
+ * @property {string} correlation_id
+ * @property {string} upstream
+ * @property {string} route
+ * @property {Stage} stage
+ * @property {string} queued_at
+ * @property {string} at
+ * @property {boolean} was_queued
+ * @property {boolean} is_sending
+ * @property {boolean} is_dead_letter
+ * @property {?{ reason: string, rule: ?string }} death
+ * @property {Round[]} history
+ *
+ * @typedef {object} Unknown
+ * @property {string} id
+ * @property {string} upstream
+ * @property {string} route
+ * @property {string} at
+ * @property {"memory" | "store" | "dead_letter"} kept_in
+ * @property {?string} correlation_id
+ * @property {?string} key
+ * @property {?string} cause
+ *
  * @typedef {object} Summary
  * @property {string} id
  * @property {string} upstream
@@ -98,12 +140,16 @@
  * @property {Class} class
  * @property {?string} rule
  *
+ * @typedef {[string, string][]} Form
  * @typedef {{ headers: Record<string, string>, body: ?string }} Message
  *
  * @typedef {object} Letter
  * @property {string} correlation_id
- * @property {(Attempt & { attempts: number, error: ?string })[]} history
- * @property {Message & { method: string, target: string }} request
+ * @property {string} queued_at
+ * @property {?string} key
+ * @property {?string} sent_to
+ * @property {Round[]} history
+ * @property {Message & { method: string, host: ?string, target: string, form: ?Form }} request
  * @property {?(Message & { status: number })} response
  *
  * @typedef {{ total: ?number, changed: number, unknown: number, next: ?object }} Batch

@@ -105,7 +105,18 @@ export function linkTo(place) {
  * @param {string[]} names
  */
 export function pick(place, names) {
-  return Object.fromEntries(Object.entries(place).filter(([name]) => names.includes(name)));
+  return Object.fromEntries(
+    Object.entries(place).filter(([name, it]) => it && names.includes(name)),
+  );
+}
+
+/**
+ * @param {string} id Of a form.
+ * @returns {Place}
+ */
+export function fieldsOf(id) {
+  const fields = [...new FormData(find(id, HTMLFormElement))];
+  return Object.fromEntries(fields.map(([name, value]) => [name, String(value).trim()]));
 }
 
 /**
@@ -135,12 +146,13 @@ export function tag(tone, text = tone.replaceAll("_", " ")) {
 export function table(headings, rows, keys = []) {
   /** @param {number} column */
   const style = (column) => ({ class: headings[column]?.startsWith("#") ? "number" : null });
-  const head = headings.map((text, column) => h("th", style(column), text.replace("#", "")));
+  const labels = headings.map((text) => text.replace("#", ""));
+  const head = labels.map((label, column) => h("th", style(column), label));
   const body = rows.map((cells, row) =>
     h(
       "tr",
       { "data-key": keys[row] ?? null },
-      ...cells.map((cell, at) => h("td", style(at), cell)),
+      ...cells.map((cell, at) => h("td", { ...style(at), "data-label": labels[at] ?? null }, cell)),
     ),
   );
   const whole = h("table", {}, h("thead", {}, h("tr", {}, ...head)), h("tbody", {}, ...body));

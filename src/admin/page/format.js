@@ -42,7 +42,7 @@ export function span(ms) {
   if (ms === null) return NONE;
   const [unit, size] = UNITS.find(([, size]) => ms >= size) ?? ["ms", 1];
   const amount = ms / size;
-  return `${Number(amount.toFixed(amount < 10 ? 1 : 0))} ${unit}`;
+  return `${Number(amount.toPrecision(3))} ${unit}`;
 }
 
 /**

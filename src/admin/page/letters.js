@@ -1,159 +1,155 @@
 // Dead letters: filter, read, replay and delete.
 
-/** @import { Batch, Letter, Message, Status, Summary } from "./api.js" */
+/** @import { Batch, Status, Summary } from "./api.js" */
 /** @import { Place } from "./dom.js" */
 import { get, post } from "./api.js";
-import { action, ask, dialog } from "./dialogs.js";
-import { h, linkTo, nothing, pick, show, table, tag } from "./dom.js";
+import { action, ask } from "./dialogs.js";
+import { fieldsOf, h, linkTo, nothing, pick, show, table, tag } from "./dom.js";
+import { readExchange } from "./exchange.js";
 import { clock, counted, exact, words } from "./format.js";
+import { pageQuery, pager } from "./pager.js";
 
-/** @typedef {{ ids: string[] } | { filter: Place }} Selection */
+/**
+ * @typedef {{ letters: Summary[], total: ?number, next: ?string }} Page
+ *
+ * @typedef {object} Selection
+ * @property {{ ids: string[] } | { filter: Place }} order
+ * @property {string} description
+ * @property {boolean} areUnknown
+ */
 
-export const REASONS = ["refused", "exhausted", "expired", "outcome_unknown"];
-/** A browser lays out megabytes of text slowly. */
-const LONGEST_BODY = 100_000;
+export const REASONS = ["refused", "exhausted", "expired", "outcome_unknown", "did_not_happen"];
+const FILTERS = ["upstream", "route", "rule", "class", "reason", "since"];
+const NONE = "No dead letter matches, so nothing changed.";
+
+/** @param {Place} place */
+function filterOf(place) {
+  const filter = pick(place, FILTERS);
+  if (filter.since) filter.since = new Date(filter.since).toISOString();
+  return filter;
+}
+
+/**
+ * @param {Place} filter
+ * @returns {Promise<Page>}
+ */
+function newest(filter) {
+  return get("dlq", { ...filter, limit: "1" });
+}
 
 /**
  * @param {Status} _status
  * @param {Place} place
  */
 export async function loadLetters(_status, place) {
-  const filter = pick(place, ["upstream", "route", "rule", "class", "reason", "since"]);
-  if (filter.since) filter.since = new Date(filter.since).toISOString();
-  /** @type {{ letters: Summary[], total: ?number, next: ?string }} */
-  const { letters, total, next } = await get("dlq", { ...filter, ...pick(place, ["after"]) });
-  return () =>
-    show(
-      "letter-list",
-      total ? bulk(total, filter, letters[0]?.died_at) : null,
-      letters.length > 0 ? list(letters) : nothing("No dead letters."),
-      h(
-        "div",
-        { class: "heading" },
-        place.after && h("a", { href: linkTo({ ...place, after: "" }) }, "Newest"),
-        next && h("a", { href: linkTo({ ...place, after: next }) }, "Older"),
-      ),
-    );
-}
-
-/**
- * @param {number} total
- * @param {Place} filter
- * @param {string | undefined} newest
- */
-function bulk(total, filter, newest) {
-  // What dies while the question is on the screen is not part of the answer.
-  const until = new Date(Date.parse(newest ?? "") + 1).toISOString();
-  const selection = { filter: { ...filter, until } };
-  return h(
+  const filter = filterOf(place);
+  /** @type {Page} */
+  const page = await get("dlq", { ...filter, ...pageQuery(place) });
+  const { letters, next } = page;
+  const total = page.total ?? (await newest(filter)).total ?? 0;
+  const bulk = h(
     "div",
     { class: "heading" },
     h("p", {}, counted(total, "dead letter")),
     h(
       "div",
       { class: "actions" },
-      action("Replay all", () => replay(selection, total, filter.reason === "outcome_unknown")),
-      action("Delete all", () => remove(selection, total)),
+      action("Replay all", async () => replay(await allThatMatch())),
+      action("Delete all", async () => remove(await allThatMatch())),
     ),
   );
+  const isFiltered = Object.keys(filter).length > 0;
+  return () =>
+    show(
+      "letter-list",
+      total > 0 ? bulk : nothing(isFiltered ? "No dead letter matches." : "No dead letters."),
+      letters.length > 0 && list(letters),
+      pager(place, letters.length, total, next),
+    );
+}
+
+/**
+ * By the filter as it is typed, whether or not it has been applied.
+ *
+ * @returns {Promise<Selection>}
+ */
+async function allThatMatch() {
+  const fields = pick(fieldsOf("letter-filter"), FILTERS);
+  location.assign(linkTo({ view: "letters", ...fields }));
+  const filter = filterOf(fields);
+  const [letter] = (await newest(filter)).letters;
+  if (letter === undefined) throw new Error(NONE);
+  // What dies while the question is on the screen is not part of the answer.
+  const until = new Date(Date.parse(letter.died_at) + 1).toISOString();
+  const terms = Object.entries(fields).map(([name, value]) => `${name} ${value}`);
+  return {
+    order: { filter: { ...filter, until } },
+    description: terms.length > 0 ? `Filter: ${terms.join(", ")}.` : "No filter is set.",
+    areUnknown: filter.reason === "outcome_unknown",
+  };
 }
 
 /** @param {Summary[]} letters */
 function list(letters) {
-  const rows = letters.map((letter) => [
+  const rows = letters.map(({ id, reason, ...letter }) => [
     clock(letter.died_at),
-    h("code", {}, letter.id),
     `${letter.upstream} / ${letter.route}`,
-    isUnknown(letter) ? tag("critical", words(letter.reason)) : words(letter.reason),
+    reason === "outcome_unknown" ? tag("critical", words(reason)) : words(reason),
     tag(letter.class),
-    h("code", {}, letter.rule),
-    h(
-      "div",
-      { class: "actions" },
-      action("Read", () => read(letter)),
-      action("Replay", () => replay({ ids: [letter.id] }, 1, isUnknown(letter))),
-      action("Delete", () => remove({ ids: [letter.id] }, 1)),
-    ),
+    letter.rule && h("code", {}, letter.rule),
+    h("a", { href: linkTo({ id }) }, h("code", {}, id)),
+    letterActions(id, reason === "outcome_unknown"),
   ]);
   const ids = letters.map((letter) => letter.id);
-  return table(["Died", "Id", "Route", "Reason", "Class", "Rule", "#Actions"], rows, ids);
-}
-
-/** @param {Summary} letter */
-function isUnknown(letter) {
-  return letter.reason === "outcome_unknown";
-}
-
-/** @param {Summary} summary */
-async function read(summary) {
-  /** @type {Letter} */
-  const { request, response, history, correlation_id } = await get(`dlq/${summary.id}`);
-  const rounds = history.map((round) => [
-    clock(round.at),
-    tag(round.class),
-    String(round.status ?? round.error ?? ""),
-    h("code", {}, round.rule),
-    exact(round.attempts),
-  ]);
-  const body = [
-    h("p", {}, "Correlation id ", h("code", {}, correlation_id), ". Credentials are hidden."),
-    ...message("Request", `${request.method} ${request.target}`, request),
-    ...(response ? message("Last answer", String(response.status), response) : []),
-    table(["Round", "Class", "Result", "Rule", "#Attempts"], rounds),
-  ];
-  await dialog(`Dead letter ${summary.id}`, body, [h("button", { value: "" }, "Close")]);
-  return undefined;
+  return table(["Died", "Route", "Reason", "Class", "Rule", "Id", "#Actions"], rows, ids);
 }
 
 /**
- * @param {string} title
- * @param {string} firstLine
- * @param {Message} content
+ * @param {string} id
+ * @param {boolean} isUnknown
  */
-function message(title, firstLine, { headers, body }) {
-  const head = Object.entries(headers).map(([name, value]) => `${name}: ${value}`);
-  const text = [firstLine, ...head, "", body?.slice(0, LONGEST_BODY) ?? "(no body to show)"];
-  const isCut = body !== null && body.length > LONGEST_BODY;
-  return [
-    h("h3", {}, title),
-    h("pre", { tabindex: 0 }, text.join("\n").trimEnd()),
-    isCut && nothing("The body goes on. seawall dlq show prints all of it."),
-  ];
+export function letterActions(id, isUnknown) {
+  const selection = { order: { ids: [id] }, description: `Id: ${id}.`, areUnknown: isUnknown };
+  return h(
+    "div",
+    { class: "actions" },
+    action("Read", () => readExchange(`Dead letter ${id}`, `dlq/${id}`)),
+    action("Replay", () => replay(selection)),
+    action("Delete", () => remove(selection)),
+  );
 }
 
-/**
- * @param {Selection} selection
- * @param {number} count
- * @param {boolean} areUnknown
- */
-async function replay(selection, count, areUnknown) {
-  const effect = areUnknown
-    ? "The provider may already have acted. Unless you have checked there, this can do it twice."
-    : "Each is sent again in the background. Any whose outcome is unknown is left alone.";
+/** @param {Selection} selection */
+async function replay({ order, description, areUnknown }) {
+  const whole = { ...order, include_unknown: areUnknown };
+  const plan = await inBatches("dlq/replay", { ...whole, dry_run: true });
+  const left = (/** @type {number} */ count) =>
+    count > 0 ? ` Left ${exact(count)} whose outcome is unknown.` : "";
+  if (plan.changed === 0) throw new Error(`There is nothing to replay.${left(plan.unknown)}`);
+  const effects = [
+    description,
+    areUnknown
+      ? "The provider may already have acted. Unless you have checked there, this can do it twice."
+      : "Each is sent again in the background.",
+    plan.unknown > 0 && `That leaves out ${exact(plan.unknown)} whose outcome is unknown.`,
+  ];
+  const question = `Replay ${counted(plan.changed, "dead letter")}?`;
   const verb = areUnknown ? "Replay anyway" : "Replay";
-  if (!(await ask(`Replay ${naming(selection, count)}?`, verb, h("p", {}, effect)))) return;
-  const done = await inBatches("dlq/replay", { ...selection, include_unknown: areUnknown });
-  const left = done.unknown > 0 ? ` Left ${exact(done.unknown)} whose outcome is unknown.` : "";
-  return `Queued ${counted(done.changed, "call")} again.${left}`;
+  if (!(await ask(question, verb, ...effects.map((it) => it && h("p", {}, it))))) return;
+  const done = await inBatches("dlq/replay", whole);
+  return `Queued ${counted(done.changed, "call")} again.${left(done.unknown)}`;
 }
 
-/**
- * @param {Selection} selection
- * @param {number} count
- */
-async function remove(selection, count) {
-  const effect = h("p", {}, "This cannot be undone.");
-  if (!(await ask(`Delete ${naming(selection, count)}?`, "Delete", effect))) return;
-  const done = await inBatches("dlq/delete", selection);
+/** @param {Selection} selection */
+async function remove({ order, description }) {
+  /** @type {Batch} */
+  const plan = await post("dlq/delete", { ...order, dry_run: true });
+  if (plan.changed === 0) throw new Error(NONE);
+  const question = `Delete ${counted(plan.total ?? plan.changed, "dead letter")}?`;
+  const effects = [description, "This cannot be undone."].map((it) => h("p", {}, it));
+  if (!(await ask(question, "Delete", ...effects))) return;
+  const done = await inBatches("dlq/delete", order);
   return `Deleted ${counted(done.changed, "dead letter")}.`;
-}
-
-/**
- * @param {Selection} selection
- * @param {number} count
- */
-function naming(selection, count) {
-  return "ids" in selection ? `dead letter ${selection.ids[0]}` : counted(count, "dead letter");
 }
 
 /**

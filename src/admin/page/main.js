@@ -4,10 +4,11 @@
 /** @import { Child, Place } from "./dom.js" */
 import { CLASSES, dropToken, get, keepToken, Refused } from "./api.js";
 import { sum } from "./charts.js";
-import { find, h, linkTo, show } from "./dom.js";
-import { loadFailures } from "./failures.js";
-import { clock, exact, words } from "./format.js";
+import { fieldsOf, find, h, linkTo, show } from "./dom.js";
+import { loadCall, loadFailures } from "./failures.js";
+import { clock, counted, exact, words } from "./format.js";
 import { loadLetters, REASONS } from "./letters.js";
+import { loadUnknown } from "./unknown.js";
 import { headline, loadUpstreams } from "./upstreams.js";
 
 const REFRESH_MS = 2000;
@@ -17,8 +18,11 @@ const UPSTREAMS = { id: "upstreams", title: "Upstreams", load: loadUpstreams };
 const VIEWS = [
   UPSTREAMS,
   { id: "failures", title: "Failures", load: loadFailures },
+  { id: "unknown", title: "Unknown", load: loadUnknown },
   { id: "letters", title: "Dead letters", load: loadLetters },
 ];
+/** It has no tab: the look-up leads to it. */
+const CALL = { id: "call", load: loadCall };
 
 let timer = 0;
 /** Only the newest refresh may draw. */
@@ -27,14 +31,14 @@ let newest = 0;
 /** @returns {Place} */
 function currentPlace() {
   const place = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-  return { view: place.id ? "failures" : UPSTREAMS.id, ...place };
+  return { view: UPSTREAMS.id, ...place };
 }
 
 async function refresh() {
   clearTimeout(timer);
   const turn = ++newest;
   const place = currentPlace();
-  const view = VIEWS.find(({ id }) => id === place.view) ?? UPSTREAMS;
+  const view = place.id ? CALL : (VIEWS.find(({ id }) => id === place.view) ?? UPSTREAMS);
   /** @type {Status | undefined} */
   let status;
   try {
@@ -48,16 +52,23 @@ async function refresh() {
     if (error instanceof Refused && error.status === 401) return askForToken(error.message);
     const cause = error instanceof Error ? error.message : String(error);
     if (status) showFrame(status, view.id, notice("failing", "This view cannot be loaded.", cause));
-    else if (error instanceof Refused)
-      show("notices", notice("failing", "seawall refuses.", cause));
-    else
-      show(
-        "notices",
-        notice("failing", "seawall is not answering.", "What you see is out of date."),
-      );
+    else if (error instanceof Refused) showOutOfTouch("seawall refuses", cause);
+    else showOutOfTouch("seawall is not answering", "What you see is out of date.");
     document.body.classList.add("stale");
   }
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
+}
+
+/**
+ * Neither the tab's title nor the headline may go on saying that all is well.
+ *
+ * @param {string} title
+ * @param {string} detail
+ */
+function showOutOfTouch(title, detail) {
+  document.title = title;
+  show("notices", notice("failing", `${title}.`, detail));
+  show("summary");
 }
 
 /** @param {string} id Of a view, or of the sign-in form. */
@@ -65,6 +76,9 @@ function reveal(id) {
   for (const part of document.querySelectorAll("[data-view], #sign-in")) {
     part.toggleAttribute("hidden", part.id !== id);
   }
+  // A browser leaves the focus in a hidden field until its next frame, and keys would go there.
+  const focused = document.activeElement;
+  if (focused instanceof HTMLElement && focused.closest("[hidden]")) focused.blur();
   document.body.classList.toggle("signed-out", id === "sign-in");
   document.body.classList.remove("stale");
 }
@@ -72,6 +86,7 @@ function reveal(id) {
 /** @param {string} problem */
 function askForToken(problem) {
   reveal("sign-in");
+  document.title = "seawall";
   show("notices");
   if (dropToken()) show("sign-in-problem", problem);
   find("sign-in", HTMLFormElement).querySelector("input")?.focus();
@@ -84,23 +99,30 @@ function askForToken(problem) {
  */
 function showFrame(status, viewId, problem) {
   const { upstreams, policy } = status;
-  const dead = sum(upstreams.map((upstream) => upstream.dead_letters));
+  const unknown = sum(upstreams.map((upstream) => upstream.unknown_outcomes));
+  /** @type {Record<string, number>} */
+  const counts = { unknown, letters: sum(upstreams.map((upstream) => upstream.dead_letters)) };
   const tabs = VIEWS.map(({ id, title }) =>
     h(
       "a",
       { href: linkTo({ view: id }), "aria-current": id === viewId && "page" },
       title,
-      id === "letters" && dead > 0 && h("span", { class: "count" }, exact(dead)),
+      counts[id] ? h("span", { class: "count" }, exact(counts[id])) : null,
     ),
   );
   const reloaded = policy.reloaded_at && `, reloaded ${clock(policy.reloaded_at)}`;
   const names = upstreams.map(({ name }) => name).sort();
   reveal(viewId);
-  document.title = `${headline(upstreams)} · seawall`;
+  document.title = `${headline(status)} · seawall`;
   show("tabs", ...tabs);
   show("about", `${status.version}, started ${clock(status.started_at)}`, reloaded);
   show("upstream-names", ...names.map((value) => h("option", { value })));
-  show("notices", problem, ...notices(status));
+  const check = h("a", { href: linkTo({ view: "unknown" }) }, "Check and resolve");
+  const toCheck =
+    unknown > 0 &&
+    viewId === UPSTREAMS.id &&
+    notice("degraded", `${counted(unknown, "write")} may or may not have happened.`, check);
+  show("notices", problem, ...notices(status), toCheck);
 }
 
 /** @param {Status} status */
@@ -138,8 +160,7 @@ function onSubmit(id, handle) {
   const form = find(id, HTMLFormElement);
   form.onsubmit = (event) => {
     event.preventDefault();
-    const fields = [...new FormData(form)].map(([name, value]) => [name, String(value).trim()]);
-    handle(Object.fromEntries(fields));
+    handle(fieldsOf(id));
   };
   for (const select of form.querySelectorAll("select")) {
     const choices = select.name === "class" ? CLASSES : REASONS;
@@ -184,6 +205,7 @@ onSubmit("sign-in", ({ token }) => {
 });
 onSubmit("look-up", (fields) => location.assign(linkTo({ view: "failures", ...fields })));
 onSubmit("failure-filter", (fields) => location.assign(linkTo({ view: "failures", ...fields })));
+onSubmit("unknown-filter", (fields) => location.assign(linkTo({ view: "unknown", ...fields })));
 onSubmit("letter-filter", (fields) => location.assign(linkTo({ view: "letters", ...fields })));
 find("narrow", HTMLInputElement).oninput = refresh;
 addEventListener("hashchange", navigate);

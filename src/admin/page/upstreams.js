@@ -8,6 +8,7 @@ import { action, ask } from "./dialogs.js";
 import { find, h, linkTo, nothing, show, table, tag } from "./dom.js";
 import { failureTable } from "./failures.js";
 import { compact, counted, exact, percent, span, words } from "./format.js";
+import { firstSteps } from "./start.js";
 
 /** @type {Record<Health, string>} */
 const HEALTH = {
@@ -58,25 +59,37 @@ let shown = "";
  * @param {Status} status
  * @param {Place} place
  */
-export async function loadUpstreams({ upstreams }, place) {
-  const chosen =
-    upstreams.find((it) => it.name === place.upstream) ??
-    upstreams.find((it) => it.name === shown && isTroubled(it)) ??
-    upstreams[0];
-  if (chosen === undefined) return () => show("upstream", nothing("The policy has no upstreams."));
+export async function loadUpstreams(status, place) {
+  const { upstreams } = status;
+  const chosen = place.upstream
+    ? upstreams.find((it) => it.name === place.upstream)
+    : (upstreams.find((it) => it.name === shown && isTroubled(it)) ?? upstreams[0]);
+  /** @param {...Child} parts */
+  const draw = (...parts) => {
+    shown = chosen?.name ?? "";
+    const narrow = find("narrow", HTMLInputElement).value.trim().toLowerCase();
+    const listed = upstreams.filter((it) => it.name.toLowerCase().includes(narrow));
+    show("summary", ...summary(status));
+    show("upstream-list", ...listed.map(entry));
+    show("upstream", ...parts);
+  };
+  if (chosen === undefined) {
+    const missing = place.upstream
+      ? nothing(
+          "No upstream is named ",
+          h("code", {}, place.upstream),
+          ". Choose one from the list.",
+        )
+      : nothing("The policy has no upstreams.");
+    return () => draw(h("div", { class: "card" }, missing));
+  }
   /** @type {[History, { failures: Failure[] }]} */
   const [history, { failures }] = await Promise.all([
     get(`upstreams/${encodeURIComponent(chosen.name)}/history`),
     get("failures", { upstream: chosen.name, limit: "5" }),
   ]);
-  return () => {
-    shown = chosen.name;
-    const narrow = find("narrow", HTMLInputElement).value.trim().toLowerCase();
-    const listed = upstreams.filter((it) => it.name.toLowerCase().includes(narrow));
-    show("summary", ...summary(upstreams));
-    show("upstream-list", ...listed.map(entry));
-    show("upstream", ...details(chosen, history, failures));
-  };
+  const isUnused = upstreams.every((it) => it.health === "idle");
+  return () => draw(...details(chosen, history, failures, isUnused && firstSteps(status)));
 }
 
 /** @param {Upstream} upstream */
@@ -87,10 +100,15 @@ function isTroubled({ health }) {
 /**
  * Such as "stripe and twilio are failing".
  *
- * @param {Upstream[]} upstreams The worst first.
+ * @param {Status} status
  */
-export function headline(upstreams) {
+export function headline({ upstreams, store_up }) {
   const [worst] = upstreams;
+  if (worst === undefined || !isTroubled(worst)) {
+    if (store_up === false) return "The store is down or full";
+    const unknown = sum(upstreams.map((it) => it.unknown_outcomes));
+    if (unknown > 0) return `${counted(unknown, "write")} to check`;
+  }
   if (worst === undefined || worst.health === "idle") return "No calls lately";
   if (worst.health === "healthy") return "All is well";
   const names = upstreams.filter((it) => it.health === worst.health).map((it) => it.name);
@@ -99,13 +117,17 @@ export function headline(upstreams) {
   return `${new Intl.ListFormat("en").format(names)} ${verb} ${HEALTH[worst.health]}`;
 }
 
-/** @param {Upstream[]} upstreams */
-function summary(upstreams) {
+/** @param {Status} status */
+function summary(status) {
+  const { upstreams } = status;
   const counts = Object.entries(HEALTH).map(([tone, word]) => {
     const count = upstreams.filter((it) => it.health === tone).length;
     return count > 0 && h("span", { class: "key", "data-tone": tone }, `${count} ${word}`);
   });
-  return [h("h2", { "data-tone": upstreams[0]?.health ?? "idle" }, headline(upstreams)), ...counts];
+  const health = upstreams[0]?.health ?? "idle";
+  const needsPerson = status.store_up === false || upstreams.some((it) => it.unknown_outcomes > 0);
+  const tone = needsPerson && !upstreams.some(isTroubled) ? "degraded" : health;
+  return [h("h2", { "data-tone": tone }, headline(status)), ...counts];
 }
 
 /** @param {Upstream} upstream */
@@ -122,7 +144,7 @@ function entry(upstream) {
       href: linkTo({ upstream: name }),
       "aria-current": name === shown,
       // One stop for Tab. The arrow keys move within the list.
-      tabindex: name === shown ? 0 : -1,
+      tabindex: name === shown || shown === "" ? 0 : -1,
       "data-tone": health,
     },
     h("span", { class: "dot", role: "img", "aria-label": HEALTH[health] }),
@@ -137,11 +159,13 @@ function entry(upstream) {
  * @param {Upstream} upstream
  * @param {History} wholeHistory
  * @param {Failure[]} failures
+ * @param {Child} steps
  */
-function details(upstream, wholeHistory, failures) {
+function details(upstream, wholeHistory, failures, steps) {
   const history = zoomed(wholeHistory);
   const all = linkTo({ view: "failures", upstream: upstream.name });
   return [
+    steps,
     h("div", { class: "card overview" }, heading(upstream), story(upstream), figures(upstream)),
     h("div", { class: "pair" }, trafficChart(history), latencyChart(history)),
     h(
@@ -183,6 +207,7 @@ function heading(upstream) {
     tag(health, HEALTH[health]),
     tag(upstream.breaker, `breaker ${words(upstream.breaker)}${by}`),
     provider !== name && provider && h("span", { class: "aside" }, provider),
+    h("code", { class: "aside url", title: "Base URL" }, upstream.base_url),
     h("div", { class: "actions" }, remembered > 0 && forget, ...positions.map(switchTo)),
   );
 }
@@ -245,7 +270,7 @@ function errors({ errors }) {
   const rows = errors.first.map((error) => [
     h("span", {}, h("code", {}, error.rule), error.cause && h("small", {}, error.cause)),
     tag(error.class),
-    error.route,
+    h("span", {}, error.route, ...error.models.first.map((model) => h("small", {}, model))),
     exact(error.count),
   ]);
   return h("div", {}, table(["Error", "Class", "Route", "#Count"], rows), more(errors));

@@ -5,22 +5,29 @@ use crate::{
     guard::BreakerState,
     policy::Class,
     proxy::Switch,
+    telemetry::SWITCHED_OFF,
     util::words::{counted, percent, span},
 };
 
 /// The thresholds of the shipped alerts, so that the page agrees with the pager.
 const FAILING_ABOVE: f64 = 0.02;
 const DEGRADED_ABOVE: f64 = 0.005;
+/// Some queued calls are refused for what they ask, however well the provider is.
+const MOST_DIE: f64 = 0.5;
+const MAX_MODELS_NAMED: u64 = 3;
 
 pub(super) fn health(facts: &Facts) -> Health {
     let traffic = &facts.traffic;
     let has_critical =
         facts.errors.first.iter().any(|it| it.class == Class::Critical && it.fresh > 0);
+    let by_class = traffic.by_class.iter().filter(|(class, _)| class.is_failure());
+    let seen = traffic.calls + traffic.attempts + switched_off(facts);
     if facts.switch == Switch::Open {
         Health::Off
     } else if facts.breaker != BreakerState::Closed
         || has_critical
-        || traffic.failed_share() > FAILING_ABOVE
+        || traffic.share(by_class.map(|(_, calls)| calls).sum()) > FAILING_ABOVE
+        || traffic.share(traffic.died) > MOST_DIE
     {
         Health::Failing
     } else if traffic.failed_share() > DEGRADED_ABOVE
@@ -33,7 +40,7 @@ pub(super) fn health(facts: &Facts) -> Health {
         || facts.switch == Switch::Closed
     {
         Health::Degraded
-    } else if traffic.calls + traffic.attempts + facts.in_flight + facts.waiting > 0 {
+    } else if seen + facts.in_flight + facts.waiting + facts.queued > 0 {
         Health::Healthy
     } else {
         Health::Idle
@@ -66,12 +73,16 @@ pub(super) fn why(facts: &Facts, health: Health) -> Vec<String> {
     let sentences = [
         facts.injects_faults.then(|| "The policy injects faults, as a rehearsal.".into()),
         error,
+        main_error(facts).and_then(models),
         facts
             .learned_concurrency
             .map(|_| "It seems overloaded: even its quickest calls are slow.".into()),
         limited.then(|| "More calls come than the rate limit allows.".into()),
         traffic.shielded.get("overloaded").map(|_| "Too many calls are waiting on it.".into()),
         failed.or(recovered),
+        (traffic.died > 0).then(|| {
+            format!("{} died, and will not be sent.", counted(traffic.died, "queued call"))
+        }),
         slow.map(|p99| format!("It is slow: p99 is {}.", span(p99))),
         left.map(|left| format!("{} left before the answer.", counted(left, "caller"))),
         (facts.switch == Switch::Closed).then(|| "An operator holds its breakers closed.".into()),
@@ -105,7 +116,8 @@ pub(super) fn doing(facts: &Facts) -> Vec<String> {
         facts.errors.first.iter().filter(is_retryable).map(|error| error.fresh).sum();
     // Retries are not counted directly. A retryable failure either stops its call for a counted
     // reason, cuts its stream, or is retried, so this takes the lesser of two upper bounds.
-    let sent_calls = traffic.calls.saturating_sub(traffic.shielded.values().sum());
+    let kept_back = traffic.shielded.values().sum::<u64>() - switched_off(facts);
+    let sent_calls = traffic.calls.saturating_sub(kept_back);
     let retried = retryable.saturating_sub(traffic.retries_stopped.values().sum());
     let retried = retried.min(traffic.attempts.saturating_sub(sent_calls));
     let retrying = (retried > 0 && breaker.is_none())
@@ -128,7 +140,8 @@ pub(super) fn doing(facts: &Facts) -> Vec<String> {
         tell(stopped("budget"), "not sent again, as the budget for retries is spent"),
         tell(traffic.hedges, &format!("hedged, and the hedge won {}", traffic.hedges_won)),
         tell(traffic.fallbacks.values().sum(), "answered by a fallback"),
-        tell(traffic.shielded.values().sum(), "kept from the provider"),
+        tell(kept_back, "kept from the provider"),
+        tell(switched_off(facts), "refused while an operator had it switched off"),
         tell(facts.waiting, "waiting for a turn"),
         tell(facts.queued, "queued for delivery"),
     ];
@@ -148,7 +161,8 @@ fn tripped(worst: &Tripped, others: u64) -> String {
 /// Behind an open breaker, the error that opened it may be older than the last minute.
 fn main_error(facts: &Facts) -> Option<&TopError> {
     let counts = |error: &&TopError| {
-        error.class.is_failure() && (error.fresh > 0 || facts.breaker != BreakerState::Closed)
+        (error.class.is_failure() || facts.traffic.died > 0)
+            && (error.fresh > 0 || facts.breaker != BreakerState::Closed)
     };
     let errors = facts.errors.first.iter().filter(counts).rev();
     errors.max_by_key(|error| (error.class == Class::Critical && error.fresh > 0, error.fresh))
@@ -164,6 +178,17 @@ fn describe(TopError { route, class, rule, status, cause, .. }: &TopError) -> St
     let place = if route == "default" { String::new() } else { format!(" on {route}") };
     let weight = if *class == Class::Critical { ", which is critical" } else { "" };
     format!("{what}{place}{weight}.")
+}
+
+/// Says nothing where so many models are hit that the model cannot matter.
+fn models(TopError { models, .. }: &TopError) -> Option<String> {
+    let noun = if models.total == 1 { "model" } else { "models" };
+    let is_few = (1..=MAX_MODELS_NAMED).contains(&models.total);
+    is_few.then(|| format!("That hits the {noun} {}.", models.first.join(", ")))
+}
+
+fn switched_off(facts: &Facts) -> u64 {
+    facts.traffic.shielded.get(SWITCHED_OFF).copied().unwrap_or(0)
 }
 
 fn is_many(some: u64, of: u64) -> bool {

@@ -21,15 +21,15 @@ use crate::{
     guard::Learned,
     policy::Class,
     proxy::{LiveUpstream, UpstreamState},
-    server::Server,
+    server::{BoundAddresses, Server},
     store::Backlog,
     telemetry::recent::{AttemptFailure, Failure, RECENT},
 };
 
 const STEPS_IN_A_MINUTE: u64 = 60 / history::STEP.as_secs();
 
-/// By upstream, route and rule.
-type LastSeen<'f> = HashMap<[&'f str; 3], &'f AttemptFailure>;
+/// By upstream, route and rule: the latest such error, and how often each model met it about then.
+type LastSeen<'f> = HashMap<[&'f str; 3], (&'f AttemptFailure, HashMap<&'f str, u64>)>;
 
 /// What is read once for all upstreams.
 struct Sources<'a> {
@@ -38,6 +38,8 @@ struct Sources<'a> {
     last_seen: LastSeen<'a>,
     remembered: HashMap<Arc<str>, usize>,
     backlogs: HashMap<String, Backlog>,
+    unknown: HashMap<String, u64>,
+    addresses: &'a BoundAddresses,
 }
 
 pub async fn show(
@@ -58,6 +60,8 @@ fn gather(server: &Server, history: &mut History) -> Status {
         last_seen: last_seen(&failures),
         remembered: proxy.negative_cache.counts(now),
         backlogs: backlogs.map(|backlog| (backlog.upstream.clone(), backlog)).collect(),
+        unknown: server.durable.count_unknown(),
+        addresses: &server.addresses,
     };
     let mut upstreams = Vec::from_iter(snapshot.upstreams().map(|it| sources.upstream(it)));
     // In whole tenths, so that upstreams in like trouble do not keep changing places.
@@ -83,7 +87,13 @@ fn last_seen(newest_first: &[Arc<Failure>]) -> LastSeen<'_> {
     let mut seen = LastSeen::new();
     for failure in newest_first {
         for attempt in failure.failed_attempts.iter().rev() {
-            seen.entry([&failure.upstream, &failure.route, &attempt.rule]).or_insert(attempt);
+            let kind = [&*failure.upstream, &failure.route, &attempt.rule];
+            let (latest, models) = seen.entry(kind).or_insert_with(|| (attempt, HashMap::new()));
+            if let Some(model) = &failure.model
+                && latest.at.duration_since(attempt.at).as_secs() < 60
+            {
+                *models.entry(model).or_default() += 1;
+            }
         }
     }
     seen
@@ -111,6 +121,7 @@ impl Sources<'_> {
             remembered: self.remembered.get(name).map_or(0, |&count| count as u64),
             queued: backlog.map_or(0, |backlog| backlog.depth),
             dead_letters: backlog.map_or(0, |backlog| backlog.dead),
+            unknown_outcomes: self.unknown.get(name).copied().unwrap_or(0),
             slow_after_ms: policy.slow_after.map(|limit| limit.as_millis() as u64),
             injects_faults: policy.routes.iter().any(|route| route.inject.is_some()),
         };
@@ -118,6 +129,7 @@ impl Sources<'_> {
         UpstreamStatus {
             name: name.into(),
             provider: policy.provider.clone(),
+            base_url: self.addresses.base_url(policy),
             health,
             why: diagnosis::why(&facts, health),
             doing: diagnosis::doing(&facts),
@@ -130,6 +142,9 @@ impl Sources<'_> {
     fn errors(&self, upstream: &str, whole: &Tally, fresh: &Tally) -> Vec<TopError> {
         let mut errors = Vec::from_iter(whole.errors.iter().map(|(kind, &count)| {
             let last = self.last_seen.get(&[upstream, &kind.route, &kind.rule]);
+            let mut models = Vec::from_iter(last.iter().flat_map(|(_, models)| models));
+            models.sort_by_key(|&(model, count)| (Reverse(count), model));
+            let last = last.map(|(attempt, _)| attempt);
             TopError {
                 route: kind.route.clone(),
                 class: kind.class,
@@ -138,6 +153,7 @@ impl Sources<'_> {
                 fresh: fresh.errors.get(kind).copied().unwrap_or(0),
                 status: last.and_then(|attempt| attempt.status),
                 cause: last.and_then(|attempt| attempt.cause.clone()),
+                models: Vec::from_iter(models.iter().map(|(model, _)| model.to_string())).into(),
             }
         }));
         errors.sort_by_cached_key(|error| {
@@ -191,6 +207,7 @@ fn traffic(tally: &Tally, minutes_ago: u64) -> Traffic {
         minutes_ago,
         calls: tally.all_calls(),
         failed: tally.failed_calls(),
+        died: tally.queue_dead,
         by_class: Class::VARIANTS.iter().map(|&class| (class, tally.calls(class))).collect(),
         attempts: tally.attempts,
         failed_attempts: tally.failed_attempts(),

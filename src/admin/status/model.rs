@@ -32,6 +32,9 @@ pub struct PolicyStatus {
 pub struct UpstreamStatus {
     pub name: String,
     pub provider: Option<String>,
+    /// What to give its SDK.
+    #[serde(default)]
+    pub base_url: String,
     pub health: Health,
     /// What is wrong, in sentences.
     pub why: Vec<String>,
@@ -79,6 +82,8 @@ pub struct Facts {
     pub remembered: u64,
     pub queued: u64,
     pub dead_letters: u64,
+    #[serde(default)]
+    pub unknown_outcomes: u64,
     pub slow_after_ms: Option<u64>,
     /// The policy has `inject` on some route.
     pub injects_faults: bool,
@@ -121,7 +126,11 @@ pub struct Throttle {
 pub struct Traffic {
     pub minutes_ago: u64,
     pub calls: u64,
+    /// By their class, or by dying in the queue.
     pub failed: u64,
+    /// Queued calls that became dead letters.
+    #[serde(default)]
+    pub died: u64,
     pub by_class: IndexMap<Class, u64>,
     pub attempts: u64,
     pub failed_attempts: u64,
@@ -152,6 +161,9 @@ pub struct TopError {
     /// The provider's status, or else what the network said, when it last happened.
     pub status: Option<u16>,
     pub cause: Option<String>,
+    /// Those that met it within a minute of then, the most often first. This is callers' text.
+    #[serde(default)]
+    pub models: Shortlist<String>,
 }
 
 impl<T> From<Vec<T>> for Shortlist<T> {
@@ -165,6 +177,10 @@ impl<T> From<Vec<T>> for Shortlist<T> {
 
 impl Traffic {
     pub fn failed_share(&self) -> f64 {
-        self.failed as f64 / self.calls.max(1) as f64
+        self.share(self.failed)
+    }
+
+    pub fn share(&self, calls: u64) -> f64 {
+        calls as f64 / self.calls.max(1) as f64
     }
 }

@@ -8,9 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     durable::{Durable, queue::schedule},
-    store::{
-        Cursor, DeathReason, Error, FencingToken, Filter, JobHead, JobId, JobState, Store, Time,
-    },
+    store::{Cursor, Error, FencingToken, Filter, JobHead, JobId, Store, Time},
 };
 
 pub const MAX_BATCH: usize = 500;
@@ -64,7 +62,7 @@ impl Durable {
     ) -> Result<Batch, Error> {
         let (mut letters, mut batch) = self.select(selection, from).await?;
         let selected = letters.len();
-        letters.retain(|head| how.include_unknown || !is_unknown(head));
+        letters.retain(|head| how.include_unknown || !head.is_unknown());
         batch.unknown = (selected - letters.len()) as u64;
         batch.changed = letters.len() as u64;
         let Some(store) = self.store.opened().filter(|_| !dry_run) else { return Ok(batch) };
@@ -117,7 +115,7 @@ impl Durable {
                         Some(store) => store.head(id).await?,
                         None => None,
                     };
-                    match head.filter(|head| head.state == JobState::Dead) {
+                    match head.filter(JobHead::is_dead_letter) {
                         Some(head) => letters.push(head),
                         None => batch.missed.push(id),
                     }
@@ -138,10 +136,6 @@ impl Durable {
     }
 }
 
-fn is_unknown(head: &JobHead) -> bool {
-    head.death.as_ref().is_some_and(|death| death.reason == DeathReason::OutcomeUnknown)
-}
-
 /// False if the letter has changed since it was selected, as when two people replay it at once.
 async fn revive(store: &Store, id: JobId, how: &Replay, due: Time) -> Result<bool, Error> {
     let job = match store.job(id, !how.headers.is_empty()).await {
@@ -149,12 +143,12 @@ async fn revive(store: &Store, id: JobId, how: &Replay, due: Time) -> Result<boo
         job => job?,
     };
     let wanted =
-        |head: &JobHead| head.state == JobState::Dead && (how.include_unknown || !is_unknown(head));
+        |head: &JobHead| head.is_dead_letter() && (how.include_unknown || !head.is_unknown());
     let Some(mut job) = job.filter(|job| wanted(&job.head)) else { return Ok(false) };
     if let Some(request) = &mut job.request {
         request.headers.extend(how.headers.clone());
     }
-    if let Some(key) = job.progress.key.filter(|_| is_unknown(&job.head)) {
+    if let Some(key) = job.progress.key.filter(|_| job.head.is_unknown()) {
         store.forget_key(&key).await?;
     }
     schedule::revive(&mut job, due);

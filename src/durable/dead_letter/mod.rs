@@ -7,6 +7,7 @@ mod view;
 use std::{sync::Arc, time::Duration};
 
 pub use batch::{Batch, Continuation, MAX_BATCH, Replay, Selection};
+pub(super) use redact::Redactor;
 pub use view::{Letter, Summary};
 
 use super::{
@@ -23,20 +24,28 @@ use crate::{
 const MAX_DELAY: Duration = Duration::from_millis(500);
 
 impl Durable {
-    /// For an ordinary call under `dead_letter: true`.
-    pub(super) async fn record_failure(
+    /// Keeps what a person may need of an ordinary call: a dead letter, or that its outcome is unknown.
+    pub(super) async fn record_end(
         self: &Arc<Self>,
         call: &Arc<Call>,
         key: Option<Key>,
         outcome: Outcome,
     ) -> Outcome {
-        if outcome.class == Class::Success || outcome.source == Some(Source::Stale) {
+        let is_served = outcome.class == Class::Success || outcome.source == Some(Source::Stale);
+        if is_served || !call.route.policy.dead_letter {
+            self.note_end(call, key, &outcome);
             return outcome;
         }
         let result = RoundResult::of(call, &outcome, self.now());
+        let listed = outcome.unknown.then(|| self.list_in_memory(call, key, result.clone()));
         let (this, call, open) = (Arc::clone(self), Arc::clone(call), self.proxy.workload.begin());
         let recording = tokio::spawn(async move {
-            if let Err(cause) = this.record(&call, key, result).await {
+            let recording = this.store_letter(&call, key, result);
+            let recorded = match listed {
+                Some(id) => this.unknown.hand_over(id, |_| recording).await,
+                None => recording.await,
+            };
+            if let Err(cause) = recorded {
                 tracing::warn!(
                     message = "dead letter not recorded",
                     upstream = &*call.route.upstream.name,
@@ -51,7 +60,7 @@ impl Durable {
         outcome
     }
 
-    async fn record(
+    async fn store_letter(
         &self,
         call: &Call,
         key: Option<Key>,
@@ -60,6 +69,7 @@ impl Durable {
         let job = self.job_of(self.store.get().await?, call, key);
         let mut job =
             job.map_err(|_| anyhow::anyhow!("its body was not held; see limits.replay"))?;
+        job.head.id = call.record_id();
         queue::schedule::failed(&mut job, result, self.now());
         self.add_job(job, None).await?;
         Ok(())

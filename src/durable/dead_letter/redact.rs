@@ -21,6 +21,8 @@ const MASK: &str = "***";
 const MIN_ECHO: usize = 6;
 /// Bounds the passes over each text. Those of `identity` and of headers come first.
 const MAX_SECRETS: usize = 64;
+/// Of a form, the fields that are shown decoded.
+const MAX_FIELDS: usize = 200;
 
 /// Any other header may be a credential under a name of its own, so its value is masked.
 const PLAIN_HEADERS: [&str; 14] = [
@@ -42,19 +44,24 @@ const PLAIN_HEADERS: [&str; 14] = [
 
 pub struct Redactor {
     secrets: Vec<String>,
+    /// The route's own headers for ids, which a person needs in order to ask the provider.
+    id_headers: Vec<HeaderName>,
 }
 
 impl Redactor {
     pub fn new(request: &StoredRequest, routed: Option<&Routed>) -> Self {
         let mut values: Vec<String> = Vec::new();
+        let mut id_headers = Vec::new();
         if let Some(Routed { route, method, target }) = routed {
+            id_headers.extend(route.dialect.request_id_from.iter().cloned());
+            id_headers.extend(route.idempotency.iter().map(|keys| keys.header.clone()));
             let view =
                 RequestView::new(route, method, target, &request.headers, Some(&request.body));
             let identity = route.identity.iter().filter_map(|selector| view.get(selector));
             values.extend(identity.map(|value| text(&value)));
             values.extend(route.headers.values().map(|value| text(value.as_bytes())));
         }
-        let named = request.headers.iter().filter(|(name, _)| !is_plain(name));
+        let named = request.headers.iter().filter(|(name, _)| !is_plain(name, &id_headers));
         let secret = named.filter(|(name, _)| sounds_secret(name.as_str()));
         values.extend(secret.map(|(_, value)| text(value.as_bytes())));
 
@@ -65,13 +72,16 @@ impl Redactor {
             .take(MAX_SECRETS)
             .collect();
         secrets.sort_by_key(|secret| Reverse(secret.len()));
-        Self { secrets }
+        Self { secrets, id_headers }
     }
 
     pub fn headers(&self, headers: &HeaderMap) -> IndexMap<String, String> {
         let shown = |(name, value): (&HeaderName, &http::HeaderValue)| {
-            let value =
-                if is_plain(name) { self.mask(text(value.as_bytes())) } else { MASK.into() };
+            let value = if is_plain(name, &self.id_headers) {
+                self.mask(text(value.as_bytes()))
+            } else {
+                MASK.into()
+            };
             (name.to_string(), value)
         };
         headers.iter().map(shown).collect()
@@ -99,6 +109,18 @@ impl Redactor {
             Err(_) if kind.is_none_or(|kind| kind.contains("form-urlencoded")) => mask_form(body),
             Err(_) => body.to_owned(),
         }))
+    }
+
+    /// The fields of a form that [`Self::body`] has masked. Decoding may uncover another spelling.
+    pub fn form(&self, body: &str, headers: &HeaderMap) -> Option<Vec<(String, String)>> {
+        let kind = headers.get(http::header::CONTENT_TYPE)?.to_str().ok()?;
+        let fields =
+            form_urlencoded::parse(body.as_bytes()).take(MAX_FIELDS).map(|(name, value)| {
+                let value =
+                    if sounds_secret(&name) { MASK.into() } else { self.mask(value.into()) };
+                (self.mask(name.into()), value)
+            });
+        kind.contains("form-urlencoded").then(|| fields.collect())
     }
 
     fn mask(&self, text: String) -> String {
@@ -142,8 +164,8 @@ fn mask_json(json: &mut Value, secret: bool) -> bool {
     }
 }
 
-fn is_plain(name: &HeaderName) -> bool {
-    PLAIN_HEADERS.contains(&name.as_str())
+fn is_plain(name: &HeaderName, id_headers: &[HeaderName]) -> bool {
+    PLAIN_HEADERS.contains(&name.as_str()) || id_headers.contains(name)
 }
 
 fn text(bytes: &[u8]) -> String {

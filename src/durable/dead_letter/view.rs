@@ -7,11 +7,11 @@ use super::redact::Redactor;
 use crate::{
     durable::{capture::readable, queue::Routed},
     policy::Policy,
-    store::{Death, Job, JobHead, JobId, JobState, Round, Time},
+    store::{Death, Job, JobHead, JobId, JobProgress, JobState, Round, Time},
 };
 
 /// A line in the list of dead letters.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Summary {
     pub id: JobId,
     pub upstream: String,
@@ -27,6 +27,9 @@ pub struct Letter {
     #[serde(flatten)]
     pub summary: Summary,
     pub correlation_id: String,
+    pub key: Option<String>,
+    /// The spare or pool member that may have acted, if it is not the call's own upstream.
+    pub sent_to: Option<String>,
     pub history: Vec<Round>,
     pub request: MaskedRequest,
     pub response: Option<MaskedResponse>,
@@ -40,6 +43,8 @@ pub struct MaskedRequest {
     pub headers: IndexMap<String, String>,
     /// Absent if it is not text.
     pub body: Option<String>,
+    /// The body's fields, decoded, if it is a form.
+    pub form: Option<Vec<(String, String)>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -71,14 +76,18 @@ impl Letter {
                 body: body.and_then(|body| redactor.body(&body, &headers)),
             }
         });
+        let body = redactor.body(&stored.body, &stored.headers);
         let request = MaskedRequest {
+            form: body.as_ref().and_then(|body| redactor.form(body, &stored.headers)),
             target: redactor.target(&stored.target),
             headers: redactor.headers(&stored.headers),
-            body: redactor.body(&stored.body, &stored.headers),
+            body,
             method: stored.method,
             host: stored.host,
         };
-        let (correlation_id, history) = (job.progress.correlation_id, job.progress.history);
-        Some(Self { summary: job.head.into(), correlation_id, history, request, response })
+        let JobProgress { correlation_id, key_text: key, history, sends, .. } = job.progress;
+        let sent_to = sends.unknown_at().filter(|&it| it != job.head.upstream).map(str::to_owned);
+        let summary = job.head.into();
+        Some(Self { summary, correlation_id, key, sent_to, history, request, response })
     }
 }

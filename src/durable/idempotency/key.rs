@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Two callers do not choose a key of this length by chance, and make the same request under it.
-const DISTINCTIVE_KEY: usize = 12;
+pub const DISTINCTIVE_KEY: usize = 12;
 /// They easily do with one that is shorter than this.
 const TRIVIAL_KEY: usize = 6;
 

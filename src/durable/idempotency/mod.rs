@@ -6,7 +6,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use futures_util::FutureExt;
-pub(super) use key::{applies, hash_of_fields};
+pub(super) use key::{DISTINCTIVE_KEY, applies, hash_of_fields};
 use parking_lot::Mutex;
 use tokio::{
     sync::oneshot,
@@ -56,12 +56,7 @@ struct Claim<'d> {
 }
 
 impl Durable {
-    pub(super) async fn send_once(
-        self: &Arc<Self>,
-        call: &Arc<Call>,
-        key: Key,
-        keep_failure: bool,
-    ) -> Outcome {
+    pub(super) async fn send_once(self: &Arc<Self>, call: &Arc<Call>, key: Key) -> Outcome {
         let owned = (Arc::clone(self), Arc::clone(call));
         self.detached(move |reply| async move {
             let (durable, call) = &owned;
@@ -69,7 +64,7 @@ impl Durable {
             let claim = Claim { durable, store, key, token: FencingToken::random() };
             let offer = || store.claim(&key, claim.token, durable.now());
             match durable.acquire(call, &key, offer).await {
-                Ok(None) => claim.send(call, keep_failure, reply).await,
+                Ok(None) => claim.send(call, reply).await,
                 Ok(Some(earlier)) => drop(reply.send(earlier)),
                 Err(error) => {
                     let may_be_ours = matches!(error, Error::Unsure(_));
@@ -85,7 +80,7 @@ impl Durable {
 
     /// Offers a call until its key is ours, and then gives `None`, or an earlier call answers for it.
     pub(super) async fn acquire<F: Future<Output = Result<Claimed, Error>>>(
-        &self,
+        self: &Arc<Self>,
         call: &Call,
         key: &Key,
         offer: impl Fn() -> F,
@@ -107,7 +102,11 @@ impl Durable {
                     store.forget_key(key).await?;
                     continue;
                 }
-                Claimed::Unknown => refused(Code::OutcomeUnknown.because(MAY_HAVE_HAPPENED), true),
+                Claimed::Unknown => {
+                    // If this fails, the next repeat tries again.
+                    let _ = self.list_if_orphaned(store, call, key).await;
+                    refused(Code::OutcomeUnknown.because(MAY_HAVE_HAPPENED), true)
+                }
                 Claimed::InDoubt { is_unknown } => refused(in_doubt(call, is_unknown), is_unknown),
                 Claimed::Conflict => refused(conflict(call), false),
             };
@@ -136,12 +135,13 @@ fn advice(call: &Call) -> Option<String> {
 }
 
 impl Claim<'_> {
-    async fn send(&self, call: &Arc<Call>, keep_failure: bool, reply: oneshot::Sender<Outcome>) {
+    async fn send(&self, call: &Arc<Call>, reply: oneshot::Sender<Outcome>) {
         let (claims, settled) = (&self.durable.claims.0, CancellationToken::new());
         claims.lock().insert(self.key.id, settled.clone());
 
-        let sending = AssertUnwindSafe(self.send_and_settle(call, keep_failure, reply));
+        let sending = AssertUnwindSafe(self.send_and_settle(call, reply));
         if sending.catch_unwind().await.is_err() {
+            self.durable.list_broken_off(call, Some(self.key), Code::InternalError.into());
             self.settle(KeyOutcome::Unknown, || {}).await;
         }
 
@@ -153,18 +153,16 @@ impl Claim<'_> {
         }
     }
 
-    async fn send_and_settle(
-        &self,
-        call: &Arc<Call>,
-        keep_failure: bool,
-        reply: oneshot::Sender<Outcome>,
-    ) {
+    async fn send_and_settle(&self, call: &Arc<Call>, reply: oneshot::Sender<Outcome>) {
         let mut outcome = match Instant::now() <= call.last_start() {
             true => pipeline::run(&self.durable.proxy, call).await,
             false => report::refused(call, Code::Overloaded.because(NO_TIME_LEFT)),
         };
-        if keep_failure {
-            outcome = self.durable.record_failure(call, Some(self.key), outcome).await;
+        if !call.is_round() {
+            outcome = self.durable.record_end(call, Some(self.key), outcome).await;
+            if reply.is_closed() {
+                report::outlived(call, &outcome);
+            }
         }
         let happened = outcome.class == Class::Success && !outcome.is_sent_elsewhere();
         match &mut outcome.result {

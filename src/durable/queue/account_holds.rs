@@ -134,7 +134,8 @@ mod tests {
 
     fn send(holds: &mut AccountHolds, origin: JobOrigin, job: u8, class: Class, at: Time) {
         let (rule, status, error) = (None, None, None);
-        let round = Round { at, attempts: 1, class, rule, status, error, unknown: false };
+        let round =
+            Round { at, attempts: 1, class, rule, status, error, unknown: false, request_id: None };
         holds.learn(JobOrigin { job: JobId([job; 16]), ..origin }, &round);
     }
 

@@ -6,10 +6,10 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header::LOCATION};
 
 use super::{reader, schedule, status};
 use crate::{
-    durable::{Durable, capture, whole_body},
+    durable::{Durable, capture, story, whole_body},
     policy::Class,
-    proxy::{Call, Code, Outcome, OwnLocation, ProxyError, Source, headers, report},
-    store::{Error, Job, JobState, Key, Store, StoredRequest},
+    proxy::{Call, Code, Outcome, OwnLocation, ProxyError, Source, headers, repeats, report},
+    store::{self, Error, Job, JobState, Key, Store, StoredRequest},
 };
 
 static PREFER: HeaderName = HeaderName::from_static("prefer");
@@ -47,7 +47,11 @@ impl Durable {
                 None => add().await.map(|_| None),
             };
             drop(reply.send(match earlier {
-                Ok(earlier) => earlier.unwrap_or_else(|| receipt(&job, Source::Proxy)),
+                Ok(Some(earlier)) => earlier,
+                Ok(None) => {
+                    story::note_accepted(&job);
+                    receipt(&job, Source::Proxy)
+                }
                 Err(Error::Unsure(_)) => {
                     let message =
                         "seawall's store did not confirm the call, which may yet be sent.";
@@ -66,21 +70,30 @@ impl Durable {
         call: &Call,
         key: Option<Key>,
     ) -> Result<Job, ProxyError> {
+        whole_body(call)?;
+        let mut job = self.record_of(call, key);
+        job.progress.caller = reader::credential(store, &call.view());
+        job.progress.doubtful_headers = reader::doubtful_headers(store, &call.view());
+        Ok(job)
+    }
+
+    /// A job whose status no caller can read. It has no body if the call's was not held.
+    pub(in crate::durable) fn record_of(&self, call: &Call, key: Option<Key>) -> Job {
         let (upstream, route) = (&call.route.upstream, &call.route.policy);
         let request = StoredRequest {
             method: call.method.to_string(),
             host: call.host.as_ref().map(ToString::to_string),
             target: call.rest().to_owned(),
             headers: call.headers.clone(),
-            body: whole_body(call)?.clone(),
+            body: call.payload.bytes().cloned().unwrap_or_default(),
         };
-        let caller = reader::credential(store, &call.view());
         let id = call.id.to_str().unwrap_or_default().to_owned();
-        let mut job = schedule::accepted(&upstream.name, route, request, caller, id, self.now());
-        job.progress.doubtful_headers = reader::doubtful_headers(store, &call.view());
-        job.progress.key = key;
+        let nobody = store::Hash::default();
+        let mut job = schedule::accepted(&upstream.name, route, request, nobody, id, self.now());
+        (job.progress.key, job.progress.key_text) = (key, call.key_text().map(str::to_owned));
+        job.progress.hold = repeats::coming_hold(call);
         job.progress.address = self.address_of(upstream).map(str::to_owned);
-        Ok(job)
+        job
     }
 }
 

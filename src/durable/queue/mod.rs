@@ -27,7 +27,9 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use worker::QueueWorker;
 
 use super::Durable;
-use crate::store::{self, Backlog, Claimed, Error, Job, JobState, Key, Store, Time};
+use crate::store::{
+    self, Backlog, Claimed, DeathReason, Error, Filter, Job, JobState, Key, Store, Time,
+};
 
 /// The least time between two counts of the backlog.
 const RECOUNT_AFTER: Duration = Duration::from_millis(100);
@@ -48,6 +50,8 @@ pub struct Queue {
 #[derive(Clone, Default)]
 pub struct StoreStats {
     pub backlog: Vec<Backlog>,
+    /// By upstream, for those that have any.
+    pub unknown: HashMap<String, u64>,
     /// Bytes.
     pub used: u64,
     pub lost_data_at: Option<Time>,
@@ -61,6 +65,10 @@ impl Queue {
 
     pub fn stats(&self) -> StoreStats {
         self.stats.lock().clone()
+    }
+
+    pub(super) fn stored_unknown(&self, upstream: &str) -> u64 {
+        self.stats.lock().unknown.get(upstream).copied().unwrap_or(0)
     }
 
     /// Starts no more sends, and waits until those under way are recorded.
@@ -82,15 +90,33 @@ impl Queue {
     async fn watch_backlog(&self, store: &Store, wake_worker: impl Fn(&str)) {
         loop {
             let started = Instant::now();
-            let backlog = store::retry_until_ok(|| store.backlog()).await;
+            let (backlog, unknown) = store::retry_until_ok(|| count(store)).await;
             backlog.iter().filter(|it| it.depth > 0).for_each(|it| wake_worker(&it.upstream));
-            self.stats.lock().backlog = backlog;
+            {
+                let mut stats = self.stats.lock();
+                (stats.backlog, stats.unknown) = (backlog, unknown);
+            }
             // Counting a long queue takes a while; keep it to a small share of the time.
             let rest = (started.elapsed() * 50).clamp(RECOUNT_AFTER, 50 * RECOUNT_AFTER);
             sleep_until(started + rest).await;
             self.changed.notified().await;
         }
     }
+}
+
+/// The backlog, whose `dead` are dead letters alone, and each upstream's unknown outcomes.
+async fn count(store: &Store) -> Result<(Vec<Backlog>, HashMap<String, u64>), Error> {
+    let (mut backlog, mut unknown) = (store.backlog().await?, HashMap::new());
+    for Backlog { upstream, dead, .. } in backlog.iter_mut().filter(|it| it.dead > 0) {
+        let of = |reason| {
+            let (upstream, reason) = (Some(upstream.clone()), Some(reason));
+            store.count_dead_letters(Filter { upstream, reason, ..Filter::default() })
+        };
+        let unconfirmed = of(DeathReason::Unconfirmed).await?;
+        unknown.insert(upstream.clone(), unconfirmed + of(DeathReason::OutcomeUnknown).await?);
+        *dead = dead.saturating_sub(unconfirmed);
+    }
+    Ok((backlog, unknown))
 }
 
 impl Durable {

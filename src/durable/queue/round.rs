@@ -19,6 +19,7 @@ use crate::{
     proxy::{Call, Code, Outcome, Priority, SendHook, Source, Stop, pipeline, remembered, report},
     resend::{SendHistory, SendResult},
     store::{Job, Round, Store, StoredRequest, Time},
+    telemetry::SWITCHED_OFF,
 };
 
 /// A stored request under today's policy, which may differ from the one that accepted it.
@@ -67,6 +68,7 @@ impl Durable {
         let mut call =
             Call::new(&self.proxy, route, host, method, target, request.headers, body.into());
         (call.is_bare, call.priority, call.is_queued) = (is_bare, Priority::Low, true);
+        call.record = job.head.id.into();
         Some(call)
     }
 
@@ -107,9 +109,9 @@ impl Durable {
             // As release 0.1.0 stored it, it would not find the app's later repeat.
             Some(old) if old.former.is_none() => {
                 let key = self.key_of(call).await.ok().flatten();
-                self.send_once(call, key.unwrap_or(old), false).await
+                self.send_once(call, key.unwrap_or(old)).await
             }
-            Some(key) => self.send_once(call, key, false).await,
+            Some(key) => self.send_once(call, key).await,
             None => pipeline::run(&self.proxy, call).await,
         };
         // Nobody is there to follow the redirect, so the call has not been delivered.
@@ -186,7 +188,8 @@ impl RoundResult {
                 ResponseView { status: kept.status, headers: &kept.headers, body: &kept.body };
             classify::classify(&call.route.policy, &answer, SystemTime::now).wait
         });
-        let rule = outcome.rule.as_deref();
+        let (rule, is_switched_off) =
+            (outcome.rule.as_deref(), report::is_switched_off(call, outcome));
         let sends = match call.history() {
             _ if !outcome.unknown => SendHistory::default(),
             sends if sends.is_unknown() => sends,
@@ -200,8 +203,11 @@ impl RoundResult {
                 class: outcome.class,
                 rule: rule.map(|rule| rule.name.to_string()),
                 status: answer.as_ref().map(|answer| answer.status.as_u16()),
-                error: error.map(|error| <&str>::from(error.code).into()),
+                error: error.map(|error| {
+                    if is_switched_off { SWITCHED_OFF } else { error.code.into() }.into()
+                }),
                 unknown: outcome.unknown,
+                request_id: outcome.failed_attempts.last().and_then(|it| it.request_id.clone()),
             },
             may_pass: matches!(outcome.class, Class::Transient | Class::Throttled)
                 && outcome.stop != Some(Stop::NotRetryable),

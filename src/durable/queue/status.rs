@@ -14,7 +14,7 @@ use crate::{
     durable::{Durable, capture::readable, queue::reader},
     policy::Class,
     proxy::{Body, Code, Outcome, Port, ProxyError, Source, browser, headers, response},
-    store::{Death, Job, JobId, JobState, Round, Time},
+    store::{Death, Job, JobId, JobState, Resolution, Round, Time},
 };
 
 pub const PATH: &str = "/_seawall/queue/";
@@ -32,6 +32,8 @@ struct JobStatus {
     #[serde(flatten)]
     death: Option<Death>,
     history: Vec<Round>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    resolution: Option<Resolution>,
     #[serde(skip_serializing_if = "Option::is_none")]
     response: Option<LatestResponse>,
 }
@@ -118,6 +120,7 @@ impl From<&Job> for JobStatus {
             attempts: progress.history.iter().map(|round| round.attempts).sum(),
             death: head.death.clone(),
             history: progress.history.clone(),
+            resolution: progress.resolution,
             response,
         }
     }

@@ -20,8 +20,8 @@ use super::{
     schedule::{self, QueueTerms},
 };
 use crate::{
-    durable::Durable,
-    policy::Effect,
+    durable::{Durable, story, unknown},
+    policy::{Class, Effect},
     proxy::{Call, Code},
     store::{
         FencingToken, Job, JobHead, JobId, JobState, KeyOutcome, Store, StoredRequest, Time,
@@ -130,6 +130,7 @@ impl QueueWorker {
         }
         let version = FencingToken::random();
         if retry_until_ok(|| self.store.update(&job, version)).await {
+            story::note(&job);
             self.report(&job.head, &job.progress.correlation_id);
         }
     }
@@ -201,6 +202,15 @@ impl QueueWorker {
 
     fn report(&self, head: &JobHead, correlation_id: &str) {
         self.durable.queue.note_change(None);
+        let end = head.death.as_ref().map(|death| death.class);
+        if let Some(class) = end.or((head.state == JobState::Done).then_some(Class::Success))
+            && let Some(upstream) = self.durable.proxy.snapshot().upstream(&head.upstream)
+        {
+            upstream.state.metrics.count_queued(&head.route, class);
+        }
+        if head.is_unknown() {
+            unknown::log(head, correlation_id);
+        }
         if let Some(death) = &head.death {
             tracing::warn!(
                 correlation_id,

@@ -3,11 +3,14 @@
 use http::HeaderValue;
 use jiff::Timestamp;
 
-use super::text;
+use super::{MAX_ID, is_switched_off, text};
 use crate::{
     policy::Class,
     proxy::{Call, FailedAttempt, LiveRoute, Outcome, ProxyError},
-    telemetry::recent::{AttemptFailure, Failure, RECENT},
+    telemetry::{
+        SWITCHED_OFF,
+        recent::{AttemptFailure, Failure, RECENT, Stage},
+    },
     upstream::SendError,
 };
 
@@ -15,24 +18,34 @@ use crate::{
 const MAX_ATTEMPTS: usize = 8;
 
 pub fn ended(call: &Call, outcome: &Outcome) {
-    let attempts = &outcome.failed_attempts;
-    let last = attempts.iter().skip(attempts.len().saturating_sub(MAX_ATTEMPTS));
-    RECENT.add(Failure {
-        class: Some(outcome.class),
-        status: Some(outcome.status().as_u16()),
-        rule: outcome.rule.as_ref().map(|rule| rule.name.clone()),
-        code: outcome.result.as_ref().err().map(|refusal| refusal.code.into()),
-        source: outcome.source.map(Into::into),
-        stopped: outcome.stop.map(Into::into),
-        outcome_unknown: outcome.unknown,
-        attempts: outcome.attempts,
-        failed_attempts: last.map(AttemptFailure::from).collect(),
-        ..of_call(call)
+    let is_listed = outcome.unknown && call.record.get().is_some();
+    RECENT.add(Failure { stage: is_listed.then_some(Stage::Unknown), ..of_outcome(call, outcome) });
+}
+
+/// Adds a round to the one entry that its job has.
+pub fn round_ended(call: &Call, outcome: &Outcome) {
+    let mut round = Failure { stage: Some(Stage::Queued), ..of_outcome(call, outcome) };
+    round.is_clean = outcome.class == Class::Success && outcome.failed_attempts.is_empty();
+    RECENT.amend(&call.record_id().to_string(), |earlier| {
+        if let Some(mut earlier) = earlier {
+            round.is_clean &= earlier.is_clean;
+            round.attempts = round.attempts.saturating_add(earlier.attempts);
+            round.model = round.model.or(earlier.model);
+            earlier.failed_attempts.append(&mut round.failed_attempts);
+            let surplus = earlier.failed_attempts.len().saturating_sub(MAX_ATTEMPTS);
+            round.failed_attempts = earlier.failed_attempts.split_off(surplus);
+        }
+        Some(round)
     });
 }
 
 pub fn caller_left(call: &Call) {
-    RECENT.add(of_call(call));
+    let outcome_unknown = call.record.get().is_some() && call.may_have_happened();
+    let stage = outcome_unknown.then_some(Stage::Unknown);
+    // A call that outlives its caller comes back to this entry when it ends.
+    let id = call.abandoned.as_ref().map(|_| call.record_id().to_string());
+    let left = of_call(call);
+    RECENT.add(Failure { outcome_unknown, stage, id: id.or(left.id), ..left });
 }
 
 pub fn turned_away(route: &LiveRoute, id: &HeaderValue, refusal: &ProxyError) {
@@ -75,9 +88,39 @@ pub fn broke_off(
     RECENT.add(Failure { class, attempts, failed_attempts, ..on(route, id) });
 }
 
+fn of_outcome(call: &Call, outcome: &Outcome) -> Failure {
+    let attempts = &outcome.failed_attempts;
+    let last = attempts.iter().skip(attempts.len().saturating_sub(MAX_ATTEMPTS));
+    let code = outcome.result.as_ref().err().map(|refusal| refusal.code.into());
+    Failure {
+        class: Some(outcome.class),
+        status: Some(outcome.status().as_u16()),
+        rule: outcome.rule.as_ref().map(|rule| rule.name.clone()),
+        code: if is_switched_off(call, outcome) { Some(SWITCHED_OFF) } else { code },
+        source: outcome.source.map(Into::into),
+        stopped: outcome.stop.map(Into::into),
+        outcome_unknown: outcome.unknown,
+        attempts: outcome.attempts,
+        failed_attempts: last.map(AttemptFailure::from).collect(),
+        model: if attempts.is_empty() { None } else { model(call) },
+        ..of_call(call)
+    }
+}
+
+fn model(call: &Call) -> Option<Box<str>> {
+    let (view, usage) = (call.view(), call.route.policy.spends_tokens()?);
+    let model = usage.model_from.iter().find_map(|part| view.get_from_either_end(part))?;
+    str::from_utf8(&model).ok().filter(|model| model.len() <= MAX_ID).map(Into::into)
+}
+
 fn of_call(call: &Call) -> Failure {
-    let duration_ms = Some(call.began.elapsed().as_millis() as u64);
-    Failure { duration_ms, ..on(&call.route, &call.id) }
+    Failure {
+        id: call.record.get().map(ToString::to_string),
+        key: call.key_text().map(Into::into),
+        is_part: call.is_part,
+        duration_ms: Some(call.began.elapsed().as_millis() as u64),
+        ..on(&call.route, &call.id)
+    }
 }
 
 fn on(route: &LiveRoute, id: &HeaderValue) -> Failure {
@@ -86,17 +129,7 @@ fn on(route: &LiveRoute, id: &HeaderValue) -> Failure {
         correlation_id: text(id).unwrap_or_default().to_owned(),
         upstream: route.upstream.name.clone(),
         route: route.policy.name.clone(),
-        class: None,
-        status: None,
-        rule: None,
-        code: None,
-        unrouted: None,
-        source: None,
-        stopped: None,
-        outcome_unknown: false,
-        duration_ms: None,
-        attempts: 0,
-        failed_attempts: Vec::new(),
+        ..Failure::default()
     }
 }
 

@@ -275,7 +275,7 @@ impl Data {
                 && filter.upstream.as_ref().is_none_or(|it| *it == head.upstream)
                 && filter.route.as_ref().is_none_or(|it| *it == head.route)
                 && filter.class.is_none_or(|it| it == death.class)
-                && filter.reason.is_none_or(|it| it == death.reason)
+                && filter.admits(death.reason)
                 && (filter.rule.is_none() || filter.rule == death.rule)
         };
         let mut letters =

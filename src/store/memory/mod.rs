@@ -129,6 +129,20 @@ impl Backend for MemoryBackend {
         .await
     }
 
+    async fn open_claim(&self, key: KeyId, now: Time) -> Result<Option<OpenClaim>, Error> {
+        self.run(KEYS, |data| {
+            let stored = data.keys.get(&key.to_bytes())?;
+            let state = match (data.state_of(stored, now)?, &stored.held.state) {
+                (KeyState::Kept(_), _) => return None,
+                (KeyState::Pending, _) => ClaimState::Pending,
+                (KeyState::Unknown, KeyState::Pending) => ClaimState::Orphaned,
+                (KeyState::Unknown, _) => ClaimState::Unknown,
+            };
+            Some(OpenClaim { ticket: stored.ticket, state })
+        })
+        .await
+    }
+
     async fn insert(
         &self,
         job: JobRow,

@@ -11,7 +11,7 @@ use serde_json::{Value as Json, json};
 use super::{Redis, parts::script, text};
 use crate::store::{
     Error, FencingToken, Hash, JobId, KeyId, Time,
-    backend::{Held, JobRow, KeyClaim, KeyState, Room, Settlement},
+    backend::{ClaimState, Held, JobRow, KeyClaim, KeyState, OpenClaim, Room, Settlement},
     rivals::{self, MARK, MAX_NAMESAKES},
     rollback::{Enqueue, Image, KeyImage, Record},
 };
@@ -204,6 +204,27 @@ impl Redis {
         let (freed, owners) = forget(Vec::new()).await?;
         let dead = self.dead_among(owners).await?;
         Ok(freed + if dead.is_empty() { 0 } else { forget(dead).await?.0 })
+    }
+
+    pub(super) async fn read_open_claim(
+        &self,
+        key: KeyId,
+        now: Time,
+    ) -> Result<Option<OpenClaim>, Error> {
+        let (script, args) =
+            (script!("keys", "open_claim"), json!({ "id": id(key), "now": now.0 }));
+        let reply: Option<(i64, Option<String>, bool)> =
+            self.parts.of_key(key.name).run(script, args, &[]).await?;
+        let Some((ticket, owner, has_expired)) = reply else { return Ok(None) };
+        let state = match owner {
+            None => ClaimState::Unknown,
+            Some(owner) if self.dead_among(vec![owner.clone()]).await?.is_empty() => {
+                ClaimState::Pending
+            }
+            Some(_) => ClaimState::Orphaned,
+        };
+        let claim = OpenClaim { ticket: FencingToken(ticket), state };
+        Ok(Some(claim).filter(|_| !has_expired || state == ClaimState::Pending))
     }
 
     /// True if there may be more.

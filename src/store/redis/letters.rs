@@ -26,7 +26,7 @@ impl LetterKind {
         meets(filter.upstream.as_ref(), Some(upstream))
             && meets(filter.route.as_ref(), Some(route))
             && meets(filter.class, death.map(|it| it.class))
-            && meets(filter.reason, death.map(|it| it.reason))
+            && death.map_or(filter.reason.is_none(), |it| filter.admits(it.reason))
             && meets(filter.rule.as_ref(), death.and_then(|it| it.rule.as_ref()))
     }
 }

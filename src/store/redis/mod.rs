@@ -92,6 +92,10 @@ impl Backend for Redis {
         self.checked()?.forget_keys(name, scope).await
     }
 
+    async fn open_claim(&self, key: KeyId, now: Time) -> Result<Option<super::OpenClaim>, Error> {
+        self.checked()?.read_open_claim(key, now).await
+    }
+
     async fn insert(
         &self,
         job: JobRow,

@@ -12,7 +12,7 @@ use std::{
 
 use crate::store::{MasterKey, OpenError, Stamp, seal};
 
-const DATABASE: &str = "store.db";
+pub const DATABASE: &str = "store.db";
 const KEY: &str = "store.key";
 const LOCK: &str = "store.lock";
 const RESERVE: &str = "store.reserve";

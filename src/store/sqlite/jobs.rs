@@ -35,7 +35,7 @@ macro_rules! from_filtered {
         " FROM jobs INDEXED BY jobs_dead WHERE state = 3 AND at >= ?1 AND at < ?2
           AND (?3 IS NULL OR upstream = ?3) AND (?4 IS NULL OR route = ?4)
           AND (?5 IS NULL OR class = ?5) AND (?6 IS NULL OR rule = ?6)
-          AND (?7 IS NULL OR reason = ?7)"
+          AND iif(?7 IS NULL, reason IS NOT 'unconfirmed', reason = ?7)"
     };
 }
 

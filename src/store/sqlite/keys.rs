@@ -6,7 +6,7 @@ use rusqlite::{OptionalExtension, Row, params};
 use super::writer::Writer;
 use crate::store::{
     Error, FencingToken, Hash, KeyId, Time,
-    backend::{Held, KeyClaim, KeyState, Room, Settlement},
+    backend::{ClaimState, Held, KeyClaim, KeyState, OpenClaim, Room, Settlement},
     rivals::{MAX_NAMESAKES, Reach},
 };
 
@@ -126,6 +126,22 @@ pub fn settle(
         )?
         .execute(params![expires.0, result, key.to_bytes(), ticket.0])?;
     Ok(())
+}
+
+pub fn open_claim(writer: &Writer, key: KeyId, now: Time) -> Result<Option<OpenClaim>, Error> {
+    let mut select = writer.db.prepare_cached(
+        "SELECT ticket, owner IS NULL, owner IS ?2 FROM keys
+         WHERE id = ?1 AND result IS NULL AND (expires > ?3 OR owner IS ?2)",
+    )?;
+    let claim = select.query_row(params![key.to_bytes(), writer.owner, now.0], |row| {
+        let state = match (row.get(1)?, row.get(2)?) {
+            (true, _) => ClaimState::Unknown,
+            (_, true) => ClaimState::Pending,
+            _ => ClaimState::Orphaned,
+        };
+        Ok(OpenClaim { ticket: FencingToken(row.get(0)?), state })
+    });
+    Ok(claim.optional()?)
 }
 
 pub fn forget(writer: &Writer, name: Hash, scope: Option<Hash>) -> Result<u64, Error> {

@@ -67,6 +67,10 @@ impl Sqlite {
         Ok((Self { writes, reads, _threads: threads }, key))
     }
 
+    pub fn exists_in(folder: &Path) -> bool {
+        folder.join(folder::DATABASE).exists()
+    }
+
     async fn write<T: Send + 'static>(
         &self,
         work: impl Fn(&Writer) -> Result<T, Error> + Send + 'static,
@@ -140,6 +144,10 @@ impl Backend for Sqlite {
 
     async fn forget(&self, name: Hash, scope: Option<Hash>) -> Result<u64, Error> {
         self.write(move |writer| keys::forget(writer, name, scope)).await
+    }
+
+    async fn open_claim(&self, key: KeyId, now: Time) -> Result<Option<super::OpenClaim>, Error> {
+        self.write(move |writer| keys::open_claim(writer, key, now)).await
     }
 
     async fn insert(

@@ -13,11 +13,15 @@ from .providers import TWILIO, UNAVAILABLE
 
 
 @pytest.fixture
-def run_job(redis, spawn, through):
+def proxy(through):
+    # With one attempt, every retry that the mock sees is the queue's.
+    return through("twilio", retry={"attempts": 1})
+
+
+@pytest.fixture
+def run_job(redis, spawn, proxy):
     """Starts the worker. The function given adds or reruns the job, and says how it ended."""
     queue = redis()
-    # With one attempt, every retry that the mock sees is the queue's.
-    proxy = through("twilio", retry={"attempts": 1})
     settings = {
         "SEAWALL_URL": proxy.url,
         "REDIS_URL": queue.url,
@@ -61,6 +65,15 @@ def test_an_unknown_outcome_ends_the_job_and_a_rerun_sends_nothing(run_job, tls_
         assert (job["state"], job["runs"]) == ("failed", runs)
         assert "may have been sent" in job["reason"]
     assert len(tls_mock.requests) == 1
+
+
+def test_the_jobs_id_finds_its_unknown_outcome_and_frees_its_key(run_job, proxy, tls_mock):
+    tls_mock.on(TWILIO.endpoint, Reply(hang_up=True), TWILIO.success)
+    assert "seawall unknown show texts/order-1042-shipped" in run_job()["reason"]
+
+    assert "Shipped" in proxy.cli("unknown", "show", "texts/order-1042-shipped").stdout
+    assert proxy.cli("forget", "twilio", "--key", "order-1042-shipped").returncode == 0
+    assert run_job("rerun")["sid"] == "ok"
 
 
 def test_a_text_that_was_not_sent_is_tried_again(run_job, tls_mock):

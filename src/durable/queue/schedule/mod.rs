@@ -8,14 +8,16 @@ use crate::{
     policy::{self, Class, Retry, RetryBudget, Route},
     resend::SendHistory,
     store::{
-        Death, DeathReason, FencingToken, Hash, Job, JobHead, JobId, JobProgress, JobState, Round,
-        StoredRequest, StoredResponse, Time,
+        Death, DeathReason, FencingToken, Hash, Job, JobHead, JobId, JobProgress, JobState,
+        Resolution, Round, StoredRequest, StoredResponse, Time,
     },
+    telemetry::recent::Stage,
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
 const KEEP_DONE: Duration = Duration::from_secs(24 * 3600);
 const KEEP_DEAD: Duration = Duration::from_secs(30 * 24 * 3600);
+const KEEP_UNCONFIRMED: Duration = Duration::from_secs(7 * 24 * 3600);
 const MAX_HISTORY: usize = 50;
 /// The bounds of the wait between two tries of an account that the provider refuses.
 const MIN_PAUSE: Duration = Duration::from_millis(250);
@@ -48,6 +50,12 @@ impl RoundResult {
     pub fn turned_back(error: &str, now: Time) -> Self {
         let (round, sends) = (own_round(error, 0, false, now), SendHistory::default());
         Self { round, may_pass: true, sends, may_resend: true, wait: None, answer: None }
+    }
+
+    /// For a call that came to no result of its own, after a send that may have had an effect.
+    pub fn cut_off(sends: SendHistory, error: &str, now: Time) -> Self {
+        let sends = if sends.is_unknown() { sends } else { SendHistory::UNKNOWN };
+        Self { round: own_round(error, 1, true, now), sends, ..Self::turned_back(error, now) }
     }
 
     /// For a job that was not sent, since the provider has been refusing its account.
@@ -116,6 +124,10 @@ pub fn accepted(
         holds_key: None,
         history: Vec::new(),
         answer: None,
+        was_live: false,
+        key_text: None,
+        hold: None,
+        resolution: None,
     };
     Job { head, ticket: FencingToken::random(), progress, request: Some(request) }
 }
@@ -123,9 +135,27 @@ pub fn accepted(
 /// Makes a dead letter of an ordinary call, whose one round has failed.
 pub fn failed(job: &mut Job, result: RoundResult, now: Time) {
     let reason = if result.may_pass { DeathReason::Exhausted } else { DeathReason::Refused };
-    job.progress.sends = result.sends;
+    (job.progress.sends, job.progress.was_live) = (result.sends, true);
     note(&mut job.progress, result.round, result.answer);
     die(job, reason, now);
+}
+
+/// Makes a record of a call that may have happened, and of which no dead letter is kept.
+pub fn unconfirmed(job: &mut Job, result: RoundResult, now: Time) {
+    failed(job, result, now);
+    job.head.death.iter_mut().for_each(|death| death.reason = DeathReason::Unconfirmed);
+    end(&mut job.head, JobState::Dead, KEEP_UNCONFIRMED, now);
+}
+
+/// For a job whose outcome was unknown. A dead letter that did not happen may yet be replayed.
+pub fn resolved(job: &mut Job, stage: Stage, terms: &QueueTerms, now: Time) {
+    job.progress.resolution = Some(Resolution { at: now, stage });
+    if stage == Stage::DidNotHappen && job.head.is_dead_letter() {
+        job.head.death.iter_mut().for_each(|death| death.reason = DeathReason::DidNotHappen);
+    } else {
+        (job.head.death, job.progress.answer) = (None, None);
+        end(&mut job.head, JobState::Done, terms.keep_done, now);
+    }
 }
 
 /// For a job that was just taken. If it is still marked, the process that was sending it died.
@@ -211,6 +241,7 @@ pub fn revive(job: &mut Job, due: Time) {
     (progress.rounds, progress.sends, progress.answer) = (0, SendHistory::default(), None);
     (head.state, head.queued_at, head.at) = (JobState::Queued, due, due);
     (head.keep_until, head.death) = (None, None);
+    (progress.was_live, progress.resolution) = (false, None);
 }
 
 pub fn damaged(head: &mut JobHead, now: Time) {
@@ -221,7 +252,7 @@ pub fn damaged(head: &mut JobHead, now: Time) {
 
 fn own_round(error: &str, attempts: u32, unknown: bool, at: Time) -> Round {
     let (class, error) = (Class::Transient, Some(error.to_owned()));
-    Round { at, attempts, class, rule: None, status: None, error, unknown }
+    Round { at, attempts, class, rule: None, status: None, error, unknown, request_id: None }
 }
 
 fn note(progress: &mut JobProgress, round: Round, answer: Option<StoredResponse>) {

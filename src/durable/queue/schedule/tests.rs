@@ -26,7 +26,16 @@ fn setup(settings: &str) -> (Job, QueueTerms) {
 }
 
 fn ended(class: Class, attempts: u32, unknown: bool) -> RoundResult {
-    let round = Round { at: T0, attempts, class, rule: None, status: None, error: None, unknown };
+    let round = Round {
+        at: T0,
+        attempts,
+        class,
+        rule: None,
+        status: None,
+        error: None,
+        unknown,
+        request_id: None,
+    };
     let may_pass = matches!(class, Class::Transient | Class::Throttled);
     let sends = if unknown { SendHistory::UNKNOWN } else { SendHistory::default() };
     RoundResult { round, may_pass, sends, may_resend: !unknown, wait: None, answer: None }
