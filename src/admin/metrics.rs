@@ -8,7 +8,10 @@ use strum::VariantArray;
 use tokio::time::Instant;
 
 use super::{ApiError, off_thread};
-use crate::{guard::BreakerState, proxy::LiveUpstream, server::Server, telemetry::Scrape};
+use crate::{
+    guard::BreakerState, policy::UpstreamMode, proxy::LiveUpstream, server::Server,
+    telemetry::Scrape,
+};
 
 pub async fn scrape(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, ApiError> {
     let text = off_thread(move || gather(&server).into_text()).await?;
@@ -47,6 +50,7 @@ fn gather(server: &Server) -> Scrape {
 fn add_upstream(scrape: &mut Scrape, LiveUpstream { policy, state, .. }: &LiveUpstream) {
     state.metrics.collect().for_each(|family| scrape.add(family));
     state.tokens.add_to(scrape, &policy.name);
+    state.savings.add_to(scrape, &policy.name, policy.mode() != UpstreamMode::Enforce);
     let (now, upstream) = (Instant::now(), ("upstream", &*policy.name));
 
     let current = state.breaker_state(now);

@@ -9,6 +9,7 @@ mod history;
 mod metrics;
 mod page;
 mod port;
+pub mod report;
 pub mod status;
 pub mod unknown;
 pub mod upstreams;
@@ -39,6 +40,7 @@ pub async fn serve(server: Arc<Server>, listener: TcpListener) {
         .route("/readyz", get(readyz));
     let read = Router::new()
         .route("/api/status", get(status::show))
+        .route("/api/report", get(report::show))
         .route("/api/failures", get(failures::list))
         .route("/api/calls", get(calls::find))
         .route("/api/upstreams/{name}/history", get(upstreams::history));

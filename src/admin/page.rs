@@ -46,6 +46,7 @@ pub(super) fn routes() -> Router<Arc<Server>> {
         "letters.js": SCRIPT,
         "main.js": SCRIPT,
         "pager.js": SCRIPT,
+        "report.js": SCRIPT,
         "start.js": SCRIPT,
         "story.js": SCRIPT,
         "unknown.js": SCRIPT,

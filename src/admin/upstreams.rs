@@ -22,7 +22,7 @@ use super::{
     port::Ends,
 };
 use crate::{
-    policy::{self, Class},
+    policy::{self, Class, UpstreamMode},
     proxy::{Code, Switch, UpstreamState},
     server::Server,
 };
@@ -41,6 +41,9 @@ pub struct Switched {
     pub upstream: String,
     pub switch: Switch,
     pub was: Switch,
+    /// The switch stops no call that is only observed.
+    #[serde(default)]
+    pub mode: UpstreamMode,
     /// With Redis, whether the other replicas have been told.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shared: Option<bool>,
@@ -122,7 +125,9 @@ pub async fn set_switch(
         Some(fleet) => Some(fleet.set_switch(&upstream.name, switch).await),
         None => None,
     };
-    Ok(Json(Switched { upstream: upstream.name.to_string(), switch, was, shared }))
+    let mode = server.proxy.snapshot().policy.upstream(&upstream.name).map(|it| it.mode());
+    let (upstream, mode) = (upstream.name.to_string(), mode.unwrap_or_default());
+    Ok(Json(Switched { upstream, switch, was, mode, shared }))
 }
 
 pub async fn forget(

@@ -3,6 +3,7 @@
 use super::client::{AdminArgs, upstream_path};
 use crate::{
     admin::upstreams::{SetSwitch, Switched},
+    policy::UpstreamMode,
     proxy::Switch,
 };
 
@@ -33,11 +34,15 @@ pub(super) fn run(args: &BreakerArgs) -> anyhow::Result<()> {
     };
     let path = upstream_path(&args.upstream, "breaker");
     let answer = args.admin.connect()?.post(&path, &SetSwitch { switch })?;
-    args.admin.print(answer, |Switched { upstream, switch, shared, .. }| {
+    args.admin.print(answer, |Switched { upstream, switch, mode, shared, .. }| {
         let who = if shared == Some(true) { "The fleet" } else { "This seawall" };
         let or_restart = if shared.is_none() { " or a restart" } else { "" };
         let until = format!("until `seawall breaker auto {upstream}`{or_restart}");
         let done = match switch {
+            Switch::Open if mode != UpstreamMode::Enforce => format!(
+                "Calls to {upstream} that are only observed STILL GO: set `mode: enforce` to stop them.\n\
+                 {who} sends it no enforced call {until}.\n"
+            ),
             Switch::Open => format!("{who} sends nothing to {upstream} {until}.\n"),
             Switch::Closed => format!("{who} sends every call to {upstream} {until}.\n"),
             Switch::Auto => format!("The breakers of {upstream} decide for themselves.\n"),

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, time::Duration};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use comfy_table::{Table, presets};
 use http::{Method, Response, StatusCode};
@@ -11,16 +11,17 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
-use crate::upstream::Client;
+use crate::{policy::suggest, upstream::Client};
 
 /// Not a flag, which would show in the list of processes.
 const TOKEN_VARIABLE: &str = "SEAWALL_ADMIN_TOKEN";
+const DEFAULT_ADMIN: &str = "http://127.0.0.1:7411";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Admin API")]
 pub(super) struct AdminArgs {
     /// seawall's admin port: a URL, HOST:PORT or PORT. A token is read from SEAWALL_ADMIN_TOKEN
-    #[arg(long, global = true, value_name = "URL", default_value = "http://127.0.0.1:7411")]
+    #[arg(long, global = true, value_name = "URL", default_value = DEFAULT_ADMIN)]
     #[arg(env = "SEAWALL_ADMIN", hide_env_values = true)]
     admin: String,
     /// Print the answer as JSON
@@ -34,6 +35,10 @@ pub(super) struct Admin {
 }
 
 impl AdminArgs {
+    pub fn is_default(&self) -> bool {
+        self.admin == DEFAULT_ADMIN
+    }
+
     pub fn connect(&self) -> anyhow::Result<Admin> {
         let mut client = Client::new(&admin_url(&self.admin)).context("--admin")?;
         if let Some(token) = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty()) {
@@ -85,7 +90,7 @@ impl Admin {
         answer.context("cannot reach seawall (is it running, and is --admin its admin port?)")
     }
 
-    fn read<T: DeserializeOwned>(&self, answer: &Response<Bytes>) -> anyhow::Result<T> {
+    pub fn read<T: DeserializeOwned>(&self, answer: &Response<Bytes>) -> anyhow::Result<T> {
         let (status, host) = (answer.status(), self.client.host());
         if status.is_success() {
             let read = serde_json::from_slice(answer.body());
@@ -142,6 +147,26 @@ pub(super) fn table<const N: usize>(
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell).into_owned())));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt() + "\n"
+}
+
+/// Leaves only the one that is named in an answer's list of `upstreams`.
+pub(super) fn keep_upstream(answer: &mut Value, name: Option<&str>) -> anyhow::Result<()> {
+    let upstreams = answer.get_mut("upstreams").and_then(Value::as_array_mut);
+    let Some((name, upstreams)) = name.zip(upstreams) else { return Ok(()) };
+    let advice = suggest(name, upstreams.iter().filter_map(|upstream| upstream["name"].as_str()));
+    upstreams.retain(|upstream| upstream["name"] == name);
+    ensure!(!upstreams.is_empty(), "no upstream is named `{name}`; {}", plain(&advice));
+    Ok(())
+}
+
+/// A line for each entry, with the title beside the first.
+pub(super) fn section(title: &str, entries: Vec<String>) -> impl Iterator<Item = String> {
+    let titles = [title].into_iter().chain(std::iter::repeat(""));
+    titles.zip(entries).map(|(title, entry)| format!("  {title:9}{entry}"))
+}
+
+pub(super) fn plain_lines(lines: &[String]) -> String {
+    lines.iter().map(|line| plain(line).into_owned() + "\n").collect()
 }
 
 pub(super) fn upstream_path(upstream: &str, action: &str) -> String {

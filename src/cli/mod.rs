@@ -10,6 +10,7 @@ mod explain;
 mod forget;
 mod health;
 mod reference;
+mod report;
 mod run;
 mod status;
 mod unknown;
@@ -40,6 +41,8 @@ enum CliCommand {
     Explain(explain::ExplainArgs),
     /// Show how each upstream is, why, and what seawall is doing about it
     Status(status::StatusArgs),
+    /// Show what seawall has saved or, when observing, would have
+    Report(report::ReportArgs),
     /// Override an upstream's breakers: the kill switch
     Breaker(breaker::BreakerArgs),
     /// Drop remembered refusals, or free a stuck idempotency key
@@ -67,6 +70,7 @@ pub fn main() -> ExitCode {
         CliCommand::Check(args) => check::run(&args),
         CliCommand::Explain(args) => explain::run(&args),
         CliCommand::Status(args) => status::run(&args),
+        CliCommand::Report(args) => report::run(&args),
         CliCommand::Breaker(args) => breaker::run(&args),
         CliCommand::Forget(args) => forget::run(&args),
         CliCommand::Digest(args) => digest::run(&args),

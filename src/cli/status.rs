@@ -1,14 +1,10 @@
 //! `seawall status`
 
-use std::fmt::Write;
-
-use anyhow::ensure;
 use serde_json::Value;
 
-use super::client::{AdminArgs, plain, table};
+use super::client::{AdminArgs, keep_upstream, plain_lines, section, table};
 use crate::{
     admin::status::{Facts, Health, Status, Throttle, TopError, UpstreamStatus},
-    policy::suggest,
     proxy::Switch,
     util::words::{counted, grouped, percent, span},
 };
@@ -23,14 +19,7 @@ pub(super) struct StatusArgs {
 
 pub(super) fn run(args: &StatusArgs) -> anyhow::Result<()> {
     let mut status: Value = args.admin.connect()?.get("/api/status")?;
-    if let Some(name) = &args.upstream
-        && let Some(upstreams) = status.get_mut("upstreams").and_then(Value::as_array_mut)
-    {
-        let names = upstreams.iter().filter_map(|upstream| upstream["name"].as_str());
-        let advice = suggest(name, names);
-        upstreams.retain(|upstream| upstream["name"] == *name);
-        ensure!(!upstreams.is_empty(), "no upstream is named `{name}`; {}", plain(&advice));
-    }
+    keep_upstream(&mut status, args.upstream.as_deref())?;
     args.admin.print(status, |status| describe(&status, args.upstream.is_some()))
 }
 
@@ -43,10 +32,7 @@ fn describe(status: &Status, in_full: bool) -> String {
             lines.extend(details(upstream));
         }
     }
-    lines.iter().fold(String::new(), |mut text, line| {
-        let _ = writeln!(text, "{}", plain(line));
-        text
-    })
+    plain_lines(&lines)
 }
 
 fn warnings(status: &Status) -> Vec<String> {
@@ -93,11 +79,7 @@ fn row(UpstreamStatus { name, health, facts, .. }: &UpstreamStatus) -> [String; 
 fn details(upstream: &UpstreamStatus) -> Vec<String> {
     let Facts { tripped, throttles, errors, remembered, .. } = &upstream.facts;
     let mut lines = vec![String::new(), format!("{} is {}", upstream.name, upstream.health)];
-    let mut section = |title: &str, entries: Vec<String>| {
-        for (index, entry) in entries.into_iter().enumerate() {
-            lines.push(format!("  {:9}{entry}", if index == 0 { title } else { "" }));
-        }
-    };
+    let mut section = |title, entries| lines.extend(section(title, entries));
     section("why", upstream.why.clone());
     section("seawall", upstream.doing.clone());
     section("advice", upstream.advice.clone());

@@ -16,6 +16,7 @@ pub mod unknown;
 use std::sync::Arc;
 
 use bytes::Bytes;
+pub use idempotency::write_key;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 

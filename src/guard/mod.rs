@@ -18,6 +18,7 @@ mod overload;
 mod pacer;
 mod pause;
 mod repeat_holds;
+mod throttled_rate;
 
 pub use backoff::backoff;
 pub use balance::{Lot, MemberRecord, preference};
@@ -37,3 +38,4 @@ pub use overload::{AdaptiveLimit, Flight, FlightEnd, Triage};
 pub use pacer::{Learned, Pacer, Sent, Throttle, seconds, seconds_between};
 pub use pause::PauseMeter;
 pub use repeat_holds::{RepeatHold, RepeatHolds};
+pub use throttled_rate::ThrottledRate;

@@ -6,6 +6,7 @@ shutdown: { drain: 5s, grace: 25s }
 log: { level: info }
 store: { max_size: 1GiB }
 workers: auto
+mode: enforce
 
 defaults:
   http2: false

@@ -10,13 +10,15 @@ use http::Response;
 use http_body::{Frame, SizeHint};
 use tokio::sync::mpsc;
 
-use super::{abort::Abort, early_head::PendingBody, streaming_body::StreamingBody};
+use super::{abort::Abort, early_head::PendingBody, observe::Tap, streaming_body::StreamingBody};
 use crate::{policy::Canned, upstream::SendError};
 
 pub enum Body {
     Whole(Bytes),
     /// Still arriving from the provider, so it may yet fail.
     Streaming(Box<StreamingBody>),
+    /// Passed on untouched, and read on its way.
+    Observed(Box<Tap>),
     /// Read by a task of its own, which goes on if the caller leaves.
     Relayed(mpsc::Receiver<Piece>),
     /// Keep-alives under a head that went early, until the call has its answer.
@@ -66,6 +68,7 @@ impl http_body::Body for Body {
             Self::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Self::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
             Self::Streaming(flow) => flow.poll_frame(cx),
+            Self::Observed(tap) => tap.poll_frame(cx),
             Self::Relayed(pieces) => pieces.poll_recv(cx),
             Self::Pending(pending) => {
                 let (keep_alives, sequel) = ready!(pending.poll(cx));

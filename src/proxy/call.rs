@@ -127,8 +127,13 @@ impl Call {
         mut headers: HeaderMap,
         payload: ReplayBody,
     ) -> Self {
-        let id = headers::ensure_correlation_id(&mut headers);
-        let made_key = resend::provider_keys(&route.policy).and_then(|keys| {
+        let is_enforced = route.shadow.is_none();
+        let id = match is_enforced {
+            true => headers::ensure_correlation_id(&mut headers),
+            false => headers::correlation_id(headers.get(&headers::CORRELATION_ID)),
+        };
+        let keys = resend::provider_keys(&route.policy).filter(|_| is_enforced);
+        let made_key = keys.and_then(|keys| {
             let wanted = route.policy.effect_of(&method) == Effect::Write
                 && headers.get(&keys.header).is_none_or(HeaderValue::is_empty);
             let key = wanted.then(headers::unique_key)?;
@@ -176,7 +181,10 @@ impl Call {
     }
 
     pub(super) fn begin_trace(&mut self) {
-        self.trace = Trace::begin(&mut self.headers);
+        self.trace = match self.is_observed() {
+            false => Trace::begin(&mut self.headers),
+            true => Trace::begin_unseen(&self.headers),
+        };
         self.trace.iter().for_each(|it| report::began(it, &self.route, &self.method, &self.id));
     }
 
@@ -187,7 +195,11 @@ impl Call {
 
     /// A call of its own that asks the same of the same upstream.
     pub(super) fn copy(&self, proxy: &Proxy) -> Self {
-        let (route, host, method) = (self.route.clone(), self.host.clone(), self.method.clone());
+        self.copy_on(proxy, Arc::clone(&self.route))
+    }
+
+    pub(super) fn copy_on(&self, proxy: &Proxy, route: Arc<LiveRoute>) -> Self {
+        let (host, method) = (self.host.clone(), self.method.clone());
         let (target, headers) = (self.target.clone(), self.headers.clone());
         let mut copy =
             Self::untraced(proxy, route, host, method, target, headers, self.payload.share());
@@ -320,6 +332,11 @@ impl Call {
         str::from_utf8(key.as_bytes()).ok().filter(|key| (1..=MAX_KEY_TEXT).contains(&key.len()))
     }
 
+    /// Such a call gains no header of seawall's, and goes to [`super::observe`].
+    pub fn is_observed(&self) -> bool {
+        self.route.shadow.is_some()
+    }
+
     pub fn is_upgrade(&self) -> bool {
         self.upgrade.is_some()
     }
@@ -409,7 +426,7 @@ impl Call {
             headers.insert(name, value.clone());
         }
         self.payload.frame(&self.method, headers);
-        if let Some(trace) = &self.trace {
+        if let Some(trace) = self.trace.as_ref().filter(|_| !self.is_observed()) {
             trace.propagate(headers);
         }
         if self.upgrade.is_some() {

@@ -49,12 +49,19 @@ pub(super) fn note_end(call: &Call, outcome: &Outcome) -> bool {
         && (was_retry || outcome.failed_attempts.len() > 1)
         && let Some(key) = key(call)
     {
-        let has_body = call.payload.bytes().is_some_and(|body| !body.is_empty());
-        let min_backoff = if has_body { Duration::ZERO } else { MIN_BACKOFF };
-        let failure = FinalFailure { was_retry, took: call.began.elapsed(), min_backoff, wait };
-        requests.failed(key, failure, Instant::now());
+        requests.failed(
+            key,
+            FinalFailure { was_retry, ..final_failure(call, wait) },
+            Instant::now(),
+        );
     }
     may_duplicate(call, outcome) || has_taken_over(call, outcome, wait)
+}
+
+pub(super) fn final_failure(call: &Call, wait: Duration) -> FinalFailure {
+    let has_body = call.payload.bytes().is_some_and(|body| !body.is_empty());
+    let min_backoff = if has_body { Duration::ZERO } else { MIN_BACKOFF };
+    FinalFailure { was_retry: false, took: call.began.elapsed(), min_backoff, wait }
 }
 
 /// Under a key that seawall made, a repeat is harmless only while seawall makes it.
@@ -103,7 +110,7 @@ fn is_held_open(call: &Call) -> bool {
         && Admission::new(call).breaker.is_open(Instant::now())
 }
 
-fn retry_after(outcome: &Outcome) -> Option<Duration> {
+pub(super) fn retry_after(outcome: &Outcome) -> Option<Duration> {
     match &outcome.result {
         Ok(response) => {
             let seconds = response.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
@@ -114,7 +121,7 @@ fn retry_after(outcome: &Outcome) -> Option<Duration> {
 }
 
 /// `None` for a body that was not kept.
-fn key(call: &Call) -> Option<RequestKey<impl FnOnce() -> Digest>> {
+pub(super) fn key(call: &Call) -> Option<RequestKey<impl FnOnce() -> Digest>> {
     let (path, length) = (call.target.path(), call.payload.bytes()?.len());
     let digest = move || {
         let keys = call.route.policy.idempotency.as_ref();

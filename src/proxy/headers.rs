@@ -82,17 +82,21 @@ pub fn join_cookies(headers: &mut HeaderMap) {
     }
 }
 
-/// Keeps the caller's id if it is fit for logs, and otherwise sets a new one.
-pub fn ensure_correlation_id(headers: &mut HeaderMap) -> HeaderValue {
+/// The caller's id if it is fit for logs, and otherwise a new one.
+pub fn correlation_id(given: Option<&HeaderValue>) -> HeaderValue {
     let is_sane = |id: &[u8]| {
         (1..=MAX_CORRELATION_ID).contains(&id.len())
             && id.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/=+@|".contains(byte))
     };
     let new = || hexadecimal(fastrand::u128(..).to_ne_bytes());
+    given.filter(|id| is_sane(id.as_bytes())).map_or_else(new, detach)
+}
+
+pub fn ensure_correlation_id(headers: &mut HeaderMap) -> HeaderValue {
     match headers.entry(&CORRELATION_ID) {
-        Entry::Vacant(entry) => entry.insert(new()).clone(),
+        Entry::Vacant(entry) => entry.insert(correlation_id(None)).clone(),
         Entry::Occupied(mut entry) => {
-            let id = if is_sane(entry.get().as_bytes()) { detach(entry.get()) } else { new() };
+            let id = correlation_id(Some(entry.get()));
             entry.insert(id.clone());
             id
         }

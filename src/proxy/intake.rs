@@ -13,6 +13,7 @@ use super::{
     Body, Call, Code, LiveRoute, Port, Priority, Proxy, ProxyError, ReplayBody, Snapshot, address,
     browser, headers, replay_body, report, response, tunnel::Upgrade,
 };
+use crate::policy::Mode;
 
 /// Checks the head, finds the route and keeps the body. The error is the caller's answer.
 ///
@@ -56,11 +57,15 @@ fn accept(
     let policy = &snapshot.policy;
     browser::check(head, &policy.allow, port.loopback).map_err(|refusal| (None, refusal))?;
     let address = address::resolve(snapshot, port, &head.uri).map_err(|refusal| (None, refusal))?;
-    let route = proxy.route(address.upstream, &head.method, address.target.path());
+    let mut route = proxy.route(address.upstream, &head.method, address.target.path());
+    let mode = route.policy.mode;
+    if mode == Mode::Observe {
+        route = proxy.observed(address.upstream, &route);
+    }
     let options = no_room
         .map_or_else(|| address::check_stays_inside(address.target.path()), Err)
         .and_then(|()| check_method(&head.method, &route))
-        .and_then(|()| RequestOptions::read(head, policy.limits.head));
+        .and_then(|()| RequestOptions::read(head, policy.limits.head, mode));
     let options = match options {
         Ok(options) => options,
         Err(refusal) => return Err((Some(route), refusal)),
@@ -109,14 +114,14 @@ struct RequestOptions {
 }
 
 impl RequestOptions {
-    fn read(head: &Parts, head_limit: usize) -> Result<Self, ProxyError> {
+    fn read(head: &Parts, head_limit: usize, mode: Mode) -> Result<Self, ProxyError> {
         let mut options = Self::default();
         let mut size = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
         for (name, value) in &head.headers {
             size += name.as_str().len() + value.len() + ": \r\n".len();
-            if name == headers::TIMEOUT {
+            if name == headers::TIMEOUT && mode == Mode::Enforce {
                 options.timeout = Some(parse_timeout(value)?);
-            } else if name == headers::PRIORITY {
+            } else if name == headers::PRIORITY && mode == Mode::Enforce {
                 options.priority = parse_priority(value)?;
             } else if name == UPGRADE {
                 options.websocket |= headers::has_token([value], "websocket");

@@ -7,7 +7,7 @@
 use std::{
     hash::Hash,
     sync::{
-        Arc, OnceLock,
+        Arc, LazyLock, OnceLock,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
@@ -22,7 +22,8 @@ use tokio::time::Instant;
 
 use super::{
     LimitLedger, ScopedBreaker, UpstreamState, Workload, admission::RouteGates,
-    balancer::PoolState, fallback::LastGood, latency::LatencySampler, peers::Peers, relay::Holders,
+    balancer::PoolState, fallback::LastGood, latency::LatencySampler, observe::ShadowMemory,
+    peers::Peers, relay::Holders,
 };
 use crate::{
     guard::{BufferLimits, HedgeBudget, NegativeCache},
@@ -38,6 +39,7 @@ pub struct Proxy {
     snapshot: ArcSwap<Snapshot>,
     pub workload: Workload,
     pub negative_cache: NegativeCache,
+    pub(super) shadow: LazyLock<ShadowMemory>,
     pub ledger: Arc<LimitLedger>,
     /// `None` without Redis.
     peers: Option<Arc<dyn Peers>>,
@@ -77,6 +79,9 @@ pub struct LiveRoute {
     pub(super) members: PoolState,
     /// It is a member's route, as a pool's calls have it.
     pub(super) is_in_pool: bool,
+    /// Present if its calls are only observed: the same route, with the shadow's guards.
+    pub(super) shadow: Option<Arc<Self>>,
+    observed: OnceLock<Arc<Self>>,
 }
 
 /// How long the route's last success took to its head, so that no call waits until it is too late
@@ -110,6 +115,7 @@ impl Proxy {
             peers,
             workload: Workload::default(),
             negative_cache: NegativeCache::default(),
+            shadow: LazyLock::new(ShadowMemory::default),
             last_good: Arc::default(),
             holders: Holders::default(),
             pools: Scopes::default(),
@@ -135,8 +141,7 @@ impl Proxy {
     /// `path` has no query, and no prefix that names the upstream.
     pub fn route(&self, upstream: &LiveUpstream, method: &Method, path: &str) -> Arc<LiveRoute> {
         let index = upstream.policy.route_index(method, path);
-        let make =
-            || Arc::new(self.live_route(upstream, Arc::clone(&upstream.policy.routes[index])));
+        let make = || Arc::new(self.route_of(upstream, Arc::clone(&upstream.policy.routes[index])));
         Arc::clone(upstream.routes[index].get_or_init(make))
     }
 
@@ -149,12 +154,30 @@ impl Proxy {
     ) -> Arc<LiveRoute> {
         outer.members.route_at(Arc::clone(&own), || {
             let policy = own.policy.in_pool(&outer.policy).into();
-            Arc::new(LiveRoute { is_in_pool: true, ..self.live_route(member, policy) })
+            Arc::new(LiveRoute { is_in_pool: true, ..self.route_of(member, policy) })
         })
     }
 
-    fn live_route(&self, upstream: &LiveUpstream, policy: Arc<Route>) -> LiveRoute {
-        let state = &upstream.state;
+    /// `route` of `upstream`, for calls that are only observed.
+    pub(super) fn observed(&self, upstream: &LiveUpstream, route: &LiveRoute) -> Arc<LiveRoute> {
+        let with = |state| self.live_route(upstream, state, Arc::clone(&route.policy));
+        let make = || {
+            let shadow = Some(Arc::new(with(route.state.shadow())));
+            Arc::new(LiveRoute { shadow, is_in_pool: route.is_in_pool, ..with(&route.state) })
+        };
+        Arc::clone(route.observed.get_or_init(make))
+    }
+
+    fn route_of(&self, upstream: &LiveUpstream, policy: Arc<Route>) -> LiveRoute {
+        self.live_route(upstream, &upstream.state, policy)
+    }
+
+    fn live_route(
+        &self,
+        upstream: &LiveUpstream,
+        state: &Arc<UpstreamState>,
+        policy: Arc<Route>,
+    ) -> LiveRoute {
         let (name, now) = (Digest::of([policy.name.as_bytes()]), Instant::now());
         LiveRoute {
             answer_time: AnswerTime::default(),
@@ -166,6 +189,8 @@ impl Proxy {
             pool: self.pool(&policy.target),
             members: policy.pool.as_deref().map(PoolState::new).unwrap_or_default(),
             is_in_pool: false,
+            shadow: None,
+            observed: OnceLock::new(),
             policy,
             upstream: Arc::clone(&upstream.policy),
             state: Arc::clone(state),

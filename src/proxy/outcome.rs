@@ -8,6 +8,7 @@ use super::{Body, Code, ProxyError};
 use crate::{
     classify::Verdict,
     policy::{Class, Rule},
+    telemetry::Rescue,
 };
 
 pub struct Outcome {
@@ -25,6 +26,8 @@ pub struct Outcome {
     /// Why a failure that may pass was not tried again.
     pub stop: Option<Stop>,
     pub failed_attempts: Vec<FailedAttempt>,
+    /// What a success is owed to, if one plain send would not have brought it.
+    pub rescued_by: Option<Rescue>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
@@ -87,6 +90,7 @@ impl Outcome {
             unknown: false,
             stop: None,
             failed_attempts: Vec::new(),
+            rescued_by: None,
         }
     }
 

@@ -13,6 +13,9 @@ use std::{sync::Arc, time::Duration};
 use super::{Call, Code, Outcome, Proxy, attempt, balancer, fallback, relay, remembered, report};
 use crate::policy::Class;
 
+pub(super) const TOO_LONG: &str =
+    "With the upstream's base path, the path and query are over 64 KiB.";
+
 pub async fn run(proxy: &Arc<Proxy>, call: &Call) -> Outcome {
     match call.route.policy.fallbacks.is_empty() {
         true => deliver(proxy, call).await,
@@ -43,8 +46,7 @@ pub(super) async fn deliver(proxy: &Proxy, call: &Call) -> Outcome {
     } else if let Some(pool) = &call.route.policy.pool {
         Box::pin(balancer::deliver(proxy, call, pool)).await
     } else if !call.fits_base_path() {
-        let message = "With the upstream's base path, the path and query are over 64 KiB.";
-        report::refused(call, Code::HeadTooLarge.because(message))
+        report::refused(call, Code::HeadTooLarge.because(TOO_LONG))
     } else if let Some(remembered) = remembered::recall(proxy, call) {
         remembered
     } else {

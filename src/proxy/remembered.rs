@@ -17,6 +17,7 @@ use tokio::time::Instant;
 use super::{Body, Call, Outcome, Proxy, Source, UpstreamState, report};
 use crate::{
     classify::{self, RequestView, ResponseView},
+    guard::NegativeCache,
     policy::{Canned, Class, Remember, Rule, Selector},
     util::Digest,
 };
@@ -33,7 +34,7 @@ pub struct RulesInUse {
 pub fn recall(proxy: &Proxy, call: &Call) -> Option<Outcome> {
     let reply = keys_in_use(call)
         .into_iter()
-        .find_map(|(key, rule)| proxy.negative_cache.recall(key, rule, Instant::now()))?;
+        .find_map(|(key, rule)| cache(proxy, call).recall(key, rule, Instant::now()))?;
     // Judged anew, so that it follows an edit of the rules.
     let answer = ResponseView { status: reply.status, headers: &reply.headers, body: &reply.body };
     let verdict = classify::classify(&call.route.policy, &answer, SystemTime::now);
@@ -52,7 +53,7 @@ pub fn learn(proxy: &Proxy, call: &Call, outcome: &Outcome) {
         for key in keys_in_use(call)
             .into_iter()
             .map(|(key, _)| key)
-            .filter(|&key| proxy.negative_cache.succeeded(key))
+            .filter(|&key| cache(proxy, call).succeeded(key))
         {
             state.peers.iter().for_each(|peers| peers.succeeded(&state.name, key));
         }
@@ -63,8 +64,8 @@ pub fn learn(proxy: &Proxy, call: &Call, outcome: &Outcome) {
     {
         let now = Instant::now();
         let copy = || Canned::copy_of(reply.status(), reply.headers(), body);
-        let run = proxy.negative_cache.refused(&state.name, key, remember, copy, now);
-        if run.count == remember.after {
+        let run = cache(proxy, call).refused(&state.name, key, remember, copy, now);
+        if run.count == remember.after && !state.is_shadow {
             report::remembered(call, rule, run.lasts);
         }
         state.note_rule_in_use(&rule.name, run.counts_until(now));
@@ -86,6 +87,10 @@ impl UpstreamState {
         *latest = (*latest).max(until);
         self.remembering.any.store(true, Relaxed);
     }
+}
+
+fn cache<'p>(proxy: &'p Proxy, call: &Call) -> &'p NegativeCache {
+    if call.route.state.is_shadow { &proxy.shadow.refusals } else { &proxy.negative_cache }
 }
 
 fn keys_in_use(call: &Call) -> SmallVec<[(Digest, &Remember); 2]> {

@@ -71,7 +71,8 @@ impl ReplayBody {
         let announced = usize::try_from(size.lower()).unwrap_or(usize::MAX);
         let reservation = Reservation::new(call, limits.replay);
         let mut upload = Upload::new(body, limits.slow_caller, reservation);
-        let mut may_be_two_way = size.exact().is_none() && !needs_whole_body(call);
+        let mut may_be_two_way =
+            size.exact().is_none() && (call.is_observed() || !needs_whole_body(call));
         loop {
             upload.not_kept = upload.reservation.grow_to(announced.max(upload.copy.len())).err();
             if upload.not_kept.is_some() {

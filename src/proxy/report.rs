@@ -15,6 +15,7 @@ use super::{
     Body, Call, LiveRoute, Outcome, OwnLocation, ProxyError, Switch,
     admission::{Denied, account_scope},
     attempt::Attempt,
+    findings,
 };
 use crate::{
     classify::Verdict,
@@ -74,6 +75,9 @@ pub fn attempted(call: &Call, number: u32, attempt: &Attempt, next_delay: Option
     let is_plain_success = verdict.class == Class::Success && verdict.rule.is_none();
     let kind = (!is_plain_success).then(|| attempt.kind());
     route.count_attempt(verdict.class, kind.as_deref(), || account_scope(call));
+    if verdict.class == Class::Throttled {
+        findings::throttled(call, attempt);
+    }
     if let Some(trace) = &call.trace {
         spans::head_arrived(trace, call, attempt);
         spans::attempt_ended(trace, verdict.class, kind.as_deref(), attempt.result.as_ref().err());
@@ -98,7 +102,7 @@ pub fn attempted(call: &Call, number: u32, attempt: &Attempt, next_delay: Option
     );
 }
 
-/// For an attempt whose head was a success.
+/// For an attempt whose head was a success. Gives the class that it ended in.
 pub fn body_ended(
     route: &LiveRoute,
     id: &HeaderValue,
@@ -106,7 +110,7 @@ pub fn body_ended(
     number: u32,
     failure: Option<&Verdict>,
     cut: Option<&SendError>,
-) {
+) -> Class {
     let (class, kind) = match (failure, cut) {
         (Some(event), _) => {
             (event.class, Some(event.rule.as_ref().map_or("stream_error", |r| &r.name)))
@@ -132,6 +136,7 @@ pub fn body_ended(
         correlation_id = text(id),
         cause = cut.map(|error| &*error.cause),
     );
+    class
 }
 
 /// `copy` is about to be sent as the hedge of `call`.
@@ -156,7 +161,9 @@ pub fn hedge_won(call: &Call) {
 
 /// Logs a call that seawall refuses itself.
 pub fn refused(call: &Call, refusal: ProxyError) -> Outcome {
-    log_refusal(Some(&call.route), &call.id, call.user.as_ref(), &refusal);
+    if !call.route.state.is_shadow {
+        log_refusal(Some(&call.route), &call.id, call.user.as_ref(), &refusal);
+    }
     refusal.into()
 }
 
@@ -248,9 +255,19 @@ pub fn is_switched_off(call: &Call, outcome: &Outcome) -> bool {
         && call.route.state.switch.get() == Switch::Open
 }
 
+/// Counts a call as rescued, or leaves that to its body if it may yet fail.
+pub fn rescued(call: &Call, outcome: &mut Outcome) {
+    let Some(by) = outcome.rescued_by.filter(|_| outcome.class == Class::Success) else { return };
+    match outcome.result.as_mut().map(|answer| answer.body_mut()) {
+        Ok(Body::Streaming(flow)) => flow.count_as_rescued(&call.route, by),
+        _ => call.route.state.savings.count_rescued(by),
+    }
+}
+
 pub fn breaker_changed(route: &LiveRoute, change: Transition) {
     let (upstream, name) = (&*route.upstream.name, &*route.policy.name);
     match change {
+        _ if route.state.is_shadow => {}
         Transition::Opened(reason) => {
             route.state.metrics.count_breaker_opened();
             tracing::warn!(message = "breaker opened", upstream, route = name, %reason);
@@ -289,6 +306,7 @@ impl Drop for HungUp<'_> {
         if let Some(call) = self.0 {
             call.route.state.metrics.count_cancelled();
             failures::caller_left(call);
+            findings::caller_left(call);
         }
     }
 }

@@ -10,7 +10,7 @@ use http::{
 
 use super::{
     Body, Call, LiveRoute, Outcome, Port, ProxyError, Source, address, client_retries,
-    error::ErrorBody, headers, replay_body, report,
+    error::ErrorBody, findings, headers, replay_body, report,
 };
 use crate::policy::{self, Class, ErrorStyle, OwnErrors, Route, preset};
 
@@ -59,6 +59,8 @@ pub fn respond(
 
 pub(super) fn finish(call: &Call, mut outcome: Outcome) -> Response<Body> {
     report::ended(call, &mut outcome);
+    report::rescued(call, &mut outcome);
+    findings::ended(call, &outcome);
     let (unknown, stops_retries) = (outcome.unknown, client_retries::note_end(call, &outcome));
     let mut response = render(Some(&call.route.policy), &call.id, outcome);
     if stops_retries && let Some(name) = &call.route.policy.dialect.retry_header {

@@ -32,7 +32,7 @@ use super::{
 use crate::{
     classify::{EventScanner, StreamDecoder, Verdict},
     policy::Class,
-    telemetry::trace::Trace,
+    telemetry::{Rescue, trace::Trace},
     upstream::{ResponseBody, SendError},
 };
 
@@ -54,6 +54,7 @@ pub struct StreamingBody {
     pool_permit: Option<Permit>,
     /// The routes whose call is counted by how this body ends.
     counts_for: SmallVec<[Arc<LiveRoute>; 1]>,
+    rescued: Option<(Arc<LiveRoute>, Rescue)>,
     copy: Option<Box<BodyCopy>>,
     usage: Option<Box<StreamedUsage>>,
     has_failed: bool,
@@ -99,6 +100,7 @@ impl StreamingBody {
             attempt: None,
             pool_permit: None,
             counts_for: SmallVec::new(),
+            rescued: None,
             copy: None,
             usage: None,
             has_failed: false,
@@ -170,6 +172,10 @@ impl StreamingBody {
 
     pub(super) fn count_for(&mut self, route: &Arc<LiveRoute>) {
         self.counts_for.push(Arc::clone(route));
+    }
+
+    pub(super) fn count_as_rescued(&mut self, route: &Arc<LiveRoute>, by: Rescue) {
+        self.rescued = Some((Arc::clone(route), by));
     }
 
     pub(super) fn count_usage(&mut self, usage: StreamedUsage) {
@@ -327,13 +333,16 @@ impl StreamingBody {
         for route in self.counts_for.drain(..) {
             route.metrics.count_call(class);
         }
+        if let (Class::Success, Some((route, by))) = (class, self.rescued.take()) {
+            route.state.savings.count_rescued(by);
+        }
         if let (BodyState::Ended { .. }, Some(copy)) = (&self.state, self.copy.take()) {
             (copy.when_whole)(copy.bytes.into_boxed_slice().into());
         }
     }
 }
 
-fn lost(cause: &'static str) -> SendError {
+pub(super) fn lost(cause: &'static str) -> SendError {
     SendError::lost(&io::Error::other(cause))
 }
 

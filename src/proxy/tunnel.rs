@@ -7,7 +7,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::copy_bidirectional;
 
-use super::{Body, Proxy, Work, admission::Permit, headers};
+use super::{Body, Proxy, Work, headers};
 use crate::net;
 
 /// The caller's half, which is ready once it has been answered 101.
@@ -24,7 +24,12 @@ impl Upgrade {
     }
 
     /// The tunnel keeps its slot for as long as it is open, `longest` at most.
-    pub fn open(&self, response: &mut Response<Body>, permit: Permit, longest: Duration) {
+    pub fn open(
+        &self,
+        response: &mut Response<Body>,
+        permit: impl Send + 'static,
+        longest: Duration,
+    ) {
         headers::set_websocket_upgrade(response.headers_mut());
         let (caller, provider) = (self.caller.clone(), hyper::upgrade::on(response));
         let held = (permit, self.work.clone());

@@ -1,7 +1,7 @@
 //! All that seawall has learnt of one upstream. It survives a reload.
 
 use std::sync::{
-    Arc,
+    Arc, OnceLock,
     atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
@@ -12,6 +12,7 @@ use super::{
     admission::{
         Gate, LimitLedger, NarrowPauses, OverloadMeter, Pacers, ScopedBreaker, Switch, SwitchCell,
     },
+    findings::Findings,
     latency::KindLatency,
     peers::Peers,
     remembered::RulesInUse,
@@ -21,7 +22,7 @@ use crate::{
         BreakerState, Budget, BufferShare, Bulkhead, CriticalErrors, FailedRequests, HedgeBudget,
         Limiter, Pacer, RepeatHolds,
     },
-    telemetry::{TokenMetrics, UpstreamMetrics},
+    telemetry::{SavingsMetrics, TokenMetrics, UpstreamMetrics},
     util::Scopes,
 };
 
@@ -29,6 +30,8 @@ pub struct UpstreamState {
     pub name: Arc<str>,
     pub metrics: UpstreamMetrics,
     pub tokens: TokenMetrics,
+    pub savings: SavingsMetrics,
+    pub findings: Findings,
     pub switch: SwitchCell,
     /// Some call has reached it as `/HOST/…` on the shared port.
     pub is_called_by_host: AtomicBool,
@@ -53,6 +56,9 @@ pub struct UpstreamState {
     pub waiting: Gauge,
     pub in_flight: Gauge,
     pub(super) retries_in_flight: Gauge,
+    shadow: OnceLock<Arc<Self>>,
+    /// Its guards hold nothing back, so nobody is told when they trip.
+    pub(super) is_shadow: bool,
 }
 
 #[derive(Default)]
@@ -72,6 +78,8 @@ impl UpstreamState {
             name: Arc::clone(name),
             metrics: UpstreamMetrics::new(name),
             tokens: TokenMetrics::default(),
+            savings: SavingsMetrics::default(),
+            findings: Findings::default(),
             switch: SwitchCell::default(),
             is_called_by_host: false.into(),
             breakers: Scopes::default(),
@@ -93,7 +101,16 @@ impl UpstreamState {
             waiting: Gauge::default(),
             in_flight: Gauge::default(),
             retries_in_flight: Gauge::default(),
+            shadow: OnceLock::new(),
+            is_shadow: false,
         }
+    }
+
+    /// The guards that observed calls consult. They have no peers and no lasting limits, so what they
+    /// learn reaches no enforced call, here or at another replica.
+    pub(super) fn shadow(&self) -> &Arc<Self> {
+        let apart = || Self::new(&self.name, Arc::default(), Arc::default(), None);
+        self.shadow.get_or_init(|| Arc::new(Self { is_shadow: true, ..apart() }))
     }
 
     /// The kill switch if it is set, else the worst of the breakers.

@@ -43,7 +43,11 @@ struct Charges([Option<Arc<Charge>>; 2]);
 
 impl<'c> PendingUsage<'c> {
     pub fn begin(call: &'c Call, admission: &Admission) -> Self {
-        let charges = Charges([admission.charge(), call.pool_charge.get().cloned()]);
+        Self::charged(call, admission.charge())
+    }
+
+    pub fn charged(call: &'c Call, charge: Option<Arc<Charge>>) -> Self {
+        let charges = Charges([charge, call.pool_charge.get().cloned()]);
         Self { call, policy: call.route.policy.spends_tokens(), charges }
     }
 
@@ -79,13 +83,27 @@ impl<'c> PendingUsage<'c> {
             reader.push_body(flow.held());
         }
         let has_input = flow.events().is_some_and(|events| events.has_reported_input());
-        flow.count_usage(StreamedUsage {
+        flow.count_usage(self.streamed(reader, has_input, policy));
+    }
+
+    /// For a success whose body someone else reads. `None` if the route spends no tokens.
+    pub fn into_streamed(mut self, reader: UsageReader, has_input: bool) -> Option<StreamedUsage> {
+        self.policy.take().map(|policy| self.streamed(reader, has_input, policy))
+    }
+
+    fn streamed(
+        &mut self,
+        reader: UsageReader,
+        has_input: bool,
+        policy: &Arc<UsagePolicy>,
+    ) -> StreamedUsage {
+        StreamedUsage {
             reader,
             policy: Arc::clone(policy),
             prompt: if has_input { 0 } else { self.call.view().prompt_tokens() },
             series: self.series(policy, true),
             charges: std::mem::take(&mut self.charges),
-        });
+        }
     }
 
     fn count_unanswered(&self, policy: &UsagePolicy) {

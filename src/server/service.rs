@@ -11,10 +11,10 @@ use http::{Request, Response, request::Parts};
 use hyper::body::Incoming;
 
 use crate::{
-    durable::{Durable, queue},
+    durable::{self, Durable, queue},
     proxy::{
-        Body, Call, Code, EarlyHead, Port, browser, intake, pipeline, repeats, report::HungUp,
-        response::respond,
+        Body, Call, Code, EarlyHead, Port, browser, intake, observe, pipeline, repeats,
+        report::HungUp, response::respond,
     },
 };
 
@@ -76,6 +76,9 @@ impl Endpoint {
             Ok(call) => call,
             Err(response) => return response,
         };
+        if call.is_observed() {
+            return Box::pin(observe::pass(&durable.proxy, port, call, durable::write_key)).await;
+        }
         match EarlyHead::attach(&mut call) {
             Some(early) => early.race(Box::pin(self.answer(call))).await,
             None => self.answer(call).await,

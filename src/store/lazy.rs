@@ -16,7 +16,7 @@ use super::{
     redis::{Link, Redis},
     sqlite::Sqlite,
 };
-use crate::policy::{self, Policy};
+use crate::policy::{self, Mode, Policy, Route};
 
 /// How long a failure to open stands for the calls that follow it.
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
@@ -41,8 +41,14 @@ impl LazyStore {
     /// Whether the policy relies on a store, so that seawall must not start without it.
     pub fn is_required_by(policy: &Policy) -> bool {
         let mut routes = policy.upstreams.iter().flat_map(|upstream| &upstream.routes);
-        !is_default(&policy.store)
-            || routes.any(|it| it.queue.is_some() || it.dedupe.is_some() || it.dead_letter)
+        let needs_it = |route: &Arc<Route>| match route.mode {
+            Mode::Enforce => route.queue.is_some() || route.dedupe.is_some() || route.dead_letter,
+            // What was queued before is still to be delivered.
+            Mode::Observe => {
+                route.queue.is_some() && default_folder().is_some_and(|it| Sqlite::is_in(&it))
+            }
+        };
+        !is_default(&policy.store) || routes.any(needs_it)
     }
 
     /// The default folder serves whichever policy this user runs next.
@@ -110,7 +116,7 @@ fn is_default(settings: &policy::StoreSettings) -> bool {
     settings.backend == policy::StoreLocation::Sqlite { path: None }
 }
 
-pub(super) fn default_folder() -> Option<PathBuf> {
+pub fn default_folder() -> Option<PathBuf> {
     Some(dirs::state_dir().or_else(dirs::data_local_dir)?.join("seawall"))
 }
 

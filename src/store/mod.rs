@@ -35,7 +35,7 @@ pub use backend::{
 pub use error::{Error, OpenError};
 pub use jobs::Job;
 pub use keys::{Claimed, FormerKey, Key, KeyOutcome};
-pub use lazy::LazyStore;
+pub use lazy::{LazyStore, default_folder};
 pub use limit_file::LimitFile;
 pub use record::{JobProgress, Kept, Resolution, Round, StoredRequest, StoredResponse};
 pub use rivals::{Reach, fingerprint};

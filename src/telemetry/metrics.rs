@@ -322,6 +322,10 @@ impl RouteMetrics {
         self.plain_successes.inc();
     }
 
+    pub fn plain_successes(&self) -> u64 {
+        self.plain_successes.get()
+    }
+
     pub fn time_call(&self, took: Duration) {
         self.duration.observe(took.as_secs_f64());
         self.fine_durations.observe(took);

@@ -7,6 +7,7 @@ mod metrics;
 pub mod panics;
 mod quantiles;
 pub mod recent;
+mod savings;
 pub mod sentry;
 mod tokens;
 pub mod trace;
@@ -17,4 +18,5 @@ pub use metrics::{
     Counter, CounterSnapshot, ErrorKind, RouteMetrics, SWITCHED_OFF, Scrape, UpstreamMetrics,
 };
 pub use quantiles::quantile_ms;
+pub use savings::{Rescue, SavingsMetrics, Tally, Would};
 pub use tokens::{TokenMetrics, TokenSeries};

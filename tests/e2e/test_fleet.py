@@ -93,6 +93,23 @@ def test_a_scarce_limit_is_counted_across_replicas_and_by_scope(fleet):
         assert statuses == [200, 200, 429, 429, 429, 429]
 
 
+def test_an_observing_replica_takes_nothing_from_the_fleet(fleet, seawall, server, mock):
+    busy = {"name": "busy", "when": {"status": 429}, "class": "throttled", "pause": ["credential"]}
+    gone = {"name": "gone", "when": {"status": 410}, "class": "permanent"}
+    rules = [busy, {**gone, "remember": {"for": "1h", "by": []}}]
+    settings = {"rate_limit": {"requests": "4/h"}, "rules": rules, **NO_WAITING}
+    [enforcing] = fleet(1, **settings)
+    policy = {"mode": "observe", "store": {"redis": server.url}}
+    observing = seawall({**policy, "upstreams": {"api": {**mock.upstream, **settings}}}, KEY)
+    await_subscribers(server, 2)
+
+    mock.on("* /*", Reply(410), Reply(429, headers={"retry-after": "600"}), Reply(200))
+    statuses = [get(observing, path).status_code for path in ["/x", *["/y"] * 5]]
+    assert statuses == [410, 429, 200, 200, 200, 200]
+    assert [get(enforcing).status_code for _ in range(5)] == [200, 200, 200, 200, 429]
+    assert (remembered(enforcing), enforcing.metric("seawall_paused")) == (0, 0)
+
+
 def test_a_replica_scope_is_not_shared(fleet):
     replicas = fleet(2, rate_limit={"requests": "1/h", "scope": "replica"})
     assert [get(replica).status_code for replica in replicas * 2] == [200, 200, 429, 429]

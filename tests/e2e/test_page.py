@@ -81,6 +81,19 @@ def test_it_shows_the_tokens_that_each_model_used(page, mock, seawall):
     expect(cells).to_have_text([MARKUP, "5", "0", "0", "4,000", "0", "0", "0"])
 
 
+def test_the_report_says_what_would_have_been_done_and_what_to_add(page, mock, seawall):
+    mock.on("POST /*", Reply(429), Reply(200))
+    proxy = seawall({"mode": "observe", "upstreams": {"texts": mock.upstream}})
+    page.goto(proxy.admin)
+    page.get_by_role("link", name="Report").click()
+    expect(page.locator("#report")).to_contain_text("No calls yet.")
+
+    for _ in range(3):
+        requests.post(f"{proxy.url}/texts/send", data="Hi")
+    expect(page.locator("#report")).to_contain_text("Would have retried 1 failed call.")
+    expect(page.locator("#report").get_by_role("cell").first).to_have_text("dedupe: on")
+
+
 def test_it_shows_the_time_to_first_token_once_there_are_streams(page, mock, seawall):
     mock.on("POST /*", Reply(), event_stream([b"data: 1\n\ndata: [DONE]\n\n"]))
     proxy = seawall({"upstreams": {"llm": {"provider": "openai", **mock.upstream}}})

@@ -8,6 +8,7 @@ import { fieldsOf, find, h, linkTo, show } from "./dom.js";
 import { loadCall, loadFailures } from "./failures.js";
 import { clock, counted, exact, words } from "./format.js";
 import { loadLetters, REASONS } from "./letters.js";
+import { loadReport } from "./report.js";
 import { loadUnknown } from "./unknown.js";
 import { headline, loadUpstreams } from "./upstreams.js";
 
@@ -20,6 +21,7 @@ const VIEWS = [
   { id: "failures", title: "Failures", load: loadFailures },
   { id: "unknown", title: "Unknown", load: loadUnknown },
   { id: "letters", title: "Dead letters", load: loadLetters },
+  { id: "report", title: "Report", load: loadReport },
 ];
 /** It has no tab: the look-up leads to it. */
 const CALL = { id: "call", load: loadCall };

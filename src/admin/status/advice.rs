@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Names the route with the most stragglers, of those that are not hedged.
-pub(super) fn hedging(policy: &Upstream, state: &UpstreamState, now: Instant) -> Option<String> {
+pub fn hedging(policy: &Upstream, state: &UpstreamState, now: Instant) -> Option<String> {
     let is_unhedged =
         |name: &str| policy.routes.iter().any(|it| &*it.name == name && it.hedge.is_none());
     let tails = state.latency_tails(now).filter(|(route, _)| is_unhedged(route));

@@ -3,7 +3,7 @@
 use super::model::{Facts, Health, TopError, Tripped};
 use crate::{
     guard::BreakerState,
-    policy::Class,
+    policy::{Class, UpstreamMode},
     proxy::Switch,
     telemetry::SWITCHED_OFF,
     util::words::{counted, percent, span},
@@ -22,7 +22,7 @@ pub(super) fn health(facts: &Facts) -> Health {
         facts.errors.first.iter().any(|it| it.class == Class::Critical && it.fresh > 0);
     let by_class = traffic.by_class.iter().filter(|(class, _)| class.is_failure());
     let seen = traffic.calls + traffic.attempts + switched_off(facts);
-    if facts.switch == Switch::Open {
+    if facts.switch == Switch::Open && facts.mode != UpstreamMode::Observe {
         Health::Off
     } else if facts.breaker != BreakerState::Closed
         || has_critical
@@ -91,6 +91,19 @@ pub(super) fn why(facts: &Facts, health: Health) -> Vec<String> {
 }
 
 pub(super) fn doing(facts: &Facts) -> Vec<String> {
+    let passing =
+        "pass as they are, whatever the breaker says. The report has what seawall would do.";
+    match facts.mode {
+        UpstreamMode::Enforce => enforcing(facts),
+        UpstreamMode::Observe => vec![format!("Only observing: calls {passing}")],
+        UpstreamMode::Mixed => {
+            [enforcing(facts), vec![format!("Only observing some routes, whose calls {passing}")]]
+                .concat()
+        }
+    }
+}
+
+fn enforcing(facts: &Facts) -> Vec<String> {
     let traffic = &facts.traffic;
     let worst = facts.tripped.first.first().filter(|_| facts.switch == Switch::Auto);
     let breaker = match facts.switch {

@@ -1,6 +1,6 @@
 //! `/api/status`: how each upstream is, read from the live state.
 
-mod advice;
+pub(super) mod advice;
 mod diagnosis;
 mod model;
 
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     guard::Learned,
-    policy::Class,
+    policy::{Class, Mode},
     proxy::{LiveUpstream, UpstreamState},
     server::{BoundAddresses, Server},
     store::Backlog,
@@ -107,6 +107,7 @@ impl Sources<'_> {
         let fresh = &self.history.tally(name, age..=age + STEPS_IN_A_MINUTE);
         let backlog = self.backlogs.get(name);
         let facts = Facts {
+            mode: policy.mode(),
             switch: state.switch.get(),
             breaker: state.breaker_state(self.now),
             tripped: tripped(state, self.now).into(),
@@ -123,7 +124,10 @@ impl Sources<'_> {
             dead_letters: backlog.map_or(0, |backlog| backlog.dead),
             unknown_outcomes: self.unknown.get(name).copied().unwrap_or(0),
             slow_after_ms: policy.slow_after.map(|limit| limit.as_millis() as u64),
-            injects_faults: policy.routes.iter().any(|route| route.inject.is_some()),
+            injects_faults: policy
+                .routes
+                .iter()
+                .any(|it| it.inject.is_some() && it.mode == Mode::Enforce),
         };
         let health = diagnosis::health(&facts);
         UpstreamStatus {

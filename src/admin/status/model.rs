@@ -6,7 +6,11 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{guard::BreakerState, policy::Class, proxy::Switch};
+use crate::{
+    guard::BreakerState,
+    policy::{Class, UpstreamMode},
+    proxy::Switch,
+};
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {
@@ -64,6 +68,8 @@ pub enum Health {
 
 #[derive(Serialize, Deserialize)]
 pub struct Facts {
+    #[serde(default)]
+    pub mode: UpstreamMode,
     pub switch: Switch,
     /// The switch if it is set, and else the worst of the breakers.
     pub breaker: BreakerState,

@@ -6,8 +6,9 @@ use crate::{
     classify::RequestView,
     durable::{Durable, whole_body},
     policy::{Dedupe, Effect, Handler, Idempotency, Route, Selector, Upstream},
-    proxy::{Call, Code, ProxyError},
+    proxy::{Call, Code, ProxyError, observe::WriteKey},
     store::{self, FormerKey, Hash, Key, KeyId, Reach, Store},
+    util::Digest,
 };
 
 /// Two callers do not choose a key of this length by chance, and make the same request under it.
@@ -43,6 +44,25 @@ impl KeySource<'_> {
 
 pub fn applies(call: &Call) -> bool {
     source(call).is_some()
+}
+
+/// The key that an observed call would have been recorded under. It needs no store.
+pub fn write_key(call: &Call) -> Option<WriteKey> {
+    let (source, view) = (source(call)?, call.view());
+    let of = |content: Digest| call.identity(&view).and(call.target.path().as_bytes()).mix(content);
+    let whole = of(Digest::of(view.content()));
+    Some(match source {
+        KeySource::Given(keys, text) => {
+            let id =
+                view.account_or_credential().and(call.route.upstream.name.as_bytes()).and(text);
+            WriteKey { id, request: whole, lasts: keys.ttl }
+        }
+        KeySource::Content(Dedupe { window, by }) => {
+            let has_all = by.iter().all(|field| view.get(field).is_some());
+            let id = if has_all { of(view.digest(by)) } else { whole };
+            WriteKey { id, request: id, lasts: *window }
+        }
+    })
 }
 
 impl Durable {

@@ -6,6 +6,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use futures_util::FutureExt;
+pub use key::write_key;
 pub(super) use key::{DISTINCTIVE_KEY, applies, hash_of_fields};
 use parking_lot::Mutex;
 use tokio::{

@@ -19,7 +19,7 @@ use crate::{
     proxy::{Call, Code, Outcome, Priority, SendHook, Source, Stop, pipeline, remembered, report},
     resend::{SendHistory, SendResult},
     store::{Job, Round, Store, StoredRequest, Time},
-    telemetry::SWITCHED_OFF,
+    telemetry::{Rescue, SWITCHED_OFF},
 };
 
 /// A stored request under today's policy, which may differ from the one that accepted it.
@@ -120,6 +120,10 @@ impl Durable {
         }
 
         report::concluded(call, &outcome);
+        if job.progress.history.last().is_some_and(|round| round.at >= job.head.queued_at) {
+            outcome.rescued_by.get_or_insert(Rescue::Retry);
+        }
+        report::rescued(call, &mut outcome);
         let mut result = RoundResult::of(call, &outcome, self.now());
         if let (Ok(response), Class::Success) = (outcome.result, outcome.class) {
             let (answer, broke_off) = capture::read(response).await;

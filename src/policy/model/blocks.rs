@@ -59,6 +59,24 @@ pub enum ErrorStyle {
     Envelope,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Mode {
+    Enforce,
+    /// Calls pass as they are, and the policy only says what would have become of them.
+    Observe,
+}
+
+/// The modes of an upstream's routes, taken together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum UpstreamMode {
+    #[default]
+    Enforce,
+    Observe,
+    Mixed,
+}
+
 /// A timeout that is `off` is [`Timeout::NEVER`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Timeout {
@@ -75,6 +93,17 @@ pub struct Timeout {
 impl Timeout {
     /// Also the longest duration that a policy may hold, so that adding one to a time is safe.
     pub const NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+    /// The limit on a send or a body that has this key, if one is set.
+    pub fn named(&self, key: &str) -> Option<Duration> {
+        match key {
+            "attempt" => Some(self.attempt),
+            "write" => self.write,
+            "idle" => Some(self.idle),
+            "response" => Some(self.response),
+            _ => None,
+        }
+    }
 }
 
 /// `retry: off` is one attempt. Shares run from 0 to 1.

@@ -13,8 +13,8 @@ mod usage;
 pub use blocks::{
     Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, EgressProxy, ErrorStyle,
     Failures, Fallback, Handler, HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency, Inject,
-    LimitHeaders, Member, OwnErrors, PoolPolicy, QueuePolicy, RateLimit, Relay, Retry, RetryBudget,
-    Secret, Target, ThrottlePolicy, Timeout, Tls, Unit,
+    LimitHeaders, Member, Mode, OwnErrors, PoolPolicy, QueuePolicy, RateLimit, Relay, Retry,
+    RetryBudget, Secret, Target, ThrottlePolicy, Timeout, Tls, Unit, UpstreamMode,
 };
 pub use hosts::HostTable;
 pub(super) use policy::is_host_name;

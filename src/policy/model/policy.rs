@@ -7,8 +7,8 @@ use http::{HeaderMap, HeaderName, Method};
 use super::{
     blocks::{
         Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, Effect, ErrorStyle, Fallback,
-        HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency, Inject, PoolPolicy, QueuePolicy,
-        RateLimit, Retry, Secret, Target, ThrottlePolicy, Timeout, Tls,
+        HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency, Inject, Mode, PoolPolicy,
+        QueuePolicy, RateLimit, Retry, Secret, Target, ThrottlePolicy, Timeout, Tls, UpstreamMode,
     },
     hosts::HostTable,
     pattern::Pattern,
@@ -130,6 +130,14 @@ impl Upstream {
         self.router.find(method, path)
     }
 
+    pub fn mode(&self) -> UpstreamMode {
+        match self.routes.iter().filter(|route| route.mode == Mode::Observe).count() {
+            0 => UpstreamMode::Enforce,
+            observed if observed == self.routes.len() => UpstreamMode::Observe,
+            _ => UpstreamMode::Mixed,
+        }
+    }
+
     /// Whether `host` is a plain host name, with no port, that `hosts` lists.
     pub fn allows_host(&self, host: &str) -> bool {
         let fits = |listed: &String| match listed.strip_prefix('*') {
@@ -147,6 +155,8 @@ impl Upstream {
 #[derive(Clone, Debug)]
 pub struct Route {
     pub name: Arc<str>,
+    /// Of the calls that arrive on it. Stored calls, and those of another upstream, keep their own.
+    pub mode: Mode,
     pub target: Arc<Target>,
     /// Unset, it follows from the method.
     pub effect: Option<Effect>,

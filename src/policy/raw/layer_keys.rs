@@ -15,13 +15,15 @@ use super::{
     scalars::{BoundedCount, Delay, Fraction, Identifier, Multiplier},
 };
 use crate::policy::model::{
-    Effect, ErrorStyle, Fallback, Handler, HarmlessKinds, LimitHeaders, Member, RateLimit, Rule,
-    Selector,
+    Effect, ErrorStyle, Fallback, Handler, HarmlessKinds, LimitHeaders, Member, Mode, RateLimit,
+    Rule, Selector,
 };
 
 layered! {
     /// The keys that `defaults`, a preset, an upstream and a route have in common.
     struct LayerKeys {
+        /// `observe` passes calls as they are, and only reports what enforcing would have done.
+        mode: Spanned<Mode>,
         /// Where calls go. On an upstream, it replaces every address of the preset.
         url: Spanned<BaseUrl>,
         /// Other upstreams that share the calls, in place of a `url`.

@@ -17,7 +17,7 @@ use super::{
     schema::{Definitions, reference},
 };
 use crate::policy::{
-    model::{Example, Secret, is_host_name, pattern::Pattern},
+    model::{Example, Mode, Secret, is_host_name, pattern::Pattern},
     yaml::tree::{Node, same_key},
 };
 
@@ -72,6 +72,8 @@ layered! {
     }
 
     struct ProcessKeys {
+        /// The mode of every upstream and route that does not write its own.
+        mode: Spanned<Mode>,
         /// Where callers connect.
         listen: Spanned<SocketAddr>,
         /// The port for metrics, health, the status page and the API.

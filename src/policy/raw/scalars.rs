@@ -12,7 +12,7 @@ use super::{
     schema::{Definitions, or_words},
 };
 use crate::policy::{
-    model::{Class, Effect, ErrorStyle, Handler, Secret, Timeout, Unit},
+    model::{Class, Effect, ErrorStyle, Handler, Mode, Secret, Timeout, Unit},
     problem::suggest,
     yaml::tree::{Node, same_key},
 };
@@ -121,6 +121,7 @@ words! {
     Effect: Effect::VARIANTS,
     ErrorStyle: ErrorStyle::VARIANTS,
     Handler: Handler::VARIANTS,
+    Mode: Mode::VARIANTS,
     RateLimitScope: RateLimitScope::VARIANTS,
     Unit: Unit::VARIANTS,
     tracing::Level: LEVELS,

@@ -66,7 +66,7 @@ impl RawUpstream<'_> {
 }
 
 impl UpstreamKeys {
-    fn layers(&self) -> impl Iterator<Item = &LayerKeys> {
+    pub(super) fn layers(&self) -> impl Iterator<Item = &LayerKeys> {
         let routes = self.routes.iter().flatten().map(|route| &route.layer);
         [&self.layer].into_iter().chain(routes)
     }

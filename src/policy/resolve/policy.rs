@@ -52,6 +52,7 @@ impl PolicyFiles {
         builtin.dedupe.as_mut()?.on = false;
         builtin.queue.as_mut()?.on = false;
         builtin.inject.as_mut()?.on = false;
+        builtin.mode.overlay(&keys.process.mode);
         let document = Self {
             process: keys.process,
             builtin,
@@ -82,6 +83,7 @@ impl PolicyFiles {
             }
         }
         self.process.overlay(&keys.process);
+        self.builtin.mode.overlay(&keys.process.mode);
         self.defaults = self.defaults.take().or(keys.defaults);
         self.add_upstreams(keys.upstreams.unwrap_or_default(), reader);
     }
@@ -207,7 +209,19 @@ fn policy(
     upstreams: Vec<Arc<Upstream>>,
     reader: &mut Reader,
 ) -> Option<Policy> {
-    let ProcessKeys { listen, admin, allow, limits, shutdown, log, store, sentry, workers } = keys;
+    // `mode` has become the weakest layer of each route.
+    let ProcessKeys {
+        mode: _,
+        listen,
+        admin,
+        allow,
+        limits,
+        shutdown,
+        log,
+        store,
+        sentry,
+        workers,
+    } = keys;
     let AdminKeys { listen: admin_listen, token } = admin.as_ref()?;
     let AllowKeys { origins, hosts } = &allow.clone().unwrap_or_default();
     let LimitsKeys { connections, head, slow_caller, replay, buffer } = limits.as_ref()?;

@@ -66,8 +66,9 @@ fn read(name: &Spanned<PresetRef>, reader: &mut Reader) -> Option<Spanned<Upstre
     if let Some(provider) = &keys.provider {
         reader.report(provider.node.id, "a preset builds on another with `extends`");
     }
-    if let Some(listen) = &keys.settings.listen {
-        reader.report(listen.node.id, "this key belongs on an upstream, not in a preset");
+    let modes = keys.layers().filter_map(|layer| Some(&layer.mode.as_ref()?.node));
+    for node in keys.settings.listen.iter().map(|listen| &listen.node).chain(modes) {
+        reader.report(node.id, "this key belongs on an upstream, not in a preset");
     }
     (keys.extends.is_some() || !has_unread_base(&root, reader)).then_some(keys)
 }

@@ -79,6 +79,7 @@ impl<'a> RouteLayers<'a> {
         let merged = self.merge(base, reader);
         // No `..`, so that a new key cannot be forgotten. Those with `_` are read by `sharing`.
         let LayerKeys {
+            mode,
             effect,
             write_if,
             write_unless,
@@ -118,6 +119,7 @@ impl<'a> RouteLayers<'a> {
                 .strongest_first()
                 .next()
                 .map_or("default".into(), |route| route.name.clone()),
+            mode: value(mode)?,
             patterns: named.collect(),
             effect: value(effect).and_then(|OrAuto(effect)| effect),
             write_if: items(write_if).to_vec(),

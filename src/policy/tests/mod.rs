@@ -5,6 +5,7 @@ mod forms;
 mod hosts;
 mod layers;
 mod mistakes;
+mod modes;
 mod pools;
 mod properties;
 mod routing;

@@ -82,6 +82,8 @@ pub struct Permit {
     paced: Option<PacedSend>,
     place: Option<Place>,
     has_slot: bool,
+    /// Its call waited for a pause or a pace that throttles had brought about.
+    pub was_delayed: bool,
 }
 
 struct PacedSend {
@@ -224,8 +226,10 @@ impl Admission {
 
     async fn pass_gates(&mut self, passage: &mut Passage<'_>) -> Result<Permit, Denied> {
         let route = &passage.call.route;
+        let mut was_delayed = false;
         for pause in route.state.narrow_pauses.holding(passage.call, passage.now) {
             passage.pass(&pause).await?;
+            was_delayed = passage.waited;
         }
         while self.entered < self.limits.len() {
             // A call that its pause will turn away takes nothing from a limit that others share.
@@ -241,8 +245,13 @@ impl Admission {
             }
             self.entered += 1;
         }
-        let mut permit =
-            Permit { route: Arc::clone(route), paced: None, place: None, has_slot: false };
+        let mut permit = Permit {
+            route: Arc::clone(route),
+            paced: None,
+            place: None,
+            has_slot: false,
+            was_delayed,
+        };
         permit.paced = self.send_unless_held(passage.call, passage.now);
         if let (None, Some(gate)) = (&permit.paced, &self.pacer) {
             let (before, sent) = (passage.now, passage.pass(gate).await?);
@@ -251,6 +260,7 @@ impl Admission {
             }
             permit.paced = Some(PacedSend { gate: Arc::clone(gate), sent, is_held: true });
         }
+        permit.was_delayed |= self.owed_until.is_some();
         permit.place = passage.take_place(self.breaker.traits()).await?;
         passage.take_slot().await?;
         permit.has_slot = true;

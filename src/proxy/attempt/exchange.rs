@@ -16,13 +16,13 @@ use super::{first_content, send};
 use crate::{
     classify::{self, ResponseView, Verdict},
     policy::{Class, Route},
-    proxy::{Body, Call, Source, headers, streaming_body::StreamingBody},
+    proxy::{Body, Call, FailedAttempt, Source, headers, report, streaming_body::StreamingBody},
     upstream::{Delivery, Fault, Freshness, ResponseBody, SendError},
 };
 
 /// A body that announces no more than this is read whole before any of it is passed on, so that
 /// if it breaks off the call can still be retried or refused in words.
-const SMALL_BODY: u64 = 64 << 10;
+pub const SMALL_BODY: u64 = 64 << 10;
 /// A failure's body that takes longer is judged by its status.
 const MAX_HOLD_OF_FAILURE: Duration = Duration::from_secs(5);
 /// Past this, the caller gets the head, lest its own timeout for one runs out.
@@ -53,6 +53,17 @@ impl Attempt {
         }
     }
 
+    pub fn failure(&self, call: &Call) -> FailedAttempt {
+        FailedAttempt {
+            at: SystemTime::now(),
+            class: self.verdict.class,
+            status: self.status(),
+            kind: self.kind(),
+            cause: self.result.as_ref().err().map(|error| error.cause.clone()),
+            request_id: report::request_id(call, self).map(str::to_owned),
+        }
+    }
+
     pub(super) fn is_excused(&self) -> bool {
         self.result.as_ref().is_err_and(|error| error.excused)
     }
@@ -64,12 +75,12 @@ impl Attempt {
         }
     }
 
-    fn answered(head: Parts, body: Body, route: &Route) -> Self {
+    pub fn answered(head: Parts, body: Body, route: &Route) -> Self {
         let verdict = judge(route, &head, body.in_hand());
         Self { result: Ok(Response::from_parts(head, body)), verdict, injected: false }
     }
 
-    fn broken(error: SendError) -> Self {
+    pub fn broken(error: SendError) -> Self {
         let callers_fault = error.fault == Fault::CallerFailed;
         let verdict = Verdict {
             class: if callers_fault { Class::Permanent } else { Class::Transient },
@@ -228,7 +239,7 @@ fn hold_until(call: &Call, longest: Duration) -> Instant {
 }
 
 /// A failure's head still says what kind it was; a success without its body is no success.
-fn broken_body(route: &Route, head: &Parts, error: SendError) -> Attempt {
+pub fn broken_body(route: &Route, head: &Parts, error: SendError) -> Attempt {
     let by_head = judge(route, head, &[]);
     let broken = Attempt::broken(error);
     if by_head.class == Class::Success { broken } else { Attempt { verdict: by_head, ..broken } }

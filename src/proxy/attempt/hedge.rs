@@ -23,6 +23,7 @@ use crate::{
         report,
         usage::PendingUsage,
     },
+    telemetry::Rescue,
     upstream::Freshness,
     util::Forgettable,
 };
@@ -192,7 +193,8 @@ impl Hedge<'_> {
         } else {
             report::hedge_ended(&copy, &outcome);
         }
-        (class == Class::Success).then(|| Box::new(outcome))
+        (class == Class::Success)
+            .then(|| Box::new(Outcome { rescued_by: Some(Rescue::Hedge), ..outcome }))
     }
 }
 

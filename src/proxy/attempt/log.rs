@@ -1,6 +1,6 @@
 //! What a call has been through, and from that whether it goes on.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -103,14 +103,7 @@ impl AttemptLog {
             admission.breaker.excuse();
         }
         report::attempted(call, self.sends, &attempt, delay);
-        self.failed_attempts.push(FailedAttempt {
-            at: SystemTime::now(),
-            class: verdict.class,
-            status: attempt.status(),
-            kind: attempt.kind(),
-            cause: attempt.result.as_ref().err().map(|error| error.cause.clone()),
-            request_id: report::request_id(call, &attempt).map(str::to_owned),
-        });
+        self.failed_attempts.push(attempt.failure(call));
         self.last = Some(Box::new(attempt));
         next
     }

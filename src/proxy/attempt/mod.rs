@@ -8,10 +8,12 @@ mod send;
 
 use std::pin::pin;
 
-pub(super) use exchange::Attempt;
+pub(super) use exchange::{Attempt, SMALL_BODY, broken_body};
 pub(super) use hedge::{Raced, race};
 use http::StatusCode;
-use log::{AttemptLog, Next};
+pub(super) use log::AttemptLog;
+use log::Next;
+pub(super) use send::pending;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
@@ -22,7 +24,7 @@ use super::{
     streaming_body::OpenAttempt,
     usage::PendingUsage,
 };
-use crate::{policy::Class, resend::SendResult};
+use crate::{policy::Class, resend::SendResult, telemetry::Rescue};
 
 /// A success and its permit, or why there was no further attempt after a failure that may pass.
 pub type Ending = Result<(Attempt, Permit), Option<Stop>>;
@@ -160,8 +162,13 @@ impl Attempts {
     pub fn into_outcome(self, call: &Call, ending: Ending) -> Outcome {
         match ending {
             Ok((mut attempt, permit)) => {
+                let rescued_by = match self.last_failure().filter(|it| !it.injected) {
+                    Some(last) if last.verdict.class == Class::Throttled => Some(Rescue::Wait),
+                    Some(_) => Some(Rescue::Retry),
+                    None => permit.was_delayed.then_some(Rescue::Wait),
+                };
                 succeed(call, &mut attempt, self.log.sends, self.admission, permit);
-                self.log.conclude(AttemptLog::outcome_of(call, attempt))
+                self.log.conclude(Outcome { rescued_by, ..AttemptLog::outcome_of(call, attempt) })
             }
             Err(stop) => self.log.stopped(call, stop),
         }

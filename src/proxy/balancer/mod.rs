@@ -9,15 +9,16 @@ mod results;
 
 use dispatch::Dispatch;
 pub(super) use members::PoolState;
+pub(super) use results::NO_MEMBER;
 use results::Results;
 use tokio::time::Instant;
 
 use super::{
     Body, Call, Outcome, Proxy,
     attempt::Attempts,
-    relay::{self, Names},
+    relay::{self, Holder, Names},
 };
-use crate::policy::{Class, PoolPolicy};
+use crate::policy::{Class, Member, PoolPolicy};
 
 pub async fn deliver(proxy: &Proxy, call: &Call, pool: &PoolPolicy) -> Outcome {
     // The pool's own limits and kill switch count a call once, however many members it tries.
@@ -44,17 +45,26 @@ pub fn at_members(proxy: &Proxy, call: &Call) -> impl Iterator<Item = Call> {
     numbers.filter_map(move |number| relay::at_member(proxy, call, number))
 }
 
+/// The call at one member, chosen with no regard to load or health.
+pub fn at_first_member(proxy: &Proxy, call: &Call, pool: &PoolPolicy) -> Option<Call> {
+    let members = holder_first(pool, proxy.holders.find(call, &Names::of(call)).as_ref());
+    members.into_iter().find_map(|(number, _)| relay::at_member(proxy, call, number))
+}
+
+/// Each member's number, and whether it is the holder.
+fn holder_first(pool: &PoolPolicy, holder: Option<&Holder>) -> Vec<(usize, bool)> {
+    let holds = |member: &Member| holder.is_some_and(|it| it.upstream == member.relay.upstream);
+    let mut members = Vec::from_iter(pool.members.iter().map(holds).enumerate());
+    members.sort_by_key(|(_, is_holder)| !is_holder);
+    members
+}
+
 /// Whatever names nothing, and is yet bound, goes to the first member that can take it. So all files
 /// and the like are made and listed in one place, and one call can name any two of them.
 async fn at_holder(proxy: &Proxy, call: &Call, pool: &PoolPolicy, names: &Names) -> Outcome {
     let holder = proxy.holders.find(call, names);
-    let is_holder = |number: &usize| {
-        holder.as_ref().is_some_and(|it| it.upstream == pool.members[*number].relay.upstream)
-    };
-    let mut numbers = Vec::from_iter(0..pool.members.len());
-    numbers.sort_by_key(|number| !is_holder(number));
     let mut results = Results::default();
-    for number in numbers {
+    for (number, is_holder) in holder_first(pool, holder.as_ref()) {
         let Some(mut moved) = relay::at_member(proxy, call, number) else { continue };
         moved.share_trace(call);
         if results.attempts > 0 && Instant::now() > moved.last_start() {
@@ -63,7 +73,7 @@ async fn at_holder(proxy: &Proxy, call: &Call, pool: &PoolPolicy, names: &Names)
         let outcome = relay::deliver(proxy, call, &moved).await;
         let is_last = matches!(outcome.class, Class::Success | Class::Business)
             || names.is_empty()
-            || is_holder(&number) && holder.as_ref().is_some_and(|it| it.is_maker)
+            || is_holder && holder.as_ref().is_some_and(|it| it.is_maker)
             || call.payload.why_spent().is_some();
         let is_missing = names.are_missing_in(&outcome);
         results.add(moved, outcome, is_missing);

@@ -3,9 +3,10 @@
 use crate::{
     policy::Class,
     proxy::{Call, Code, FailedAttempt, Outcome, Proxy, relay, report},
+    telemetry::Rescue,
 };
 
-const NO_MEMBER: &str = "No member of the pool can take this call, so it was not sent. \
+pub const NO_MEMBER: &str = "No member of the pool can take this call, so it was not sent. \
     Check each member's models, path and forward_credentials in the policy.";
 
 #[derive(Default)]
@@ -72,6 +73,13 @@ impl Results {
     }
 
     pub fn sum_up(self, last: Outcome) -> Outcome {
-        Outcome { attempts: self.attempts, failed_attempts: self.failed_attempts, ..last }
+        let has_failed_elsewhere = self.failed_attempts.len() > last.failed_attempts.len();
+        let rescued_by = last.rescued_by.or(has_failed_elsewhere.then_some(Rescue::Failover));
+        Outcome {
+            attempts: self.attempts,
+            failed_attempts: self.failed_attempts,
+            rescued_by,
+            ..last
+        }
     }
 }

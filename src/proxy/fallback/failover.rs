@@ -7,6 +7,7 @@ use crate::{
         relay::{self, Names, Role},
         report,
     },
+    telemetry::Rescue,
 };
 
 /// The answer of the call's own upstream, unless it is a spare that holds what the call names.
@@ -56,7 +57,8 @@ pub async fn run(proxy: &Proxy, call: &Call, spare: &Relay, failure: Outcome) ->
     }
     relay::adopt(proxy, call, &moved, &mut outcome);
     call.route.state.metrics.count_fallback(Source::Failover.into());
-    Outcome { attempts, failed_attempts: failure.failed_attempts, ..outcome }
+    let (failed_attempts, rescued_by) = (failure.failed_attempts, Some(Rescue::Failover));
+    Outcome { attempts, failed_attempts, rescued_by, ..outcome }
 }
 
 fn moved_to(proxy: &Proxy, call: &Call, spare: &Relay) -> Option<Call> {

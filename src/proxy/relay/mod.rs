@@ -6,7 +6,7 @@
 mod affinity;
 mod translate;
 
-pub(super) use affinity::{Holders, Names};
+pub(super) use affinity::{Holder, Holders, Names};
 use http::header::LOCATION;
 pub(super) use translate::translate;
 

@@ -44,6 +44,9 @@ pub fn translate(proxy: &Proxy, call: &Call, to: &Relay, role: Role) -> Option<C
         route.policy.pool.is_none().then_some(())?;
         route = proxy.route_in_pool(&call.route, upstream, route);
     }
+    if call.is_observed() {
+        route = proxy.observed(upstream, &route);
+    }
     let payload = body.map_or_else(|| call.payload.share(), Into::into);
     let mut moved =
         Call::untraced(proxy, route, None, call.method.clone(), target, headers, payload);

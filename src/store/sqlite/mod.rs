@@ -41,6 +41,10 @@ pub struct Sqlite {
 }
 
 impl Sqlite {
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(folder::DATABASE).exists()
+    }
+
     /// Blocks. With no key given, uses the folder's key file, which a new store generates.
     pub fn open(
         path: &Path,

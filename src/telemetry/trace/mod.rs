@@ -86,6 +86,11 @@ impl Trace {
         TRACER.get()?.begin(headers)
     }
 
+    /// For a request that must not be changed.
+    pub fn begin_unseen(headers: &HeaderMap) -> Option<Arc<Self>> {
+        TRACER.get()?.begin(&mut headers.clone())
+    }
+
     pub fn describe_call(&self, describe: impl FnOnce(&mut Span)) {
         describe(&mut self.spans.lock().call);
     }

@@ -152,7 +152,7 @@ impl Wire {
         Answer { body: self.body().await.unwrap(), ..head.unwrap().unwrap() }
     }
 
-    async fn answer_head_whenever(&mut self, method: &str) -> io::Result<Answer> {
+    pub async fn answer_head_whenever(&mut self, method: &str) -> io::Result<Answer> {
         let (line, headers) = self.head().await?;
         let status = line.split(' ').nth(1).unwrap().parse().unwrap();
         self.framing = if method == "HEAD" || matches!(status, 100..200 | 204 | 304) {

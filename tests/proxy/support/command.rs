@@ -5,6 +5,18 @@ use tokio::process::Command;
 use super::*;
 
 impl Seawall {
+    /// What `/api/report` has on the upstream `api`.
+    pub async fn report(&self) -> Value {
+        let report = self.admin_call("GET", "/api/report").await.json();
+        report["upstreams"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["name"] == "api")
+            .unwrap()
+            .clone()
+    }
+
     /// What a command such as `breaker open api` printed, or its error.
     pub async fn command(&self, line: &str) -> Result<String, String> {
         self.command_with(line, []).await

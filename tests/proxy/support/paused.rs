@@ -78,6 +78,10 @@ impl InProcess {
         sum(&prometheus::TextEncoder::new().encode_to_string(&counted).unwrap(), selector)
     }
 
+    pub fn rescued(&self, by: &str) -> u64 {
+        self.api.savings.rescued().find(|&(it, _)| <&str>::from(it) == by).unwrap().1
+    }
+
     /// Calls in line, or waiting for a retry or a key.
     pub fn waiting(&self) -> usize {
         self.api.waiting.get()
@@ -88,6 +92,19 @@ impl Front for InProcess {
     fn call(&self, method: &str, target: &str) -> Call {
         let address = ([127, 0, 0, 1], 0).into();
         Call { pipe: Some(self.connect.clone()), ..Call::new(address, method, target) }
+    }
+}
+
+/// With no proxy between.
+impl Front for Upstream {
+    fn call(&self, method: &str, target: &str) -> Call {
+        let stage = self.stage.clone();
+        let connect = move || {
+            let (ours, theirs) = duplex(PIPE_SIZE);
+            stage.take_on(theirs);
+            Wire::new(Box::new(ours))
+        };
+        Call { pipe: Some(Arc::new(connect)), ..Call::new(self.address, method, target) }
     }
 }
 
