@@ -58,6 +58,30 @@ routes:
         class: throttled
         wait: 60s
         pause: [path]
+  - name: issue
+    match: POST /repos/{owner}/{repo}/issues
+    lookup:
+      <<: &created
+        id: json.id
+        created: json.created_at
+        status: 201
+        marker: { in: json.body, append: true, value: "\n\n<!-- seawall {marker} -->", limit: 65536, found_in: json.body }
+      list: "{path}?state=all&sort=created&direction=desc&since={since}&per_page=100"
+      match: { json.title: "{json.title}", json.body: "{json.body?}", json.pull_request: "" } # those are listed too
+  - name: comment
+    match: POST /repos/{owner}/{repo}/issues/{issue}/comments
+    lookup:
+      <<: *created
+      list: "{path}?since={since}&per_page=100"
+      match: { json.body: "{json.body}" }
+  - name: pull_request # one is open for each pair of branches, so it needs no marker
+    match: POST /repos/{owner}/{repo}/pulls
+    lookup:
+      <<: *created
+      marker:
+      list: "{path}?state=all&sort=created&direction=desc&base={json.base}&per_page=30"
+      match: { json.head.ref|json.head.label: "{json.head}", json.base.ref: "{json.base}", json.title: "{json.title?}" }
+      fetch: "{path}/{record.number}"
   - name: app_token # a second one does no harm
     match: POST /app/installations/{installation}/access_tokens
     hold_repeats: off
@@ -112,3 +136,11 @@ examples:
     request: { method: POST, path: /app/installations/1/access_tokens }
     response: { status: 201, body: { token: t } }
     expect: { class: success }
+  - name: server_error_on_comment
+    request: { method: POST, path: /repos/acme/app/issues/1/comments }
+    response: &gave_up { status: 502, body: { message: The server gave up. } }
+    expect: { class: transient, resend: false }
+  - name: server_error_on_pull_request
+    request: { method: POST, path: /repos/acme/app/pulls }
+    response: *gave_up
+    expect: { class: transient, resend: false }

@@ -209,6 +209,21 @@ routes:
     effect: none
     stream: { in_json: true }
     usage: { from: json.usage }
+  - name: batch
+    match: POST /v1/batches
+    lookup:
+      list: "{path}?limit=100"
+      items: json.data
+      match: { json.input_file_id: "{json.input_file_id}", json.endpoint: "{json.endpoint}" }
+      id: json.id
+      created: json.created_at
+      marker: &in_metadata { in: json.metadata.seawall, limit: 16, found_in: json.metadata.seawall }
+  - name: fine_tuning
+    match: POST /v1/fine_tuning/jobs
+    lookup: # only with `settle.marker`: jobs on one file and model are usual
+      list: "{path}?metadata%5Bseawall%5D={marker}"
+      items: json.data
+      marker: *in_metadata
   - name: compute
     match:
       - POST /v1/moderations
@@ -441,3 +456,7 @@ examples:
     request: *chat
     response: { status: 403, body: { error: "Your team doesn't have any credits yet." } }
     expect: { class: critical, rule: no_credit_uncoded }
+  - name: server_error_on_fine_tuning
+    request: { method: POST, path: /v1/fine_tuning/jobs }
+    response: { status: 500, body: { error: { type: server_error, message: Something broke. } } }
+    expect: { class: transient, resend: false }

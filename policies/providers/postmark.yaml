@@ -38,6 +38,11 @@ rules:
 routes:
   - name: send
     match: [POST /email, POST /email/withTemplate]
+    lookup: # only with `settle.marker`: the list shows no mail's body
+      marker: { in: json.Metadata.seawall, limit: 10, found_in: json.Metadata.seawall }
+      list: /messages/outbound?count=10&offset=0&metadata_seawall={marker}&messagestream={json.MessageStream?}
+      items: json.Messages
+      answer: { To: "{json.To}", SubmittedAt: "{record.ReceivedAt}", MessageID: "{record.MessageID}", ErrorCode: 0, Message: OK }
   - name: batch # a 200 with a code for each mail; if any was sent, it is a success
     match: [POST /email/batch, POST /email/batchWithTemplates]
     rules:

@@ -38,6 +38,17 @@ rules:
 routes:
   - name: post
     match: [/api/chat.postMessage, /api/chat.postEphemeral, /api/chat.meMessage]
+    lookup: # only with `settle.marker`, since Slack rewrites text. It needs a history scope and a channel's id
+      only_for: /api/chat.postMessage
+      marker:
+        in: [json.metadata, form.metadata]
+        value: { event_type: seawall_marker, event_payload: { id: "{marker}" } }
+        found_in: json.metadata.event_payload.id
+      list:
+        - /api/conversations.replies?channel={json.channel|form.channel}&ts={json.thread_ts|form.thread_ts}&oldest={since_unix}&include_all_metadata=true
+        - /api/conversations.history?channel={json.channel|form.channel}&oldest={since_unix}&include_all_metadata=true
+      items: json.messages
+      answer: { ok: true, channel: "{json.channel|form.channel}", ts: "{record.ts}", message: "{record}" }
     rules:
       - name: rate_limit # about one a second in each channel
         when: *limited

@@ -91,6 +91,17 @@ routes:
     match:
       - POST /2010-04-01/Accounts/{account}/Messages.json
       - POST /2010-04-01/Accounts/{account}/Messages
+    lookup: # by content: a text can carry no marker. One that is still queued has no date to filter by
+      list: "{path}?To={form.To}&PageSize=100"
+      items: json.messages
+      match:
+        json.to: "{form.To}"
+        json.from: "{form.From?}"
+        json.body: ["{form.Body}", "Sent from your Twilio trial account - {form.Body}"]
+        json.direction: [outbound-api, ""]
+      id: json.sid
+      created: json.date_created
+      status: 201
   - name: calls
     match:
       - POST /2010-04-01/Accounts/{account}/Calls.json

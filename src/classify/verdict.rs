@@ -48,7 +48,10 @@ impl Verdict {
 
 /// False when the head of an answer settles its class, so that the body can flow at once.
 pub fn needs_body(route: &Route, status: StatusCode) -> bool {
-    is_failure(status) || rules_for(&route.dialect, status).any(|rule| reads_body(&rule.when))
+    // Settling must know which record each success was given.
+    is_failure(status)
+        || route.settle.is_some()
+        || rules_for(&route.dialect, status).any(|rule| reads_body(&rule.when))
 }
 
 pub fn classify(route: &Route, answer: &ResponseView, now: impl Fn() -> SystemTime) -> Verdict {

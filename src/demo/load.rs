@@ -60,7 +60,7 @@ impl LoadGenerator<'_> {
     async fn call(&self, number: usize) -> CallResult {
         let (began, is_marked) = (self.started.elapsed(), self.app.is_marked(number));
         let mut call = CallResult { began, ended: began, is_marked, succeeded: false, sends: 0 };
-        for _ in 0..=usize::from(self.app.repeats_failures) {
+        for _ in 0..=self.app.repeats {
             let answer =
                 timeout(self.app.patience, self.send(number)).await.ok().and_then(Result::ok);
             let (succeeded, sends) = answer.unwrap_or((false, 1));

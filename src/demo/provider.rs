@@ -1,10 +1,16 @@
 //! The fake provider. Its failures are the preset's own examples.
 
-use std::{collections::HashMap, convert::Infallible, io, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    io,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Context;
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -59,11 +65,13 @@ struct ResponderState {
     /// When each worker is next free.
     workers: Vec<Duration>,
     served: Served,
+    /// With when each was made.
+    records: Vec<(Duration, String)>,
 }
 
 enum FakeReply {
     Failure(Canned),
-    Success { headers: HeaderMap, takes: Duration },
+    Success { headers: HeaderMap, takes: Duration, record: Option<String> },
     Lost,
 }
 
@@ -131,6 +139,7 @@ impl Responder {
                 calls: HashMap::new(),
                 workers: vec![Duration::ZERO; scene.provider.workers.unwrap_or(0)],
                 served: Served::default(),
+                records: Vec::new(),
             }),
             fault: fault.map(example).transpose()?,
             scene: scene.clone(),
@@ -143,27 +152,32 @@ impl Responder {
     async fn answer(&self, request: Request<Incoming>) -> io::Result<Response<FakeBody>> {
         let number = request.headers().get(CALL_NUMBER).and_then(|value| value.to_str().ok());
         let call = number.and_then(|number| number.parse::<u32>().ok()).unwrap_or_default();
+        let is_look = request.method() == Method::GET && self.scene.app.request.body.is_some();
         let body = request.into_body().collect().await.map_err(io::Error::other)?.to_bytes();
         let bytes_per_token = self.scene.provider.throttle.as_ref().and_then(|t| t.bytes_per_token);
         let size = bytes_per_token.map_or(1.0, |bytes| body.len() as f64 / bytes);
 
-        let reply = match self.decide(call as usize, size) {
+        let reply = match if is_look { self.list() } else { self.decide(call as usize, size) } {
             FakeReply::Lost => return Err(io::ErrorKind::ConnectionReset.into()),
             FakeReply::Failure(reply) => reply,
-            FakeReply::Success { mut headers, takes } if self.scene.provider.streams => {
+            FakeReply::Success { mut headers, takes, .. } if self.scene.provider.streams => {
                 headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
                 let mut response =
                     Response::new(StreamBody::new(chat_stream(takes)).boxed_unsync());
                 *response.headers_mut() = headers;
                 return Ok(response);
             }
-            FakeReply::Success { mut headers, takes } => {
+            FakeReply::Success { mut headers, takes, record } => {
                 if !takes.is_zero() {
                     tokio::time::sleep(takes).await;
                 }
                 self.state.lock().limiter.iter_mut().for_each(|limiter| limiter.complete(size));
                 headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-                Canned { status: StatusCode::OK, headers, body: Bytes::from_static(b"{}") }
+                Canned {
+                    status: StatusCode::OK,
+                    headers,
+                    body: record.unwrap_or("{}".into()).into(),
+                }
             }
         };
         let mut response = Response::new(Full::new(reply.body).boxed_unsync());
@@ -171,8 +185,21 @@ impl Responder {
         Ok(response)
     }
 
+    fn list(&self) -> FakeReply {
+        let state = self.state.lock();
+        let page = self.scene.provider.listing.as_ref().map(|listing| {
+            let listed =
+                state.records.iter().filter(|(at, _)| *at + listing.lag <= state.started.elapsed());
+            listing
+                .page
+                .replace("{records}", &Vec::from_iter(listed.map(|(_, it)| &**it)).join(","))
+        });
+        FakeReply::Success { headers: HeaderMap::new(), takes: Duration::ZERO, record: page }
+    }
+
     fn decide(&self, call: usize, size: f64) -> FakeReply {
-        let ResponderState { started, limiter, calls, workers, served } = &mut *self.state.lock();
+        let ResponderState { started, limiter, calls, workers, served, records } =
+            &mut *self.state.lock();
         let (now, (sends, is_done)) = (started.elapsed(), calls.entry(call).or_default());
         *sends += 1;
         served.sends += usize::from(call >= self.scene.app.warm_up);
@@ -199,17 +226,23 @@ impl Responder {
         served.duplicates += usize::from(std::mem::replace(is_done, true));
         served.amount += size;
         served.last_accepted = now;
+        let record = self.scene.provider.listing.as_ref().map(|listing| {
+            let record = listing.record.replace("{n}", &call.to_string());
+            let record = record.replace("{id}", &records.len().to_string());
+            record.replace("{date}", &httpdate::fmt_http_date(SystemTime::now()))
+        });
+        records.extend(record.clone().map(|record| (now, record)));
         let Behaviour { latency, spread, .. } = self.scene.provider;
         match fault.filter(|_| is_hit) {
             Some(fault) if fault.loses_replies() => FakeReply::Lost,
-            Some(fault) => FakeReply::Success { headers, takes: fault.takes },
+            Some(fault) => FakeReply::Success { headers, takes: fault.takes, record },
             None => {
                 let mut takes = latency + spread.mul_f64(fastrand::f64());
                 if let Some(free_at) = workers.iter_mut().min() {
                     *free_at = now.max(*free_at) + takes;
                     takes = *free_at - now;
                 }
-                FakeReply::Success { headers, takes }
+                FakeReply::Success { headers, takes, record }
             }
         }
     }
@@ -221,7 +254,7 @@ impl Responder {
         let roll = Digest::of(parts.iter().map(|part| &part[..]));
         (fault.from..fault.until).contains(&now)
             && (!fault.marked_only || self.scene.app.is_marked(call))
-            && (!fault.loses_replies() || send == 1)
+            && (!fault.loses_replies() || fault.loses_repeats || send == 1)
             && f64::from(roll.0 as u32) <= fault.share * f64::from(u32::MAX)
     }
 

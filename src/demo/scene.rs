@@ -47,8 +47,9 @@ pub(super) struct App {
     pub marked_in_ten: usize,
     pub marked_path: Option<String>,
     pub marked_body: Option<String>,
+    /// How often the app sends a failed call again.
     #[serde(default)]
-    pub repeats_failures: bool,
+    pub repeats: usize,
 }
 
 /// A spell, in seconds, in which calls start at another rate.
@@ -84,6 +85,19 @@ pub(super) struct Behaviour {
     pub workers: Option<usize>,
     pub fault: Option<SceneFault>,
     pub throttle: Option<SceneThrottle>,
+    pub listing: Option<SceneListing>,
+}
+
+/// The provider lists the writes that it has carried out.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct SceneListing {
+    #[serde(deserialize_with = "duration")]
+    pub lag: Duration,
+    /// `{n}` is the call's number, `{id}` the record's, and `{date}` when it was made.
+    pub record: String,
+    /// `{records}` are those of them that are listed, with commas between.
+    pub page: String,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -97,6 +111,8 @@ pub(super) struct SceneFault {
     pub takes: Duration,
     pub share: f64,
     pub marked_only: bool,
+    /// The replies to a call's repeats are lost too.
+    pub loses_repeats: bool,
     #[serde(deserialize_with = "duration")]
     pub from: Duration,
     #[serde(deserialize_with = "duration")]
@@ -177,7 +193,16 @@ impl SceneFault {
 impl Default for SceneFault {
     fn default() -> Self {
         let (from, until) = (Duration::ZERO, Duration::MAX);
-        Self { example: None, takes: Duration::ZERO, share: 1.0, marked_only: false, from, until }
+        let (marked_only, loses_repeats) = (false, false);
+        Self {
+            example: None,
+            takes: Duration::ZERO,
+            share: 1.0,
+            marked_only,
+            loses_repeats,
+            from,
+            until,
+        }
     }
 }
 

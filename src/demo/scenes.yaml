@@ -34,7 +34,7 @@
   app:
     calls: 100
     marked_in_ten: 1
-    repeats_failures: true
+    repeats: 1
     request:
       <<: *text
       headers:
@@ -46,6 +46,20 @@
   figures:
     - { count: duplicates, label: texts sent twice, at_most: 0 }
     - { count: unmarked_failed, label: other texts failed, at_most: 0 }
+
+- name: Lost reply, settled
+  story: 100 texts have no keys, and 10 never get a reply. The app tries 3 times. Each is listed after 0.3 s.
+  preset: twilio
+  app: { calls: 100, marked_in_ten: 1, repeats: 2, request: *text }
+  provider:
+    fault: { marked_only: true, loses_repeats: true }
+    listing:
+      lag: 300ms
+      record: '{"sid":"SM{id}","to":"+15005550001","from":"+15005550006","body":"Text {n}","date_created":"{date}"}'
+      page: '{"messages":[{records}]}'
+  figures:
+    - { count: failed, label: texts left unconfirmed, at_most: 0 }
+    - { count: duplicates, label: duplicates, at_most: 0 }
 
 - name: No credit
   story: The account is empty, and the provider says so with a 429. 200 calls at 50 a second.

@@ -145,7 +145,10 @@ pub fn replay(call: &Call, answer: StoredResponse) -> Outcome {
         );
         return report::refused(call, Code::IdempotencyConflict.because(message));
     };
-    Outcome::new(Ok(Canned { status, headers, body }.into()), Class::Success, Some(Source::Replay))
+    // Only the record that stood in for a lost reply is stored with a source.
+    let source =
+        if headers.contains_key(&headers::SOURCE) { Source::Settled } else { Source::Replay };
+    Outcome::new(Ok(Canned { status, headers, body }.into()), Class::Success, Some(source))
 }
 
 fn can_read(call: &Call, answer: &HeaderMap) -> bool {

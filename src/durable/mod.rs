@@ -30,6 +30,7 @@ pub struct Durable {
     pub store: LazyStore,
     pub queue: queue::Queue,
     claims: idempotency::OpenClaims,
+    key_inquiries: idempotency::KeyInquiries,
     unknown: unknown::UnknownList,
     catalog: story::Catalog,
     clock: fn() -> Time,
@@ -37,8 +38,9 @@ pub struct Durable {
 
 impl Durable {
     pub fn new(proxy: Arc<Proxy>, store: LazyStore, clock: fn() -> Time) -> Arc<Self> {
-        let (queue, (claims, unknown, catalog)) = (queue::Queue::new(clock()), Default::default());
-        Arc::new(Self { proxy, store, queue, claims, unknown, catalog, clock })
+        let (queue, (claims, key_inquiries, unknown, catalog)) =
+            (queue::Queue::new(clock()), Default::default());
+        Arc::new(Self { proxy, store, queue, claims, key_inquiries, unknown, catalog, clock })
     }
 
     /// False for a call that has no need of the store, and goes straight to the pipeline.

@@ -11,7 +11,8 @@ use super::{lease::LimitTerms, state::FleetState};
 use crate::proxy::UpstreamState;
 
 use crate::{
-    guard::{Footprint, RefusalRun, RepeatHold},
+    classify::Likeness,
+    guard::{ContentWrite, Footprint, RefusalRun, RepeatHold, TwinReport},
     policy::{Canned, Timeout},
     proxy::Proxy,
     store,
@@ -48,6 +49,12 @@ pub enum PeerEventKind {
         repeats: u32,
     },
     HoldLifted,
+    /// A lost write, sent `age` ago, has a match by content. Every replica answers with `Twins`.
+    TwinsWanted {
+        likeness: Likeness,
+        age: Duration,
+    },
+    Twins(Vec<TwinReport>),
     LimitLow {
         terms: LimitTerms,
         level: f64,
@@ -85,7 +92,17 @@ impl PeerEvent {
             (PeerEventKind::LimitLow { terms, level }, _) => {
                 fleet.lease(scope, terms, now).update(|leased| leased.lease.see(now, level));
             }
+            (PeerEventKind::TwinsWanted { likeness, age }, state) => {
+                let sent_at = now.checked_sub(age).unwrap_or(now);
+                let write = ContentWrite { number: scope.0 as u64, likeness, sent_at };
+                let twins = state.map(|state| state.settling.twins.lock().report(&write));
+                let answer = PeerEventKind::Twins(twins.unwrap_or_default());
+                fleet.post(&upstream, scope, lasts, answer);
+            }
             (_, None) => {}
+            (PeerEventKind::Twins(twins), Some(state)) => {
+                state.settling.hear_of_twins(scope.0 as u64, twins);
+            }
             (PeerEventKind::Stalled(footprint), Some(state)) => {
                 let mut chain = state.pacers.chain(scope, now);
                 let owner = chain.find(|it| it.read(|pacer| footprint.covers(&pacer.pins(now))));

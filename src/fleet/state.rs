@@ -18,7 +18,7 @@ use super::{
     outbox::EventOutbox,
 };
 use crate::{
-    guard::{Blocked, Cost, Footprint, Meter, RefusalRun},
+    guard::{Blocked, ContentWrite, Cost, Footprint, Meter, RefusalRun},
     policy::RateLimit,
     proxy::{Gate, Peers, SharedLimit},
     util::{Digest, Scopes},
@@ -89,7 +89,7 @@ impl FleetState {
         })
     }
 
-    fn post(&self, upstream: &str, scope: Digest, lasts: Duration, kind: PeerEventKind) {
+    pub(super) fn post(&self, upstream: &str, scope: Digest, lasts: Duration, kind: PeerEventKind) {
         let event = PeerEvent { upstream: upstream.to_owned(), scope, lasts, kind };
         self.outbox.post(event, Instant::now());
     }
@@ -132,6 +132,13 @@ impl Peers for FleetState {
 
     fn lifted_hold(&self, upstream: &str, write: Digest) {
         self.post(upstream, write, Duration::ZERO, PeerEventKind::HoldLifted);
+    }
+
+    fn ask_for_twins(&self, upstream: &str, write: &ContentWrite) -> usize {
+        let ContentWrite { number, likeness, sent_at } = *write;
+        let question = PeerEventKind::TwinsWanted { likeness, age: sent_at.elapsed() };
+        self.post(upstream, Digest(number.into()), Duration::ZERO, question);
+        self.replicas() as usize - 1
     }
 }
 

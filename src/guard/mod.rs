@@ -19,6 +19,7 @@ mod pacer;
 mod pause;
 mod repeat_holds;
 mod throttled_rate;
+mod twins;
 
 pub use backoff::backoff;
 pub use balance::{Lot, MemberRecord, preference};
@@ -39,3 +40,4 @@ pub use pacer::{Learned, Pacer, Sent, Throttle, seconds, seconds_between};
 pub use pause::PauseMeter;
 pub use repeat_holds::{RepeatHold, RepeatHolds};
 pub use throttled_rate::ThrottledRate;
+pub use twins::{ContentWrite, MAX_COMMIT_DELAY, TwinReport, Twins};

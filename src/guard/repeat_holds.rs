@@ -69,7 +69,7 @@ impl RepeatHolds {
         })
     }
 
-    /// Ends one hold, for a write that is known not to have happened.
+    /// Ends one hold, for a write that did not happen or whose caller now has its answer.
     pub fn lift(&self, write: Digest, now: Instant) {
         self.change(now, |table| {
             if let Some(hold) = table.holds.remove(&write) {

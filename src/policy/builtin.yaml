@@ -72,6 +72,7 @@ defaults:
       l5d-dst-*,
     ]
   hold_repeats: off
+  settle: { within: 10m, wait: 10s, marker: off }
   code_from: [json.error.code, json.code]
   message_from: [json.error.message, json.message]
   request_id_from: [header.x-request-id]

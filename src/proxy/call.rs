@@ -10,6 +10,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use http::{
     HeaderMap, HeaderValue, Method, Request,
     header::HOST,
@@ -21,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     EarlyHead, LiveRoute, Priority, Proxy, ReplayBody, admission::Charge, headers,
-    repeats::WatchedWrite, report, tunnel::Upgrade,
+    repeats::WatchedWrite, report, settle::CallSettling, tunnel::Upgrade,
 };
 use crate::{
     classify::RequestView,
@@ -78,6 +79,9 @@ pub struct Call {
     pub record: OnceLock<JobId>,
     /// It is a hedge of another call, or that call's part at a spare or at a pool's member.
     pub(super) is_part: bool,
+    pub(super) settling: CallSettling,
+    /// It is seawall's own read, in search of a lost write.
+    pub(super) is_look: bool,
     history: Mutex<SendHistory>,
     is_unanswered: AtomicBool,
     /// The same, shared between a call and its parts once it has any.
@@ -124,6 +128,34 @@ impl Call {
         host: Option<Authority>,
         method: Method,
         target: PathAndQuery,
+        headers: HeaderMap,
+        payload: ReplayBody,
+    ) -> Self {
+        let pool = match &host {
+            Some(host) => proxy.pool_for_host(&route, host),
+            None => Arc::clone(&route.pool),
+        };
+        Self::through(pool, route, host, method, target, headers, payload)
+    }
+
+    /// Another request to this call's address, under the same route. Nobody waits for it.
+    pub(super) fn beside(
+        &self,
+        method: Method,
+        target: PathAndQuery,
+        headers: HeaderMap,
+        body: Bytes,
+    ) -> Self {
+        let (pool, route, host) = (self.pool.clone(), self.route.clone(), self.host.clone());
+        Self::through(pool, route, host, method, target, headers, body.into())
+    }
+
+    fn through(
+        pool: Arc<Pool>,
+        route: Arc<LiveRoute>,
+        host: Option<Authority>,
+        method: Method,
+        target: PathAndQuery,
         mut headers: HeaderMap,
         payload: ReplayBody,
     ) -> Self {
@@ -140,10 +172,6 @@ impl Call {
             headers.insert(&keys.header, key.clone());
             Some(key)
         });
-        let pool = match &host {
-            Some(host) => proxy.pool_for_host(&route, host),
-            None => Arc::clone(&route.pool),
-        };
         let addressed_as = headers.insert(HOST, pool.host().clone());
         Self {
             addressed_as,
@@ -169,6 +197,8 @@ impl Call {
             pool_charge: OnceLock::new(),
             record: OnceLock::new(),
             is_part: false,
+            settling: CallSettling::default(),
+            is_look: false,
             history: Mutex::default(),
             is_unanswered: AtomicBool::new(false),
             part_is_unanswered: OnceLock::new(),
@@ -212,6 +242,7 @@ impl Call {
         (self.priority, self.user) = (origin.priority, origin.user.clone());
         (self.abandoned, self.send_hook) = (origin.abandoned.clone(), origin.send_hook.clone());
         (self.watched, self.is_bare) = (origin.watched.clone(), origin.is_bare);
+        self.settling = CallSettling::of_relayed(&origin.settling);
         self.early_head = origin.early_head.clone();
         self.is_client_retry = origin.is_client_retry.clone();
         if self.is_of_pool() {

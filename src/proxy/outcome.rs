@@ -36,6 +36,7 @@ pub enum Source {
     Proxy,
     Memory,
     Replay,
+    Settled,
     Stale,
     Default,
     Failover,

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::Gate;
 use crate::{
-    guard::{Cost, Footprint, Meter, RefusalRun},
+    guard::{ContentWrite, Cost, Footprint, Meter, RefusalRun},
     policy::RateLimit,
     util::Digest,
 };
@@ -30,6 +30,9 @@ pub trait Peers: Send + Sync {
     fn held_repeats(&self, upstream: &str, write: Digest, lasts: Duration, repeats: u32);
 
     fn lifted_hold(&self, upstream: &str, write: Digest);
+
+    /// Says how many replicas were asked. Their answers go to the upstream's `settling`.
+    fn ask_for_twins(&self, upstream: &str, write: &ContentWrite) -> usize;
 }
 
 /// A limit whose units come from a bucket that the replicas share.

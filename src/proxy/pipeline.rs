@@ -1,7 +1,8 @@
 //! The path of a call:
 //!
 //! ```text
-//! remembered refusal → [ breaker → pause and rate → slot → send → classify → decide ]* → fallback
+//! remembered refusal → [ breaker → pause and rate → slot → send → classify → decide ]*
+//!     → settling → fallback
 //! ```
 //!
 //! A call to a pool goes to `balancer`, where each attempt passes the guards of the member that gets it.
@@ -10,8 +11,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Call, Code, Outcome, Proxy, attempt, balancer, fallback, relay, remembered, report};
-use crate::policy::Class;
+use super::{
+    Call, Code, Inquiry, Outcome, Proxy, attempt, balancer, fallback, relay, remembered, report,
+    settle,
+};
+use crate::{
+    policy::Class,
+    store::{LostSend, Time},
+};
 
 pub(super) const TOO_LONG: &str =
     "With the upstream's base path, the path and query are over 64 KiB.";
@@ -38,6 +45,16 @@ pub(super) fn may_deliver(proxy: &Proxy, call: &Call, age: Duration) -> bool {
     }
 }
 
+/// Goes on looking for a send of an earlier process, at the upstream that got it.
+pub fn resume_inquiry(proxy: &Proxy, call: &Call, lost: &LostSend, now: Time) -> Option<Inquiry> {
+    let route = &call.route;
+    if route.policy.pool.is_none() && call.history().is_unknown_at(&call.destination()) {
+        return call.resume_inquiry(lost, now);
+    }
+    let mut moved = balancer::at_members(proxy, call).chain(relay::at_spares(proxy, call));
+    moved.find_map(|moved| resume_inquiry(proxy, &moved, lost, now))
+}
+
 /// The call's own upstream's answer, with no fallback.
 pub(super) async fn deliver(proxy: &Proxy, call: &Call) -> Outcome {
     let is_unsafe = call.history().is_unknown() && !may_deliver(proxy, call, call.began.elapsed());
@@ -55,5 +72,13 @@ pub(super) async fn deliver(proxy: &Proxy, call: &Call) -> Outcome {
         outcome
     };
     outcome.unknown = outcome.class != Class::Success && call.history().is_unknown();
+    // For a round of the queue, its worker does the waiting.
+    if outcome.unknown
+        && outcome.attempts > 0
+        && !call.is_round()
+        && let Some(inquiry) = call.inquiry()
+    {
+        outcome = Box::pin(settle::for_caller(call, inquiry, outcome)).await;
+    }
     outcome
 }

@@ -1,11 +1,12 @@
 //! `hold_repeats`: stops an app's or SDK's own repeat of a write that has no key and got no answer.
 //!
 //! A write is held against only the calls that arrive after it was lost, so two whose callers both
-//! still wait are two calls. While nothing is held, no digest is computed.
+//! still wait are two calls. While nothing is held, no digest is computed. If the write is found at
+//! the provider, one repeat gets its record, and the hold ends.
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -17,14 +18,18 @@ use http::{
     header::{CONTENT_LENGTH, HOST},
     uri::PathAndQuery,
 };
+use indexmap::IndexMap;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Call, Code, LiveRoute, Outcome, UpstreamState, report};
+use super::{Call, Code, Inquiry, LiveRoute, Outcome, Source, UpstreamState, report};
 use crate::{classify::RequestView, guard::RepeatHold, util::Digest};
 
 /// A caller that leaves a body which has stalled for this long has given up on it. One that leaves
 /// sooner had no use for it.
 const STALL: Duration = Duration::from_secs(1);
+
+const MAX_HELD_INQUIRIES: usize = 1000;
 
 const HELD: &str = "An identical write just got no answer, and the provider may have acted on it, \
     so this one was not sent. Check there: `seawall unknown list` has the first. To send it anyway, \
@@ -39,20 +44,43 @@ pub(super) struct WatchedWrite {
     body: Option<Bytes>,
     hold_for: Duration,
     is_unanswered: AtomicBool,
+    inquiry: OnceLock<Inquiry>,
 }
 
-/// Gives the refusal of a call that repeats an unanswered write. Any other write is watched.
-pub fn refuse_or_watch(call: &mut Call) -> Option<Outcome> {
+/// The searches for the latest held writes, oldest first.
+#[derive(Default)]
+pub(super) struct HeldInquiries(Mutex<IndexMap<Digest, HeldInquiry>>);
+
+struct HeldInquiry {
+    inquiry: Inquiry,
+    /// A hold is for anyone who may be the same caller, and a record only for one who surely is.
+    caller: Digest,
+    until: Instant,
+}
+
+/// A call that repeats an unanswered write.
+pub struct HeldRepeat {
+    write: Digest,
+    inquiry: Option<Inquiry>,
+}
+
+/// Any write that is not held is watched.
+pub fn hold_or_watch(call: &mut Call) -> Option<HeldRepeat> {
     let write = WatchedWrite::of(call)?;
-    let (holds, now) = (&call.route.state.repeat_holds, Instant::now());
-    if !holds.is_empty()
+    let (state, now) = (&call.route.state, Instant::now());
+    if !state.repeat_holds.is_empty()
         && let Some(digest) = write.digest()
-        && let Some(hold) = holds.repeat(digest, write.hold_for, now)
+        && let Some(hold) = state.repeat_holds.repeat(digest, write.hold_for, now)
     {
         write.tell_peers(digest, hold);
-        call.route.state.metrics.count_shielded(Code::OutcomeUnknown.into());
-        let refusal = report::refused(call, Code::OutcomeUnknown.because(HELD));
-        return Some(Outcome { unknown: true, ..refusal });
+        let mut inquiries = state.held_inquiries.0.lock();
+        let held =
+            inquiries.get_mut(&digest).filter(|it| it.until > now && it.caller == write.caller());
+        let inquiry = held.map(|held| {
+            held.until = hold.until;
+            held.inquiry.clone()
+        });
+        return Some(HeldRepeat { write: digest, inquiry });
     }
     call.watched = Some(Arc::new(write));
     None
@@ -60,13 +88,30 @@ pub fn refuse_or_watch(call: &mut Call) -> Option<Outcome> {
 
 /// The hold that begins when this call is dropped, if one does.
 pub fn coming_hold(call: &Call) -> Option<Digest> {
-    call.watched.as_ref().filter(|write| write.is_unanswered.load(Relaxed))?.digest()
+    call.watched.as_ref().filter(|write| write.is_unanswered())?.digest()
 }
 
 /// Lets the repeats of a write through again, on every replica.
 pub fn lift_hold(state: &UpstreamState, write: Digest) {
     state.repeat_holds.lift(write, Instant::now());
     state.peers.iter().for_each(|peers| peers.lifted_hold(&state.name, write));
+}
+
+impl HeldRepeat {
+    /// The first write's record if it is found in time, and otherwise a refusal.
+    pub async fn answer(self, call: &Call) -> Outcome {
+        let state = &call.route.state;
+        if let Some(inquiry) = &self.inquiry
+            && let Some(record) = inquiry.answer_for_repeat(call).await
+            && state.held_inquiries.0.lock().shift_remove(&self.write).is_some()
+        {
+            lift_hold(state, self.write);
+            state.metrics.count_shielded(Source::Replay.into());
+            return Outcome::settled(record);
+        }
+        state.metrics.count_shielded(Code::OutcomeUnknown.into());
+        Outcome { unknown: true, ..report::refused(call, Code::OutcomeUnknown.because(HELD)) }
+    }
 }
 
 impl WatchedWrite {
@@ -83,11 +128,20 @@ impl WatchedWrite {
             body: call.payload.bytes().cloned(),
             hold_for,
             is_unanswered: AtomicBool::new(false),
+            inquiry: OnceLock::new(),
         })
     }
 
     pub fn set_unanswered(&self, is_unanswered: bool) {
         self.is_unanswered.store(is_unanswered, Relaxed);
+    }
+
+    pub fn is_unanswered(&self) -> bool {
+        self.is_unanswered.load(Relaxed)
+    }
+
+    pub fn await_record(&self, inquiry: &Inquiry) {
+        self.inquiry.get_or_init(|| inquiry.clone());
     }
 
     /// For a success whose body was passed on as it came.
@@ -100,12 +154,32 @@ impl WatchedWrite {
     fn digest(&self) -> Option<Digest> {
         let header = |name| self.headers.get(name).map(HeaderValue::as_bytes);
         let length = if self.body.is_some() { &[][..] } else { header(CONTENT_LENGTH)? };
-        let (route, body) = (&self.route.policy, self.body.as_deref());
-        let view = RequestView::new(route, &self.method, &self.target, &self.headers, body);
+        let view = self.view();
         let (method, path) = (self.method.as_str().as_bytes(), self.target.path().as_bytes());
         let caller = view.account_or_credential().0.to_le_bytes();
         let head = [self.route.upstream.name.as_bytes(), header(HOST)?, method, path, length];
         Some(Digest::of(head.into_iter().chain(view.content_without_credential())).and(&caller))
+    }
+
+    fn view(&self) -> RequestView<'_> {
+        let (route, body) = (&self.route.policy, self.body.as_deref());
+        RequestView::new(route, &self.method, &self.target, &self.headers, body)
+    }
+
+    fn caller(&self) -> Digest {
+        let view = self.view();
+        view.credential().mix(view.doubts())
+    }
+
+    fn keep_inquiry(&mut self, digest: Digest, hold: RepeatHold) {
+        let inquiry = self.inquiry.take();
+        let mut inquiries = self.route.state.held_inquiries.0.lock();
+        inquiries.retain(|write, held| *write != digest && held.until > hold.seen);
+        let Some(inquiry) = inquiry else { return };
+        if inquiries.len() == MAX_HELD_INQUIRIES {
+            inquiries.shift_remove_index(0);
+        }
+        inquiries.insert(digest, HeldInquiry { inquiry, caller: self.caller(), until: hold.until });
     }
 
     fn tell_peers(&self, digest: Digest, hold: RepeatHold) {
@@ -123,6 +197,7 @@ impl Drop for WatchedWrite {
         {
             let now = Instant::now();
             let hold = RepeatHold { until: now + self.hold_for, repeats: 0, seen: now };
+            self.keep_inquiry(digest, hold);
             self.route.state.repeat_holds.insert(digest, hold);
             self.tell_peers(digest, hold);
         }

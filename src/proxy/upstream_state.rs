@@ -16,6 +16,8 @@ use super::{
     latency::KindLatency,
     peers::Peers,
     remembered::RulesInUse,
+    repeats::HeldInquiries,
+    settle::Settling,
 };
 use crate::{
     guard::{
@@ -39,6 +41,8 @@ pub struct UpstreamState {
     pub pacers: Pacers,
     pub narrow_pauses: NarrowPauses,
     pub repeat_holds: RepeatHolds,
+    pub(super) held_inquiries: HeldInquiries,
+    pub settling: Settling,
     pub critical_errors: CriticalErrors,
     pub(super) failed_requests: FailedRequests,
     pub(super) limiters: Scopes<Gate<Limiter>>,
@@ -86,6 +90,8 @@ impl UpstreamState {
             pacers: Pacers::default(),
             narrow_pauses: NarrowPauses::default(),
             repeat_holds: RepeatHolds::default(),
+            held_inquiries: HeldInquiries::default(),
+            settling: Settling::default(),
             critical_errors: CriticalErrors::default(),
             failed_requests: FailedRequests::default(),
             limiters: Scopes::default(),

@@ -155,11 +155,15 @@ impl SendHistory {
         }
     }
 
+    /// Whether the unknown send is known to have gone to this upstream and address.
+    pub fn is_unknown_at(&self, to: &Destination) -> bool {
+        let place = self.unknown_at.as_ref().map(|send| (&*send.upstream, &*send.address));
+        place == Some((to.upstream, to.address))
+    }
+
     fn has_same_key(&self, to: &Destination) -> bool {
-        self.unknown_at.as_ref().is_some_and(|send| {
-            (&*send.upstream, &*send.address) == (to.upstream, to.address)
-                && send.key.as_deref().is_some_and(|key| Some(key) == to.key())
-        })
+        let key = self.unknown_at.as_ref().and_then(|send| send.key.as_deref());
+        self.is_unknown_at(to) && key.is_some() && key == to.key()
     }
 }
 

@@ -87,8 +87,9 @@ impl Endpoint {
 
     async fn answer(self: Arc<Self>, mut call: Box<Call>) -> Response<Body> {
         let Self { durable, port, .. } = &*self;
-        if let Some(refusal) = repeats::refuse_or_watch(&mut call) {
-            respond(&call, port, refusal).await
+        if let Some(repeat) = repeats::hold_or_watch(&mut call) {
+            let outcome = Box::pin(repeat.answer(&call)).await;
+            respond(&call, port, outcome).await
         } else if Durable::concerns(&call) {
             let call = Durable::share(*call);
             let hung_up = HungUp::unless_answered(&call);

@@ -37,7 +37,7 @@ pub use jobs::Job;
 pub use keys::{Claimed, FormerKey, Key, KeyOutcome};
 pub use lazy::{LazyStore, default_folder};
 pub use limit_file::LimitFile;
-pub use record::{JobProgress, Kept, Resolution, Round, StoredRequest, StoredResponse};
+pub use record::{JobProgress, Kept, LostSend, Resolution, Round, StoredRequest, StoredResponse};
 pub use rivals::{Reach, fingerprint};
 pub use seal::{KEY_VARIABLE, MasterKey, Stamp};
 pub use time::Time;

@@ -9,7 +9,12 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, de::DeserializeOwned};
 
 use super::{Error, FencingToken, Hash, JobId, Key, MasterKey, Time};
-use crate::{policy::Class, resend::SendHistory, telemetry::recent::Stage, util::Digest};
+use crate::{
+    policy::{Canned, Class},
+    resend::SendHistory,
+    telemetry::recent::Stage,
+    util::Digest,
+};
 
 /// A call as its caller made it. Headers from the policy are laid on top at each send.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +69,9 @@ pub struct JobProgress {
     pub sends: SendHistory,
     /// Set before each send, and cleared with its result.
     pub sending: bool,
+    /// Kept with the send of unknown outcome, if its route has a `lookup`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lost_send: Option<LostSend>,
     pub key: Option<Key>,
     /// The enqueue's claim on that key, which a dead letter gives up. Its caller may then repeat
     /// the call, so a replay must claim the key anew.
@@ -91,6 +99,16 @@ pub struct Resolution {
     pub stage: Stage,
 }
 
+/// What any process needs to look for a job's write at the provider.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LostSend {
+    pub sent_at: Time,
+    pub lost_at: Time,
+    pub marker: Option<String>,
+    /// Until then, its process had sent no write whose record could pass for this one's.
+    pub alone_until: Option<Time>,
+}
+
 /// One pass through the attempt loop, with its quick retries.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Round {
@@ -112,6 +130,12 @@ impl StoredRequest {
     /// No path followed the upstream's prefix.
     pub fn is_bare(&self) -> bool {
         !self.target.starts_with('/')
+    }
+}
+
+impl From<Canned> for StoredResponse {
+    fn from(Canned { status, headers, body }: Canned) -> Self {
+        Self { status, headers, whole: true, body }
     }
 }
 

@@ -94,6 +94,7 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
             sends: Default::default(),
             key: dead.then(|| key(store, "failed")),
             sending: false,
+            lost_send: None,
             holds_key: None,
             history: vec![round],
             answer: Some(answer()),

@@ -276,3 +276,27 @@ def test_a_verdict_on_one_replica_lifts_the_hold_and_clears_the_list_on_all(flee
     wait_until(lambda: send(first) == 201, "the hold to be lifted")
     wait_until(lambda: first.metric("seawall_unknown_outcomes") == 0, "a recount")
     assert len(mock.requests) == 2
+
+
+def test_a_lost_text_is_not_given_the_record_of_another_replicas_twin(fleet, mock):
+    texts = []
+
+    def create(request):
+        fate = request.headers["x-fate"]
+        text = {"sid": f"SM{len(texts)}", "to": "+1", "body": request.form["Body"]}
+        if fate != "dropped":
+            texts.append({**text, "date_created": time.time() + 1})
+        return Reply(201, text) if fate == "answered" else Reply(hang_up=True)
+
+    def send(replica, body, fate):
+        url = f"{replica.url}/api/2010-04-01/Accounts/AC1/Messages.json"
+        return requests.post(url, {"To": "+1", "Body": body}, headers={"x-fate": fate}, timeout=60)
+
+    first, second = fleet(2, provider="twilio", settle={"wait": "4s"})
+    mock.on("POST /*", create)
+    mock.on("GET /*", lambda _: Reply(200, {"messages": texts}))
+
+    send(first, "Twice", "answered")
+    assert send(second, "Twice", "lost").json()["sid"] == "SM1"
+    send(first, "Once", "answered")
+    assert send(second, "Once", "dropped").headers["seawall-outcome"] == "unknown"

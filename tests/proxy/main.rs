@@ -53,6 +53,7 @@ mod retries;
 mod scale;
 mod secrets;
 mod sentry;
+mod settling;
 mod shutdown;
 mod slow_writes;
 mod stories;

@@ -2,6 +2,7 @@ mod answers;
 mod effects;
 mod fields;
 mod presets;
+mod records;
 mod requests;
 mod streams;
 mod waits;

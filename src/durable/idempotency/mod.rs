@@ -1,6 +1,7 @@
 //! Sends a keyed write at most once: the key is claimed on disk before the send, and settled after.
 
 mod key;
+mod settling;
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
@@ -9,6 +10,7 @@ use futures_util::FutureExt;
 pub use key::write_key;
 pub(super) use key::{DISTINCTIVE_KEY, applies, hash_of_fields};
 use parking_lot::Mutex;
+pub(super) use settling::KeyInquiries;
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep, timeout_at},
@@ -103,6 +105,13 @@ impl Durable {
                     store.forget_key(key).await?;
                     continue;
                 }
+                // A call for the queue is to be answered at once, and with a receipt.
+                Claimed::Unknown
+                    if !queue::is_asked(call)
+                        && let Some(found) = self.key_inquiries.answer(call, key.id).await =>
+                {
+                    found
+                }
                 Claimed::Unknown => {
                     // If this fails, the next repeat tries again.
                     let _ = self.list_if_orphaned(store, call, key).await;
@@ -177,6 +186,9 @@ impl Claim<'_> {
                     self.settle(KeyOutcome::Happened(answer), || ending.pass_on()).await;
                 }
             },
+            _ if let Some(inquiry) = call.inquiry().filter(|_| outcome.unknown) => {
+                self.settle_by_inquiry(inquiry, || drop(reply.send(outcome))).await;
+            }
             _ => {
                 self.settle(KeyOutcome::of_failure(outcome.unknown), || drop(reply.send(outcome)))
                     .await

@@ -9,6 +9,7 @@ mod places;
 mod reader;
 mod round;
 pub(super) mod schedule;
+mod settling;
 mod status;
 mod worker;
 

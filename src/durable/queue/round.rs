@@ -8,6 +8,7 @@ use std::{
 
 use async_trait::async_trait;
 use http::{Method, uri::PathAndQuery};
+use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -16,9 +17,12 @@ use crate::{
     classify::{self, ResponseView},
     durable::{Durable, capture},
     policy::{Class, Fallback, Route, Upstream},
-    proxy::{Call, Code, Outcome, Priority, SendHook, Source, Stop, pipeline, remembered, report},
+    proxy::{
+        Call, Code, Inquiry, Outcome, Priority, SendHook, Source, Stop, pipeline, remembered,
+        report,
+    },
     resend::{SendHistory, SendResult},
-    store::{Job, Round, Store, StoredRequest, Time},
+    store::{Job, LostSend, Round, Store, StoredRequest, Time},
     telemetry::{Rescue, SWITCHED_OFF},
 };
 
@@ -36,6 +40,7 @@ struct SendingMark {
     store: Arc<Store>,
     job: Job,
     give_up: CancellationToken,
+    lost_send: Mutex<Option<LostSend>>,
 }
 
 impl Routed {
@@ -77,27 +82,38 @@ impl Durable {
         pipeline::may_send(&self.proxy, call, self.age_of(job))
     }
 
-    /// Starts no send after the job has expired or the queue has stopped.
+    /// Starts no send after the job has expired or the queue has stopped. With the result comes the
+    /// search for a write whose reply was lost.
     pub(super) async fn round(
         self: &Arc<Self>,
         store: &Arc<Store>,
-        job: &Job,
+        job: &mut Job,
         mut call: Call,
-    ) -> RoundResult {
+    ) -> (RoundResult, Option<Inquiry>) {
         let give_up = self.queue.stop.child_token();
         let (durable, store) = (Arc::clone(self), Arc::clone(store));
-        let mark = SendingMark { durable, store, job: job.clone(), give_up: give_up.clone() };
+        let lost_send = Mutex::new(job.progress.lost_send.clone());
+        let mark =
+            SendingMark { durable, store, job: job.clone(), give_up: give_up.clone(), lost_send };
+        let mark = Arc::new(mark);
         call.abandoned = Some(give_up.clone());
-        call.send_hook = Some(Arc::new(mark));
+        call.send_hook = Some(mark.clone());
 
         let call = Arc::new(call);
-        let mut delivery = std::pin::pin!(self.deliver(job, &call));
-        tokio::select! {
-            biased;
-            result = &mut delivery => return result,
-            () = sleep(job.progress.expires.since(self.now())) => give_up.cancel(),
-        }
-        delivery.await
+        let result = {
+            let mut delivery = std::pin::pin!(self.deliver(job, &call));
+            tokio::select! {
+                biased;
+                result = &mut delivery => result,
+                () = sleep(job.progress.expires.since(self.now())) => {
+                    give_up.cancel();
+                    delivery.await
+                }
+            }
+        };
+        job.progress.lost_send = mark.lost_send.lock().take();
+        let inquiry = call.inquiry().filter(|_| result.round.unknown && !result.may_resend);
+        (result, inquiry)
     }
 
     async fn deliver(self: &Arc<Self>, job: &Job, call: &Arc<Call>) -> RoundResult {
@@ -161,7 +177,7 @@ impl SendHook for SendingMark {
         let is_allowed = sends.allows(&to, self.durable.age_of(&self.job));
         sends.record(&to, SendResult::MaybeProcessed);
         // Writing fails if the store does, or if another replica has taken this one for dead.
-        let is_marked = is_allowed && self.write(sends, true).await;
+        let is_marked = is_allowed && self.write(call, sends, true).await;
         if !is_marked {
             self.give_up.cancel();
         }
@@ -170,13 +186,15 @@ impl SendHook for SendingMark {
 
     async fn after_send(&self, call: &Call) {
         // If this fails the mark stays, which is safe.
-        self.write(call.history(), false).await;
+        self.write(call, call.history(), false).await;
     }
 }
 
 impl SendingMark {
-    async fn write(&self, sends: SendHistory, sending: bool) -> bool {
+    async fn write(&self, call: &Call, sends: SendHistory, sending: bool) -> bool {
         let mut job = self.job.clone();
+        job.progress.lost_send = call.lost_send(self.durable.now()).filter(|_| sends.is_unknown());
+        self.lost_send.lock().clone_from(&job.progress.lost_send);
         (job.progress.sends, job.progress.sending) = (sends, sending);
         self.store.update(&job, job.ticket).await == Ok(true)
     }

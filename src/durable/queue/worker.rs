@@ -22,7 +22,7 @@ use super::{
 use crate::{
     durable::{Durable, story, unknown},
     policy::{Class, Effect},
-    proxy::{Call, Code},
+    proxy::{Call, Code, Inquiry, pipeline},
     store::{
         FencingToken, Job, JobHead, JobId, JobState, KeyOutcome, Store, StoredRequest, Time,
         retry_until_ok,
@@ -43,6 +43,14 @@ pub struct QueueWorker {
     store: Arc<Store>,
     holds: Mutex<AccountHolds>,
     places: Places,
+}
+
+/// How a job was left by its turn.
+enum Advanced {
+    Decided,
+    /// By seawall itself.
+    TurnedBack,
+    Looking(Inquiry, QueueTerms),
 }
 
 impl QueueWorker {
@@ -96,21 +104,30 @@ impl QueueWorker {
         while sends.join_next().await.is_some() {}
     }
 
-    async fn process_or_recover(&self, job: Job) {
+    async fn process_or_recover(self: &Arc<Self>, job: Job) {
         let (id, ticket) = (job.head.id, job.ticket);
         if AssertUnwindSafe(self.process(job)).catch_unwind().await.is_err() {
             self.recover(id, ticket).await;
         }
     }
 
-    async fn process(&self, mut job: Job) {
+    async fn process(self: &Arc<Self>, mut job: Job) {
         let Some(request) = job.request.take() else {
             return self.dead_letter(job.head, job.ticket).await;
         };
-        let turned_back = self.advance(&mut job, request).await;
-        self.save(job).await;
-        if turned_back {
-            self.durable.queue.stop.run_until_cancelled(sleep(TURNED_BACK_PAUSE)).await;
+        match self.advance(&mut job, request).await {
+            Advanced::Decided => self.save(job).await,
+            Advanced::TurnedBack => {
+                self.save(job).await;
+                self.durable.queue.stop.run_until_cancelled(sleep(TURNED_BACK_PAUSE)).await;
+            }
+            Advanced::Looking(inquiry, terms) => {
+                let worker = Arc::clone(self);
+                self.durable.queue.tasks.spawn(async move {
+                    worker.durable.await_record(&worker.store, &mut job, inquiry, &terms).await;
+                    worker.save(job).await;
+                });
+            }
         }
     }
 
@@ -135,8 +152,8 @@ impl QueueWorker {
         }
     }
 
-    /// Runs a round, if the job may have one. True if seawall itself turned the call back.
-    async fn advance(&self, job: &mut Job, request: StoredRequest) -> bool {
+    /// Runs a round, if the job may have one.
+    async fn advance(&self, job: &mut Job, request: StoredRequest) -> Advanced {
         let (durable, snapshot) = (&self.durable, Arc::clone(&self.durable.proxy.snapshot()));
         let routed =
             snapshot.policy.upstream(&self.upstream).and_then(|it| Routed::of(it, &request));
@@ -148,34 +165,49 @@ impl QueueWorker {
         call.iter_mut().for_each(|call| round::resume(call, job));
         let is_known = !job.progress.sends.is_unknown();
         let may_send = call.as_ref().map_or(is_known, |call| durable.may_send(call, job));
-        if !schedule::before_round(job, &terms, may_send, durable.now()) {
-            return false;
+        if let (false, Some(call), Some(lost)) = (may_send, &call, &job.progress.lost_send)
+            && let Some(inquiry) =
+                pipeline::resume_inquiry(&durable.proxy, call, lost, durable.now())
+        {
+            return Advanced::Looking(inquiry, terms);
         }
-        let result = match call {
+        if !schedule::before_round(job, &terms, may_send, durable.now()) {
+            return Advanced::Decided;
+        }
+        let (result, inquiry) = match call {
             Some(call) => {
                 let (origin, waiting) = (origin(job, &call), call.route.state.waiting.get());
                 let Some(_place) = self.places.take(origin.account, waiting, Instant::now()) else {
                     schedule::make_way(job, durable.now());
-                    return true;
+                    return Advanced::TurnedBack;
                 };
                 self.round_unless_held(job, origin, call).await
             }
             // A reload, or a replica with a newer policy, may yet know the upstream.
-            None => RoundResult::turned_back(Code::UnknownUpstream.into(), durable.now()),
+            None => (RoundResult::turned_back(Code::UnknownUpstream.into(), durable.now()), None),
         };
+        if let Some(inquiry) = inquiry {
+            schedule::lose_reply(job, result);
+            return Advanced::Looking(inquiry, terms);
+        }
         let turned_back = result.round.attempts == 0 && result.may_pass;
         schedule::after_round(job, result, &terms, durable.now(), fastrand::f64());
-        turned_back
+        if turned_back { Advanced::TurnedBack } else { Advanced::Decided }
     }
 
-    async fn round_unless_held(&self, job: &Job, origin: JobOrigin, call: Call) -> RoundResult {
+    async fn round_unless_held(
+        &self,
+        job: &mut Job,
+        origin: JobOrigin,
+        call: Call,
+    ) -> (RoundResult, Option<Inquiry>) {
         let now = self.durable.now();
         if let Some(hold) = self.holds.lock().hold(origin, now) {
-            return RoundResult::held(job, hold, now);
+            return (RoundResult::held(job, hold, now), None);
         }
-        let result = self.durable.round(&self.store, job, call).await;
+        let (result, inquiry) = self.durable.round(&self.store, job, call).await;
         self.holds.lock().learn(origin, &result.round);
-        result
+        (result, inquiry)
     }
 
     /// Before the death is recorded, so that no replay can meet the job's own claim.

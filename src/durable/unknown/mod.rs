@@ -27,7 +27,7 @@ use super::{
 use crate::{
     policy::Class,
     proxy::{Call, Outcome},
-    store::{ClaimState, Error, Job, JobHead, JobId, Key, KeyOutcome, Store},
+    store::{ClaimState, Error, Job, JobHead, JobId, Key, KeyOutcome, Store, retry_until_ok},
 };
 
 /// An upstream with this many in the store keeps further ones in memory. An outage must not take
@@ -123,7 +123,7 @@ impl Durable {
     }
 
     pub(super) fn list_in_memory(
-        &self,
+        self: &Arc<Self>,
         call: &Call,
         key: Option<Key>,
         result: RoundResult,
@@ -135,7 +135,21 @@ impl Durable {
         excerpt::mask(&mut job, call);
         log(&job.head, &job.progress.correlation_id);
         self.unknown.memory.lock().add(job);
+        self.resolve_if_found(call);
         call.record_id()
+    }
+
+    /// Shutdown does not wait for the looks.
+    fn resolve_if_found(self: &Arc<Self>, call: &Call) {
+        let Some((inquiry, runtime)) = call.inquiry().zip(Handle::try_current().ok()) else {
+            return;
+        };
+        let (durable, id) = (Arc::clone(self), call.record_id());
+        runtime.spawn(async move {
+            if let Some(record) = inquiry.ended().await {
+                retry_until_ok(|| durable.resolve(id, Finding::Found(record.clone().into()))).await;
+            }
+        });
     }
 
     fn supersede(self: &Arc<Self>, earlier: Option<JobId>) {

@@ -7,6 +7,7 @@ mod policy;
 pub(super) mod router;
 mod rule;
 mod selector;
+mod settle;
 mod stream;
 mod usage;
 
@@ -26,5 +27,9 @@ pub use rule::{
     Canned, Class, Example, ExampleRequest, Expectation, Pause, Remember, Rule, Test, When,
 };
 pub use selector::{Selector, Step};
+pub use settle::{
+    Condition, ContentMatch, Field, JsonPath, JsonTemplate, Lookup, Marker, MarkerPlace,
+    SettlePolicy, TargetTemplate, Template, TemplatePart,
+};
 pub use stream::{ClosingField, StreamRules};
 pub use usage::{CountPaths, ReportKey, UsagePolicy};

@@ -15,6 +15,7 @@ use super::{
     router::Router,
     rule::Example,
     selector::Selector,
+    settle::SettlePolicy,
     usage::UsagePolicy,
 };
 
@@ -183,6 +184,8 @@ pub struct Route {
     pub dedupe: Option<Arc<Dedupe>>,
     /// How long an identical write is refused after one that got no answer.
     pub hold_repeats: Option<Duration>,
+    /// Present if it is on, and the route has a `lookup` that it can use.
+    pub settle: Option<SettlePolicy>,
     pub queue: Option<Arc<QueuePolicy>>,
     pub dead_letter: bool,
     pub fallbacks: Arc<[Fallback]>,

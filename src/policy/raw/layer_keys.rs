@@ -15,8 +15,8 @@ use super::{
     scalars::{BoundedCount, Delay, Fraction, Identifier, Multiplier},
 };
 use crate::policy::model::{
-    Effect, ErrorStyle, Fallback, Handler, HarmlessKinds, LimitHeaders, Member, Mode, RateLimit,
-    Rule, Selector,
+    Effect, ErrorStyle, Fallback, Handler, HarmlessKinds, LimitHeaders, Lookup, Member, Mode,
+    RateLimit, Rule, Selector,
 };
 
 layered! {
@@ -56,6 +56,10 @@ layered! {
         dedupe: OptInBlock<DedupeKeys>,
         /// How long an identical write is refused after one, with no key, that got no answer.
         hold_repeats: Spanned<OrOff<Duration>>,
+        /// Asks the provider whether a write that got no answer happened, where a `lookup` says how.
+        settle: ToggleBlock<SettleKeys>,
+        /// How to find a write among the provider's records. Mostly written in presets.
+        lookup: Spanned<OrOff<Arc<Lookup>>>,
         /// Takes calls with `Prefer: respond-async` and delivers them in the background.
         queue: OptInBlock<QueueKeys>,
         /// Keeps calls that failed for good, to be read and replayed.
@@ -241,6 +245,15 @@ layered! {
         window: Spanned<Duration>,
         /// The parts of the request that make two calls the same.
         by: Spanned<SharedList<Selector>>,
+    }
+
+    struct SettleKeys {
+        /// How long after the reply was lost seawall goes on looking.
+        within: Spanned<Duration>,
+        /// The longest that a caller is kept waiting for that.
+        wait: Spanned<Delay>,
+        /// Add a unique marker to each request, where the `lookup` has a place for one.
+        marker: Spanned<bool>,
     }
 
     struct QueueKeys {

@@ -11,8 +11,9 @@ use super::usage::json_paths;
 use crate::policy::{
     model::{
         Affinity, BreakerPolicy, Concurrency, Dedupe, Dialect, EgressProxy, Example, Failures,
-        HeaderDoubts, HedgePolicy, Idempotency, Inject, OwnErrors, QueuePolicy, Retry, RetryBudget,
-        Secret, Selector, StreamRules, Target, ThrottlePolicy, Timeout, Tls,
+        HeaderDoubts, HedgePolicy, Idempotency, Inject, Lookup, OwnErrors, QueuePolicy, Retry,
+        RetryBudget, Secret, Selector, SettlePolicy, StreamRules, Target, ThrottlePolicy, Timeout,
+        Tls,
     },
     problem::suggest,
     raw::{
@@ -21,7 +22,7 @@ use crate::policy::{
         layer_keys::{
             AffinityKeys, BreakerKeys, ConcurrencyKeys, ConnectionKeys, DedupeKeys, DialectKeys,
             HedgeKeys, IdempotencyKeys, InjectKeys, OwnErrorsKeys, ProxyKeys, QueueKeys, RetryKeys,
-            StreamKeys, ThrottleKeys, TimeoutKeys, TlsKeys,
+            SettleKeys, StreamKeys, ThrottleKeys, TimeoutKeys, TlsKeys,
         },
         merge::{AdditiveList, ToggleBlock, if_on},
         read::{OrAuto, SharedList, Spanned, items, unless_off, value},
@@ -222,6 +223,14 @@ pub(super) fn retry(block: &ToggleBlock<RetryKeys>) -> Option<Retry> {
 pub(super) fn hedge(keys: &HedgeKeys) -> Option<HedgePolicy> {
     let HedgeKeys { after, budget } = keys;
     Some(HedgePolicy { after: value(after)?.0, budget: value(budget)?.0 })
+}
+
+/// `None` also if the lookup needs a marker that requests may not be given.
+pub(super) fn settle(keys: &SettleKeys, lookup: Arc<Lookup>) -> Option<SettlePolicy> {
+    let SettleKeys { within, wait, marker } = keys;
+    let marks = value(marker)?;
+    (marks || lookup.content.is_some()).then_some(())?;
+    Some(SettlePolicy { within: value(within)?, wait: value(wait)?.0, marks, lookup })
 }
 
 pub(super) fn affinity(keys: &AffinityKeys) -> Affinity {

@@ -89,6 +89,8 @@ impl<'a> RouteLayers<'a> {
             retry,
             dead_letter,
             hold_repeats,
+            settle,
+            lookup,
             pool,
             url: _,
             connection: _,
@@ -130,6 +132,7 @@ impl<'a> RouteLayers<'a> {
             retry: blocks::retry(retry.as_ref()?)?,
             dead_letter: value(dead_letter)?,
             hold_repeats: unless_off(hold_repeats),
+            settle: if_on(settle).and_then(|keys| blocks::settle(keys, unless_off(lookup)?)),
             pool: self.pool(items(pool), base),
             target: sharing.get(
                 |r| &r.target,

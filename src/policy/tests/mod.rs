@@ -9,6 +9,7 @@ mod modes;
 mod pools;
 mod properties;
 mod routing;
+mod settling;
 mod shipped;
 mod usage;
 

@@ -150,6 +150,11 @@ impl BreakerPermit {
         self.scope.as_ref().is_some_and(|it| it.breaker.lock().state(now) == BreakerState::Open)
     }
 
+    /// For a send that must neither count nor take a probe's place. The kill switch still stops it.
+    pub fn stand_aside(&mut self) {
+        self.scope = None;
+    }
+
     /// For a failure that was not the provider's.
     pub fn excuse(&mut self) {
         self.tell(BreakerOutcome::Neutral);

@@ -1,6 +1,6 @@
 //! The attempt loop.
 
-mod exchange;
+pub(super) mod exchange;
 mod first_content;
 mod hedge;
 mod log;
@@ -116,6 +116,7 @@ impl Attempts {
             after_send(call).await;
             return None;
         };
+        call.end_write(&attempt);
         let now = Instant::now();
         log.count_send(call, admission.breaker.traits(), &attempt, now);
         admission.learn(call, &mut permit, &attempt, now);
@@ -170,7 +171,10 @@ impl Attempts {
                 succeed(call, &mut attempt, self.log.sends, self.admission, permit);
                 self.log.conclude(Outcome { rescued_by, ..AttemptLog::outcome_of(call, attempt) })
             }
-            Err(stop) => self.log.stopped(call, stop),
+            Err(stop) => {
+                call.begin_inquiry();
+                self.log.stopped(call, stop)
+            }
         }
     }
 

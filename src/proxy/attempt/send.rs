@@ -65,6 +65,7 @@ pub async fn for_head(
             SendClock { call, began, opened, upload: None, upload_time: Duration::ZERO };
         let mut sending = pin!({
             let mut request = call.request();
+            call.begin_write(&mut request);
             clock.upload = request.body_mut().watch();
             pool.send(connection, request)
         });

@@ -93,7 +93,7 @@ impl Shadow {
 }
 
 fn admit(proxy: &Proxy, twin: &mut Call) -> Result<(Admission, Permit), Would> {
-    if repeats::refuse_or_watch(twin).is_some() {
+    if repeats::hold_or_watch(twin).is_some() {
         return Err(Would::StopDuplicate);
     }
     if remembered::recall(proxy, twin).is_some() {

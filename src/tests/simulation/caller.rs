@@ -27,6 +27,8 @@ pub struct Plan {
     pub copy: usize,
     key: Option<usize>,
     pub is_queued: bool,
+    /// Writes of the same text are twins.
+    pub text: Option<usize>,
     pub credential: String,
     pub method: Method,
     pub timeout: Option<Duration>,
@@ -76,6 +78,7 @@ impl Plan {
             copy: 0,
             key: None,
             is_queued: false,
+            text: None,
             credential: format!("key-{credential}"),
             method: Method::GET,
             timeout: None,
@@ -107,7 +110,9 @@ impl Plan {
         if let Some(timeout) = self.timeout {
             request = request.header("seawall-timeout", format!("{timeout:?}"));
         }
-        request.body(if self.method == Method::GET { "" } else { "{}" }.into()).unwrap()
+        let text = self.text.map(|text| format!(r#""text":"{text}""#)).unwrap_or_default();
+        let body = if self.method == Method::GET { String::new() } else { format!("{{{text}}}") };
+        request.body(body.into()).unwrap()
     }
 }
 

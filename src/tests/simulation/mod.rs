@@ -1,6 +1,6 @@
 //! Seeded schedules of calls, faults, cancellations and reloads, played through the real proxy on
 //! paused time, with pipes for sockets. After each, the promises are checked. Every other schedule
-//! also involves the store: see [`stored`].
+//! also involves the store: see [`stored`]. The last 80 of each 440 all do, and settle lost writes.
 //!
 //! `SEAWALL_SCHEDULES=FIRST..LAST` picks the seeds.
 
@@ -35,7 +35,7 @@ use crate::{
     store::{LazyStore, Time},
 };
 
-const DEFAULT_SEEDS: &str = "0..360";
+const DEFAULT_SEEDS: &str = "0..440";
 /// The calls of a schedule with an overloaded provider.
 const SPIKE: usize = 400;
 
@@ -107,13 +107,14 @@ fn run(seed: u64) -> (Vec<String>, Vec<String>) {
         fastrand::seed(seed);
         let (rng, start) = (Rng::with_seed(seed), Instant::now());
         let sends = |provider: &Provider| promises::describe_sends(provider, start).collect();
-        if seed.is_multiple_of(2) {
+        let has_lookup = seed % 440 >= 360;
+        if seed.is_multiple_of(2) && !has_lookup {
             let faults = if seed % 30 == 28 { Faults::Overload } else { Faults::All };
             let played = play(rng, faults).await;
             promises::check(&played).map_err(|it| (it, promises::describe(&played, start)))?;
             Ok((promises::paths(&played), sends(&played.provider)))
         } else {
-            let played = stored::play(rng).await;
+            let played = stored::play(rng, has_lookup).await;
             stored::check(&played).map_err(|it| (it, stored::describe(&played, start)))?;
             Ok((stored::paths(&played), sends(&played.provider)))
         }
@@ -161,7 +162,10 @@ fn the_promises_hold_on_every_schedule() {
     let coverage = coverage.into_inner();
     println!("{coverage:#?}");
     // A promise about something that never happened proves nothing.
-    for path in [promises::PATHS, stored::PATHS].iter().flat_map(|it| it.split_whitespace()) {
+    for path in [promises::PATHS, stored::PATHS, stored::settling::PATHS]
+        .iter()
+        .flat_map(|it| it.split_whitespace())
+    {
         assert!(coverage.contains_key(path), "no schedule took the path {path}");
     }
 }

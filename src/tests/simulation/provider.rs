@@ -50,6 +50,7 @@ pub struct Arrival {
     pub life: usize,
     pub credential: String,
     pub key: String,
+    pub body: String,
     pub act: Act,
     pub carried_out: bool,
     /// When the wait for an answer ended, and whether seawall was still there to get it.
@@ -63,6 +64,8 @@ pub enum Faults {
     /// Lost replies, and calls that are turned away.
     Passing,
     Unprocessed,
+    /// Writes of unknown outcome, many of which were not carried out.
+    Ambiguous,
     /// Few of any kind, but it takes one call in each `TURN`, and queues the rest.
     Overload,
 }
@@ -74,6 +77,7 @@ struct State {
     fault_rate: f64,
     faults: Faults,
     next_turn: Instant,
+    started: Instant,
     /// The primary, and the spare.
     honours_keys: [bool; 2],
     arrivals: Vec<Arrival>,
@@ -104,6 +108,35 @@ impl State {
         self.arrivals.push(arrival.clone());
         (self.arrivals.len() - 1, arrival)
     }
+
+    /// The id of the record that an arrival made, or that the first under its key did.
+    fn record_of(&self, index: usize) -> usize {
+        let own = &self.arrivals[index];
+        let made_it = |it: &Arrival| {
+            it.carried_out && (it.call, it.spare, &it.key) == (own.call, own.spare, &own.key)
+        };
+        self.arrivals[..=index].iter().rposition(made_it).unwrap_or(index)
+    }
+
+    /// The answer to a look. Each record shows after a lag of its own, and is dated in seconds.
+    fn list(&mut self, credential: &str) -> String {
+        if self.rng.f64() < self.fault_rate / 3.0 {
+            return sized(self.rng.choice([403, 429, 500, 500]).unwrap(), "", "{}");
+        }
+        let second = |at: Instant| 1_500_000_000 + (at - self.started).as_secs();
+        let records = self.arrivals.iter().enumerate().filter_map(|(id, it)| {
+            let is_listed =
+                it.at.elapsed() >= Duration::from_millis([0, 300, 1500, 5000, 9000][id % 5]);
+            (is_listed && it.carried_out && !it.spare && it.credential == credential)
+                .then_some(())?;
+            let mut record: serde_json::Value = it.body.parse().unwrap();
+            (record["id"], record["at"]) = (id.into(), second(it.at).into());
+            Some(record)
+        });
+        let now = std::time::UNIX_EPOCH + Duration::from_secs(second(Instant::now()));
+        let date = format!("date: {}\r\n", httpdate::fmt_http_date(now));
+        sized(200, &date, &serde_json::Value::from_iter(records).to_string())
+    }
 }
 
 impl Arrival {
@@ -130,6 +163,7 @@ impl Provider {
             fault_rate,
             faults,
             next_turn: Instant::now(),
+            started: Instant::now(),
             honours_keys,
             arrivals: Vec::new(),
         };
@@ -181,6 +215,7 @@ impl Provider {
         let acts: &[Act] = match faults {
             _ if rng.f64() >= *fault_rate => &good,
             Faults::All | Faults::Overload => &all,
+            Faults::Ambiguous => &[Act::Fail, Act::Fail, Act::Fail, Act::Close, Act::Hang],
             Faults::Passing => &busy,
             Faults::Unprocessed => &busy[1..],
         };
@@ -198,7 +233,12 @@ impl Provider {
         life: usize,
     ) -> io::Result<()> {
         let mut pipe = BufReader::new(pipe);
-        while let Some(head) = read_request(&mut pipe).await? {
+        while let Some((head, body)) = read_request(&mut pipe).await? {
+            if head.starts_with("GET /list") {
+                let list = self.0.lock().list(header(&head, "authorization"));
+                pipe.write_all(list.as_bytes()).await?;
+                continue;
+            }
             let (act, delay) = self.pick();
             let (credential, key) =
                 (header(&head, "authorization"), header(&head, "idempotency-key"));
@@ -214,14 +254,16 @@ impl Provider {
                 life,
                 credential,
                 key,
+                body,
                 act,
                 carried_out,
                 ended,
             });
+            let id = self.0.lock().record_of(index);
             let delay = if act == Act::Hang { Duration::MAX } else { delay };
             let gone = timeout(delay, pipe.fill_buf()).await.is_ok();
             self.0.lock().arrivals[index].ended = Some((Instant::now(), !gone));
-            if gone || !perform(&mut pipe, &arrival).await? {
+            if gone || !perform(&mut pipe, &arrival, id).await? {
                 break;
             }
         }
@@ -252,29 +294,35 @@ fn header<'h>(head: &'h str, name: &str) -> &'h str {
     head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap_or_default()
 }
 
-async fn read_request(pipe: &mut BufReader<DuplexStream>) -> io::Result<Option<String>> {
+async fn read_request(pipe: &mut BufReader<DuplexStream>) -> io::Result<Option<(String, String)>> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
         if pipe.read_line(&mut head).await? == 0 {
             return Ok(None);
         }
     }
-    pipe.read_exact(&mut vec![0; header(&head, "content-length").parse().unwrap_or(0)]).await?;
-    Ok(Some(head))
+    let mut body = vec![0; header(&head, "content-length").parse().unwrap_or(0)];
+    pipe.read_exact(&mut body).await?;
+    Ok(Some((head, String::from_utf8(body).unwrap())))
+}
+
+fn sized(status: u16, headers: &str, body: &str) -> String {
+    format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n{body}", body.len())
 }
 
 /// Says whether the connection stays open.
-async fn perform(pipe: &mut BufReader<DuplexStream>, arrival: &Arrival) -> io::Result<bool> {
+async fn perform(
+    pipe: &mut BufReader<DuplexStream>,
+    arrival: &Arrival,
+    id: usize,
+) -> io::Result<bool> {
     let whose = format!("for <{}>", arrival.credential);
-    let sized = |status: u16, headers: &str, body: &str| {
-        format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n{body}", body.len())
-    };
     let error = |code: &str| format!(r#"{{"code":"{code}","note":"{whose}"}}"#);
     let chunk = |text: &str| format!("{:x}\r\n{text}\r\n", text.len());
     let events =
         "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
     let started = format!("{events}{}", chunk(&format!("data: {whose}\n\n")));
-    let whole = sized(200, "", &format!("{whose} {END}"));
+    let whole = sized(200, "", &format!(r#"{{"id":{id}}} {whose} {END}"#));
 
     let (first, rest) = match arrival.act {
         Act::Succeed | Act::SucceedAndClose => (whole, None),

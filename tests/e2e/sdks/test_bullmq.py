@@ -64,7 +64,7 @@ def test_an_unknown_outcome_ends_the_job_and_a_rerun_sends_nothing(run_job, tls_
         job = run_job(action)
         assert (job["state"], job["runs"]) == ("failed", runs)
         assert "may have been sent" in job["reason"]
-    assert len(tls_mock.requests) == 1
+    assert [request.method for request in tls_mock.requests] == ["POST", "GET"]
 
 
 def test_the_jobs_id_finds_its_unknown_outcome_and_frees_its_key(run_job, proxy, tls_mock):

@@ -109,7 +109,7 @@ def test_a_write_whose_reply_is_lost_is_not_repeated(sdk, provider, through, tls
     outcome = sdk.call(provider.name, through(provider.name).url)
 
     assert_own_error(outcome, sdk, provider, "outcome_unknown")
-    assert len(tls_mock.requests) == 1
+    assert [request.method for request in tls_mock.requests].count("POST") == 1
 
 
 @llm_providers

@@ -99,6 +99,6 @@ def test_a_lost_reply_gives_one_post_however_it_is_retried(poster, post, through
     # The Node SDKs retry by themselves. Python's leaves a 502 to the app.
     outcomes = [post(proxy) for _ in range(2 if poster.language == "python" else 1)]
 
-    assert len(tls_mock.requests) == 1
+    assert [request.method for request in tls_mock.requests].count("POST") == 1
     assert {(it.error, it.code) for it in outcomes} == {(poster.errors[1], "outcome_unknown")}
     assert proxy.metric("seawall_requests_total") > 1, "nothing was retried"

@@ -5,7 +5,7 @@ use super::*;
 pub const OPENAI: &str = "{ provider: openai, retry: { base_delay: 1ms } }";
 pub const ANTHROPIC: &str = "{ provider: anthropic, retry: { base_delay: 1ms } }";
 pub const STRIPE: &str = "{ provider: stripe, retry: { base_delay: 1ms } }";
-pub const TWILIO: &str = "{ provider: twilio, retry: { base_delay: 1ms } }";
+pub const TWILIO: &str = "{ provider: twilio, settle: off, retry: { base_delay: 1ms } }";
 /// A service with no preset.
 pub const PLAIN: &str = "retry: { base_delay: 1ms }";
 /// One 429 pauses its credential.

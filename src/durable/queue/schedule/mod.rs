@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::account_holds::AccountHold;
 use crate::{
     guard::backoff,
-    policy::{self, Class, Retry, RetryBudget, Route},
+    policy::{self, Canned, Class, Retry, RetryBudget, Route},
     resend::SendHistory,
     store::{
         Death, DeathReason, FencingToken, Hash, Job, JobHead, JobId, JobProgress, JobState,
@@ -65,6 +65,14 @@ impl RoundResult {
         Self { round, may_pass: false, sends, may_resend: true, wait: Some(wait), answer: None }
     }
 
+    /// For a job whose write was found at the provider.
+    pub fn settled(record: Canned, now: Time) -> Self {
+        let (class, unsent) = (Class::Success, Self::turned_back("", now));
+        let round =
+            Round { class, status: Some(record.status.as_u16()), error: None, ..unsent.round };
+        Self { round, answer: Some(record.into()), ..unsent }
+    }
+
     /// For a round that seawall broke off. It counts, so that such a job dies in the end.
     pub fn broken_off(job: &Job, error: &str, now: Time) -> Self {
         let sends = job.progress.sends.clone();
@@ -120,6 +128,7 @@ pub fn accepted(
         rounds: 0,
         sends: SendHistory::default(),
         sending: false,
+        lost_send: None,
         key: None,
         holds_key: None,
         history: Vec::new(),
@@ -182,6 +191,12 @@ pub fn before_round(job: &mut Job, terms: &QueueTerms, may_send: bool, now: Time
     job.head.state != JobState::Dead
 }
 
+/// For a round whose write is now being looked for.
+pub fn lose_reply(job: &mut Job, result: RoundResult) {
+    job.progress.sends = result.sends;
+    note(&mut job.progress, result.round, result.answer);
+}
+
 /// `chance` is uniform in `0..1`.
 pub fn after_round(job: &mut Job, result: RoundResult, terms: &QueueTerms, now: Time, chance: f64) {
     let RoundResult { round, may_pass, sends, may_resend, wait, answer } = result;
@@ -224,7 +239,7 @@ fn account_faults(job: &Job) -> impl Iterator<Item = &Round> {
     rounds.take_while(|round| round.class == Class::Critical && round.at >= job.head.queued_at)
 }
 
-/// For a job that gets no round just now, since its account has its share of the places.
+/// For a job that gets no round just now: its account has its share of the places, or seawall stops.
 pub fn make_way(job: &mut Job, now: Time) {
     requeue(job, Duration::from_secs(1), now);
 }
@@ -239,6 +254,7 @@ pub fn revive(job: &mut Job, due: Time) {
     let Job { head, progress, .. } = job;
     progress.expires = due.plus(progress.expires.since(head.queued_at));
     (progress.rounds, progress.sends, progress.answer) = (0, SendHistory::default(), None);
+    progress.lost_send = None;
     (head.state, head.queued_at, head.at) = (JobState::Queued, due, due);
     (head.keep_until, head.death) = (None, None);
     (progress.was_live, progress.resolution) = (false, None);

@@ -4,6 +4,7 @@
 mod promises;
 mod replicas;
 mod script;
+pub mod settling;
 
 use std::{sync::Arc, time::Duration};
 
@@ -43,8 +44,9 @@ pub struct Played {
     afterwards: Vec<Seen>,
 }
 
-pub async fn play(mut rng: Rng) -> Played {
+pub async fn play(mut rng: Rng, has_lookup: bool) -> Played {
     let script = Script::random(&mut rng);
+    let script = if has_lookup { script.with_lookup(&mut rng) } else { script };
     let provider = Provider::new(rng.fork(), script.faults, script.honours_keys());
     let server = MemoryServer::default();
     let replicas = Replicas::start(&script, &provider, &server);

@@ -14,6 +14,7 @@ use super::{
     },
     Played,
     script::Event,
+    settling,
 };
 use crate::store::{DeathReason, Job, JobState};
 
@@ -24,6 +25,10 @@ pub const PATHS: &str = "accepted replayed store_unavailable answered_unknown jo
 pub fn check(played: &Played) -> Result<(), String> {
     let arrivals = played.provider.arrivals();
     never_twice(played, &arrivals)?;
+    if settling::is_excused(played, &arrivals) {
+        return nothing_leaked(played);
+    }
+    settling::own_records(played, &arrivals)?;
     for (plan, seen, life) in &played.calls {
         (true_answer(played, &arrivals, plan, seen))
             .and_then(|()| not_lost(played, seen, *life))
@@ -71,7 +76,7 @@ impl Played {
             && self.rollbacks.iter().any(is_unseen)
     }
 
-    fn plan_of(&self, job: &Job) -> &Plan {
+    pub(super) fn plan_of(&self, job: &Job) -> &Plan {
         &self.script.calls[job.progress.correlation_id.parse::<usize>().unwrap()].2
     }
 }
@@ -271,5 +276,6 @@ pub fn paths(played: &Played) -> Vec<String> {
     let endings = played.jobs.iter().map(|job| {
         job.head.death.as_ref().map_or("job_done".into(), |death| format!("job_{}", death.reason))
     });
-    taken.into_iter().filter(|(_, was)| *was).map(|(path, _)| path.into()).chain(endings).collect()
+    let taken = taken.into_iter().filter(|(_, was)| *was).map(|(path, _)| path.into());
+    taken.chain(endings).chain(settling::paths(played)).collect()
 }

@@ -39,6 +39,7 @@ pub struct Life {
     pub durable: Arc<Durable>,
     pub killed: CancellationToken,
     pub began: Instant,
+    pub began_at: Time,
     pub is_stopping: bool,
     /// It ended with work under way.
     pub crashed: bool,
@@ -141,6 +142,7 @@ impl<'s> Replicas<'s> {
             durable,
             killed,
             began,
+            began_at: clock(),
             is_stopping,
             crashed,
         });

@@ -129,6 +129,24 @@ impl Script {
         }
     }
 
+    /// For a primary that honours no keys.
+    pub(super) fn add_settings(&mut self, settings: &str) {
+        self.keys[0] = BY_SEAWALL;
+        self.settings = format!("{}\n    {settings}", self.settings);
+    }
+
+    pub(super) fn keep_one_replica(&mut self) {
+        self.replicas = 1;
+        self.calls.iter_mut().for_each(|(_, replica, _)| *replica = 0);
+        for (_, event) in &mut self.events {
+            if let Event::Stop { replica, .. } | Event::CutOff { replica: Some(replica), .. } =
+                event
+            {
+                *replica = 0;
+            }
+        }
+    }
+
     /// The primary, and the spare.
     pub fn honours_keys(&self) -> [bool; 2] {
         self.keys.map(|it| it == BY_PROVIDER)
