@@ -33,6 +33,8 @@ jobs:
       - uses: actions/setup-node@v5
         with: { node-version: 22 }
       - uses: mamba-org/setup-micromamba@v2
+      - name: Allow the network namespaces in which apps that name public hosts are tested
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
 
   image:

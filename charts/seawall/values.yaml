@@ -10,13 +10,16 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: [] # names; a sidecar uses those of the app's pod
 
-# A seawall policy, without listen, admin, store and shutdown, which the chart writes.
+# A seawall policy, without listen, admin, store, ca and shutdown, which the chart writes.
 # Edits reach running pods without a restart.
 policy:
   upstreams: {}
 
 # Put beside the policy, by name: your own presets, CA certificates.
 files: {}
+
+# With `intercept`: hosts that the app calls directly, and not through the sidecar, as in NO_PROXY.
+noProxy: []
 
 # Where idempotency keys, queued calls and dead letters are kept.
 store:

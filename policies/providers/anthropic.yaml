@@ -1,5 +1,7 @@
 # Anthropic: platform.claude.com/docs/en/api/errors
 url: https://api.anthropic.com
+sdk_env: ANTHROPIC_BASE_URL
+sdk_short_paths: [/v1/messages, /v1/files, /v1/skills] # Vercel's AI SDK expects /v1 in that variable
 hosts: [api.anthropic.com] # a batch's results_url is absolute
 identity: [header.x-api-key, header.authorization, header.anthropic-workspace-id]
 slow_after: off

@@ -2,6 +2,7 @@
 # Each resource has its own address, so give `url: https://NAME.openai.azure.com`.
 extends: openai
 sdk_path: /
+sdk_env: AZURE_OPENAI_ENDPOINT
 identity: [header.api-key, header.authorization, header.ocp-apim-subscription-key]
 breaker: { per: [path.deployment, json.model] } # the v1 API names the deployment in the body
 throttle: { per: [credential, path.deployment, json.model] }

@@ -1,5 +1,6 @@
 # Google Gemini: ai.google.dev/gemini-api/docs/troubleshooting
 url: https://generativelanguage.googleapis.com
+sdk_env: GOOGLE_GEMINI_BASE_URL
 hosts: [generativelanguage.googleapis.com] # upload addresses are absolute
 identity: [header.x-goog-api-key, query.key, header.authorization, query.access_token, header.x-goog-user-project]
 slow_after: off

@@ -2,6 +2,8 @@
 # Also for compatible servers: vLLM, SGLang, llama.cpp, Ollama, Groq, DeepSeek, Mistral and others.
 url: https://api.openai.com
 sdk_path: /v1
+sdk_env: OPENAI_BASE_URL
+sdk_env_unless: AZURE_OPENAI_ENDPOINT # Node's AzureOpenAI reads both
 hosts: [api.openai.com, "*.api.openai.com"]
 identity: [header.authorization, header.api-key, header.openai-organization, header.openai-project]
 slow_after: off

@@ -1,6 +1,7 @@
 # Postmark: postmarkapp.com/developer/api/overview
 # Its codes look like HTTP statuses but are not: most arrive with a 422.
 url: https://api.postmarkapp.com
+intercept_note: not from Java, or from Node before 22.21
 identity: [header.x-postmark-server-token, header.x-postmark-account-token]
 idempotency: { handled_by: seawall }
 hold_repeats: 90s

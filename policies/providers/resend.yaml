@@ -1,5 +1,6 @@
 # Resend: resend.com/docs/api-reference/errors
 url: https://api.resend.com
+sdk_env: [RESEND_BASE_URL, RESEND_API_URL] # Node, Python
 identity: [header.authorization]
 idempotency: { handled_by: seawall }
 hold_repeats: 90s

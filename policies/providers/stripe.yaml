@@ -1,6 +1,7 @@
 # Stripe: docs.stripe.com/error-low-level
 url: https://api.stripe.com
 hosts: [api.stripe.com, files.stripe.com, connect.stripe.com, meter-events.stripe.com]
+intercept_note: not from Node, Ruby or Java; in Python and PHP, calls FAIL until the SDK is given the CA
 identity: [header.authorization, header.stripe-account, header.stripe-context]
 timeout: { total: 75s } # the SDKs quit at 80 s
 retry: { attempts: 5, base_delay: 200ms }

@@ -1,6 +1,7 @@
 # Twilio: twilio.com/docs/api/errors
 url: https://api.twilio.com
 hosts: ["*.twilio.com"]
+intercept_note: not from Java, or from Python's async client
 identity: [header.authorization]
 timeout: { attempt: 25s, total: 25s } # the Node SDK quits at 30 s; a write that has been sent is not cut
 idempotency: { handled_by: seawall, account_from: [path.account] }

@@ -6,6 +6,7 @@ mod client;
 mod demo;
 mod digest;
 mod dlq;
+mod exec;
 mod explain;
 mod forget;
 mod health;
@@ -33,6 +34,8 @@ struct Cli {
 enum CliCommand {
     /// Serve a policy
     Run(run::RunArgs),
+    /// Run an unchanged app behind seawall
+    Exec(exec::ExecArgs),
     /// Play incidents against a fake provider, with and without seawall
     Demo,
     /// Validate a policy and try its examples
@@ -66,6 +69,10 @@ enum CliCommand {
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         CliCommand::Run(args) => run::run(&args),
+        CliCommand::Exec(args) => match exec::run(&args) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
         CliCommand::Demo => demo::run(),
         CliCommand::Check(args) => check::run(&args),
         CliCommand::Explain(args) => explain::run(&args),

@@ -102,7 +102,7 @@ impl<'a> Stage<'a> {
         let policy = policy::parse(&policy.to_string())?;
         let bare = FakeProvider::start(bare, scene, preset, seed)?;
         let shielded = FakeProvider::start(shielded, scene, preset, seed)?;
-        let (server, _admin_port) = Server::start(policy).await?;
+        let (server, _admin_port) = Server::start(policy, Default::default()).await?;
         Ok(Self { scene, bare, bare_front, shielded, _pooled: pooled, server, _state: state })
     }
 

@@ -9,7 +9,7 @@ use http::{
 use percent_encoding::percent_decode_str;
 
 use super::{Call, Code, LiveUpstream, ProxyError, Snapshot};
-use crate::policy::closest;
+use crate::policy::{closest, path_below};
 
 /// One of the proxy's listeners.
 #[derive(Clone, Debug)]
@@ -35,7 +35,7 @@ pub fn resolve<'s>(
     let whole = uri.path_and_query().map_or("", PathAndQuery::as_str);
     let Some(after_slash) = whole.strip_prefix('/') else {
         return Err(Code::BadRequest
-            .because("seawall is not a forward proxy. Set it as the SDK's base URL instead."));
+            .because("No upstream has `intercept`, so seawall is not a forward proxy. Set it as the SDK's base URL."));
     };
     let (first, rest) =
         after_slash.split_at(after_slash.find(['/', '?']).unwrap_or(after_slash.len()));
@@ -55,7 +55,11 @@ pub fn resolve<'s>(
         (Some(_), None) => return Err(unknown(snapshot, "")),
     };
     let is_bare = !rest.starts_with('/');
-    let target = if is_bare { format!("/{rest}").parse() } else { rest.parse() };
+    let target = match upstream.policy.sdk.missing_prefix(rest) {
+        Some(prefix) => format!("{prefix}{rest}").parse(),
+        None if is_bare => format!("/{rest}").parse(),
+        None => rest.parse(),
+    };
     let target = target.map_err(|_| Code::BadRequest.because("The path is not a valid one."))?;
     Ok(Address { upstream, host, target, is_bare })
 }
@@ -133,11 +137,10 @@ pub fn relocate(header: &HeaderValue, call: &Call, port: &Port) -> Option<Header
             format!("{origin}/{host}{path}")
         }
         None => {
-            let inside = path.strip_prefix(&target.base_path);
             let name =
                 if port.upstream.is_some() { None } else { Some(&*call.route.upstream.name) };
             let prefix = call.host.as_ref().map(Authority::as_str).or(name);
-            match inside.filter(|rest| rest.is_empty() || rest.starts_with(['/', '?', '#'])) {
+            match path_below(&target.base_path, path) {
                 Some(rest) => match prefix {
                     Some(prefix) => format!("{origin}/{prefix}{rest}"),
                     None => format!("{origin}/{}", rest.strip_prefix('/').unwrap_or(rest)),

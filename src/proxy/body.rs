@@ -11,7 +11,10 @@ use http_body::{Frame, SizeHint};
 use tokio::sync::mpsc;
 
 use super::{abort::Abort, early_head::PendingBody, observe::Tap, streaming_body::StreamingBody};
-use crate::{policy::Canned, upstream::SendError};
+use crate::{
+    policy::Canned,
+    upstream::{ResponseBody, SendError},
+};
 
 pub enum Body {
     Whole(Bytes),
@@ -25,6 +28,8 @@ pub enum Body {
     Pending(Box<PendingBody>),
     /// What follows them if the call fails.
     Aborting(Box<Abort>),
+    /// From a host that is no upstream, through the forward proxy.
+    Untouched(Box<ResponseBody>),
 }
 
 pub type Piece = Result<Frame<Bytes>, SendError>;
@@ -81,6 +86,7 @@ impl http_body::Body for Body {
                 }
             }
             Self::Aborting(abort) => abort.poll_frame(cx),
+            Self::Untouched(body) => Pin::new(body).poll_frame(cx),
         }
     }
 

@@ -20,8 +20,17 @@ pub static PRIORITY: HeaderName = HeaderName::from_static("seawall-priority");
 
 const MAX_CORRELATION_ID: usize = 128;
 
-/// Removes what concerns one connection only (RFC 9110, section 7.6.1), and seawall's own headers.
+/// Removes what concerns one connection only, and seawall's own headers.
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    strip(headers, |name| name.starts_with("seawall-") || is_hop_by_hop(name));
+}
+
+/// Removes what concerns one connection only (RFC 9110, section 7.6.1).
+pub fn strip_connection_headers(headers: &mut HeaderMap) {
+    strip(headers, is_hop_by_hop);
+}
+
+fn strip(headers: &mut HeaderMap, is_unwanted: impl Fn(&str) -> bool) {
     let mut doomed: SmallVec<[HeaderName; 4]> = SmallVec::new();
     for (name, value) in headers.iter() {
         if name == CONNECTION {
@@ -29,7 +38,7 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
             doomed.extend(named.filter_map(|token| HeaderName::from_bytes(token).ok()));
         } else if name == TRANSFER_ENCODING {
             doomed.push(CONTENT_LENGTH);
-        } else if !is_hop_by_hop(name.as_str()) {
+        } else if !is_unwanted(name.as_str()) {
             continue;
         }
         doomed.push(name.clone());
@@ -40,18 +49,17 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
 }
 
 fn is_hop_by_hop(name: &str) -> bool {
-    name.starts_with("seawall-")
-        || matches!(
-            name,
-            "keep-alive"
-                | "te"
-                | "upgrade"
-                | "expect"
-                | "http2-settings"
-                | "proxy-authenticate"
-                | "proxy-authorization"
-                | "proxy-connection"
-        )
+    matches!(
+        name,
+        "keep-alive"
+            | "te"
+            | "upgrade"
+            | "expect"
+            | "http2-settings"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "proxy-connection"
+    )
 }
 
 pub fn tokens<V: AsRef<[u8]> + ?Sized>(value: &V) -> impl Iterator<Item = &[u8]> {

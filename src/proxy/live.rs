@@ -5,7 +5,6 @@
 //! the route that it began with.
 
 use std::{
-    hash::Hash,
     sync::{
         Arc, LazyLock, OnceLock,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
@@ -17,7 +16,6 @@ use arc_swap::{ArcSwap, Guard};
 use foldhash::HashMap;
 use http::{Method, uri::Authority};
 use parking_lot::Mutex;
-use siphasher::sip128::{Hasher128, SipHasher13};
 use tokio::time::Instant;
 
 use super::{
@@ -215,10 +213,8 @@ impl Proxy {
     }
 
     fn pool(&self, target: &Target) -> Arc<Pool> {
-        let mut hasher = SipHasher13::new();
-        target.hash(&mut hasher);
         let make = || Pool::new(target.clone(), (self.dialer)(target));
-        self.pools.get_or_make(Digest(hasher.finish128().as_u128()), Instant::now(), make)
+        self.pools.get_or_make(Digest::of_hash(target), Instant::now(), make)
     }
 }
 

@@ -10,6 +10,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
 use http_body::{Frame, SizeHint};
 use http_body_util::Either;
@@ -24,10 +25,12 @@ use tower::Service;
 use super::{
     ProxyService,
     accept::CountedConnection,
+    forward::ForwardService,
     unread::DroppedIfUnread,
-    watchdog::{ConnectionState, OpenCall, Watchdog, WatchedSocket},
+    watchdog::{ConnectionState, OpenCall, Transport, Watchdog, WatchedSocket},
 };
 use crate::{
+    net,
     policy::Limits,
     proxy::{Body, Port},
     upstream::{MAX_HEADERS, SendError},
@@ -47,12 +50,37 @@ pub async fn serve(
     over_limit: bool,
 ) {
     let Ok(stream) = TcpStream::from_std(stream) else { return };
-    let limits = counted.0.proxy.snapshot().policy.limits.clone();
-    let proxy = ProxyService::new(Arc::clone(&counted.0.durable), port, over_limit);
-    let caller = Arc::new(ConnectionState::new(counted));
-    let socket = TokioIo::new(WatchedSocket::new(stream, Arc::clone(&caller)));
+    let server = Arc::clone(&counted.0);
+    let forward = server.forward.clone().filter(|_| port.upstream.is_none()).map(|forward| {
+        let is_local = stream.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
+        Arc::new(ForwardService::new(forward, Arc::clone(&server.durable), is_local))
+    });
+    let proxy = ProxyService::new(Arc::clone(&server.durable), port, over_limit);
+    let mut services = Services { proxy, forward, over_limit };
+    let (mut transport, mut counted) = (Transport::Left(net::Stream::new(stream)), Some(counted));
+    loop {
+        let caller = ConnectionState::new(Arc::clone(&server.proxy), counted.take());
+        serve_http(transport, caller.into(), services.clone()).await;
+        // A tunnel stays in this task, by which its worker's load is counted.
+        let Some(forward) = services.forward.take() else { return };
+        let Some(tunnel) = forward.after_upgrade().await else { return };
+        (transport, services.forward) = (Transport::Right(tunnel.io), Some(tunnel.service));
+    }
+}
+
+#[derive(Clone)]
+struct Services {
+    proxy: ProxyService,
+    forward: Option<Arc<ForwardService>>,
+    over_limit: bool,
+}
+
+async fn serve_http(transport: Transport, caller: Arc<ConnectionState>, services: Services) {
+    let (limits, over_limit) =
+        (caller.proxy().snapshot().policy.limits.clone(), services.over_limit);
+    let socket = TokioIo::new(WatchedSocket::new(transport, Arc::clone(&caller)));
     let calls = Arc::clone(&caller);
-    let service = service_fn(move |request| answer(proxy.clone(), &calls, request, over_limit));
+    let service = service_fn(move |request| answer(services.clone(), &calls, request));
 
     let builder = builder(&limits);
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, service));
@@ -96,13 +124,15 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
 type Outgoing = Response<Either<Tracked, DroppedIfUnread<Tracked>>>;
 
 fn answer(
-    mut proxy: ProxyService,
+    Services { mut proxy, forward, over_limit }: Services,
     caller: &Arc<ConnectionState>,
     request: Request<Incoming>,
-    over_limit: bool,
 ) -> impl Future<Output = Result<Outgoing, Infallible>> + use<> {
     let (call, is_head) = (caller.begin_call(request.version()), request.method() == Method::HEAD);
-    let response = proxy.call(request);
+    let response = match forward.and_then(|forward| Some((forward.origin_of(&request)?, forward))) {
+        Some((origin, forward)) => Box::pin(forward.answer(origin, request, over_limit).map(Ok)),
+        None => proxy.call(request),
+    };
     async move { Ok(fit_to_connection(response.await?, call, is_head, over_limit)) }
 }
 

@@ -2,6 +2,7 @@
 
 mod accept;
 mod connection;
+mod forward;
 mod half_close;
 mod lasting_limits;
 mod refusal;
@@ -18,6 +19,7 @@ use std::{
 };
 
 use anyhow::Context;
+pub use forward::{ForwardProxy, TrustFiles, bundle, is_within};
 use lasting_limits::LastingLimits;
 pub use reload::{ReloadStatus, Reloader};
 pub use service::ProxyService;
@@ -31,7 +33,7 @@ use crate::{
     policy::{Policy, Target, Upstream},
     proxy::{Peers, Port, Proxy},
     store::{LazyStore, Time, redis::Link},
-    upstream::{Dial, Network},
+    upstream::{Dial, EgressProxies, Network},
 };
 
 pub struct Server {
@@ -39,6 +41,8 @@ pub struct Server {
     pub durable: Arc<Durable>,
     /// `None` without Redis.
     pub fleet: Option<Arc<Fleet>>,
+    /// `None` unless something is intercepted.
+    pub forward: Option<Arc<ForwardProxy>>,
     pub workers: Workers,
     pub reload: parking_lot::Mutex<ReloadStatus>,
     pub addresses: BoundAddresses,
@@ -55,6 +59,14 @@ pub struct BoundAddresses {
     pub proxy: SocketAddr,
     pub admin: SocketAddr,
     pub own_ports: Vec<(Arc<str>, SocketAddr)>,
+}
+
+/// How a seawall that wraps one app differs from a service.
+#[derive(Default)]
+pub struct Launch {
+    /// The app ends with seawall, so the CA need not outlast it.
+    pub ca_in_memory: bool,
+    pub egress: EgressProxies,
 }
 
 impl BoundAddresses {
@@ -78,7 +90,7 @@ pub fn url_of(mut address: SocketAddr) -> String {
 
 impl Server {
     /// Starts serving the proxy's ports, and gives the admin port for the caller to serve.
-    pub async fn start(policy: Policy) -> anyhow::Result<(Arc<Self>, TcpListener)> {
+    pub async fn start(policy: Policy, launch: Launch) -> anyhow::Result<(Arc<Self>, TcpListener)> {
         let needs_store = LazyStore::is_required_by(&policy);
         let main = accept::bind(policy.listen).context("cannot open the port in `listen`")?;
         let admin =
@@ -106,8 +118,9 @@ impl Server {
         if needs_store {
             store.open().await?;
         }
+        let forward = ForwardProxy::start(&policy, &launch, addresses.admin)?;
         let dialer = move |target: &Target| -> Box<dyn Dial> {
-            Box::new(Network::new(target.clone(), Arc::clone(&own)))
+            Box::new(Network::new(launch.egress.apply(target.clone()), Arc::clone(&own)))
         };
         let proxy = Proxy::new(policy, dialer, peers);
         let lasting_limits = LastingLimits::start(&proxy.ledger, &proxy.snapshot().policy.store);
@@ -118,6 +131,7 @@ impl Server {
         let server = Arc::new(Self {
             durable: Durable::new(Arc::clone(&proxy), store, Time::now),
             fleet,
+            forward,
             proxy,
             workers,
             reload: Default::default(),

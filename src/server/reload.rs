@@ -165,6 +165,8 @@ fn fixed_keys(policy: &Policy) -> Vec<(&'static str, u64)> {
         ("listen", hash(policy.listen)),
         ("admin.listen", hash(policy.admin.listen)),
         ("upstreams.*.listen", hash(std::collections::BTreeMap::from_iter(own_ports))),
+        ("upstreams.*.intercept", hash(policy.intercepted_names())),
+        ("ca", hash([&policy.intercept.ca_path, &policy.intercept.ca_public_path])),
         ("workers", hash(policy.workers)),
         ("store", hash(&policy.store)),
         ("sentry", hash(&policy.sentry_dsn)),

@@ -13,7 +13,7 @@ use hyper::body::Incoming;
 use crate::{
     durable::{self, Durable, queue},
     proxy::{
-        Body, Call, Code, EarlyHead, Port, browser, intake, observe, pipeline, repeats,
+        Body, Call, Code, EarlyHead, Port, ProxyError, browser, intake, observe, pipeline, repeats,
         report::HungUp, response::respond,
     },
 };
@@ -65,13 +65,14 @@ impl tower::Service<Request<Incoming>> for ProxyService {
     }
 }
 
+pub(super) fn too_many_connections() -> ProxyError {
+    Code::Overloaded.because("seawall has as many connections as limits.connections allows.")
+}
+
 impl Endpoint {
     async fn forward(self: Arc<Self>, head: Parts, body: Incoming) -> Response<Body> {
         let Self { durable, port, over_limit } = &*self;
-        let no_room = over_limit.then(|| {
-            Code::Overloaded
-                .because("seawall has as many connections as limits.connections allows.")
-        });
+        let no_room = over_limit.then(too_many_connections);
         let mut call = match intake::receive(&durable.proxy, port, head, body, no_room).await {
             Ok(call) => call,
             Err(response) => return response,

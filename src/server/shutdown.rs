@@ -41,13 +41,18 @@ impl Signals {
 impl Server {
     pub async fn serve_until_signalled(&self, mut signals: Signals) {
         let by_hand = signals.next().await;
+        // Whoever presses Ctrl-C has no more calls to make.
+        let drain = self.proxy.snapshot().policy.shutdown.drain;
+        self.stop(if by_hand { Duration::ZERO } else { drain }, signals.interrupt.recv()).await;
+    }
+
+    /// Serves on until no call has come for `quiet_for` and none is open, unless `interrupted`.
+    pub async fn stop(&self, quiet_for: Duration, interrupted: impl Future) {
         let shutdown = self.proxy.snapshot().policy.shutdown.clone();
         let workload = &self.proxy.workload;
         workload.start_draining();
         tracing::info!(message = "stopping", open_calls = workload.open() as u64);
 
-        // Whoever presses Ctrl-C has no more calls to make.
-        let quiet_for = if by_hand { Duration::ZERO } else { shutdown.drain };
         let finish = async {
             // The last fifth of the time is for calls to end, not to begin.
             let _ = timeout(shutdown.grace * 4 / 5, self.quiet(quiet_for)).await;
@@ -67,7 +72,7 @@ impl Server {
                     store.leave().await;
                 }
             }
-            _ = signals.interrupt.recv() => {}
+            _ = interrupted => {}
         }
         if let Some(limits) = self.lasting_limits.clone() {
             let _ = timeout(SAVE_WITHIN, limits.save()).await;

@@ -17,21 +17,24 @@ use std::{
 use http::Version;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
     time::{Sleep, sleep},
 };
+use tokio_util::either::Either;
 
 use super::{accept::CountedConnection, half_close::HalfClosed, refusal};
 use crate::{
     net,
     proxy::{Proxy, Work},
+    upstream::Io,
 };
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
 /// What a connection's socket, calls and watchdog know of each other.
 pub struct ConnectionState {
-    counted: CountedConnection,
+    proxy: Arc<Proxy>,
+    /// `None` inside a tunnel, whose outer connection is counted.
+    _counted: Option<CountedConnection>,
     open_calls: AtomicU32,
     http2: AtomicBool,
     /// Since the connection opened, or since bytes came with no call open.
@@ -50,8 +53,11 @@ pub struct OpenCall {
     _work: Work,
 }
 
+/// A caller's socket, or the inside of an intercepted tunnel.
+pub type Transport = Either<net::Stream, Box<dyn Io>>;
+
 pub struct WatchedSocket {
-    stream: net::Stream,
+    stream: Transport,
     caller: Arc<ConnectionState>,
     stalls: u32,
     /// An answer that is not yet written holds off shutdown.
@@ -71,9 +77,10 @@ enum Stall {
 }
 
 impl ConnectionState {
-    pub fn new(counted: CountedConnection) -> Self {
+    pub fn new(proxy: Arc<Proxy>, counted: Option<CountedConnection>) -> Self {
         Self {
-            counted,
+            proxy,
+            _counted: counted,
             open_calls: 0.into(),
             http2: false.into(),
             awaiting_head: true.into(),
@@ -85,7 +92,7 @@ impl ConnectionState {
     }
 
     pub fn proxy(&self) -> &Arc<Proxy> {
-        &self.counted.0.proxy
+        &self.proxy
     }
 
     pub fn speaks_http2(&self) -> bool {
@@ -144,14 +151,8 @@ impl Watchdog {
 }
 
 impl WatchedSocket {
-    pub fn new(stream: TcpStream, caller: Arc<ConnectionState>) -> Self {
-        Self {
-            stream: net::Stream::new(stream),
-            caller,
-            stalls: 0,
-            unwritten: None,
-            half_closed: None,
-        }
+    pub fn new(stream: Transport, caller: Arc<ConnectionState>) -> Self {
+        Self { stream, caller, stalls: 0, unwritten: None, half_closed: None }
     }
 
     fn note_write<T>(&mut self, written: Poll<T>) -> Poll<T> {
@@ -168,6 +169,8 @@ impl WatchedSocket {
     /// hyper takes the end of the caller's bytes for its leaving, so it is not told of one that
     /// comes between a request and its answer until the answer is written or the caller is gone.
     fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        // TLS clients do not half-close.
+        let Either::Left(stream) = &mut self.stream else { return Poll::Ready(Ok(())) };
         let is_open = self.caller.open_calls.load(Relaxed) > 0;
         let may_probe = is_open && self.unwritten.is_none() && self.caller.unanswered.load(Relaxed);
         if may_probe && self.half_closed.is_none() {
@@ -175,7 +178,7 @@ impl WatchedSocket {
         }
         match &mut self.half_closed {
             Some(state) if is_open || self.unwritten.is_some() => {
-                state.poll_left(cx, &mut self.stream, may_probe).map(Err)
+                state.poll_left(cx, stream, may_probe).map(Err)
             }
             _ => Poll::Ready(Ok(())),
         }
@@ -184,8 +187,8 @@ impl WatchedSocket {
 
 impl Drop for WatchedSocket {
     fn drop(&mut self) {
-        if self.caller.must_reset.load(Relaxed) {
-            self.stream.reset_on_close();
+        if let (true, Either::Left(stream)) = (self.caller.must_reset.load(Relaxed), &self.stream) {
+            stream.reset_on_close();
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use http::{
@@ -15,8 +15,8 @@ use percent_encoding::percent_decode_str;
 use tokio::time::{Instant, timeout_at};
 use url::{Position, Url};
 
-use super::{Freshness, Network, Pool, Protocols, RequestBody, SendFailure};
-use crate::policy::{EgressProxy, Secret, Target, Tls};
+use super::{Network, Pool, RequestBody, egress::proxy_in};
+use crate::policy::{Target, Tls};
 
 const MAX_ANSWER: usize = 128 << 20;
 
@@ -46,7 +46,8 @@ impl Client {
             base_path: String::new(),
             http2: false,
             tls,
-            proxy: https.then(proxy_from_environment).flatten(),
+            // Sentry's and OpenTelemetry's own clients follow it, so operators expect that.
+            proxy: proxy_in("HTTPS_PROXY").filter(|_| https),
         };
         let agent = HeaderValue::from_static(concat!("seawall/", env!("CARGO_PKG_VERSION")));
         let mut headers = HeaderMap::from_iter([(USER_AGENT, agent)]);
@@ -102,33 +103,9 @@ impl Client {
         request: Request<Bytes>,
         deadline: Instant,
     ) -> anyhow::Result<Response<Bytes>> {
-        let mut idle =
-            self.pool.reuse(Protocols::Http1, Freshness::Recent, Instant::now(), || false);
-        let (head, body) = loop {
-            let (connection, reused) = match idle.take() {
-                Some(connection) => (connection, true),
-                None => (self.pool.open(Protocols::Http1, deadline + self.timeout).await?, false),
-            };
-            match self.pool.send(connection, request.clone().map(RequestBody::Whole)).await {
-                Ok(response) => break response.into_parts(),
-                Err(SendFailure::Closed) if reused => {}
-                Err(SendFailure::Closed) => bail!("the connection closed as soon as it opened"),
-                Err(SendFailure::Failed(error)) => return Err(error.into()),
-            }
-        };
+        let request = move || request.clone().map(RequestBody::Whole);
+        let (head, body) = self.pool.exchange(request, deadline + self.timeout).await?.into_parts();
         let body = Limited::new(body, MAX_ANSWER).collect().await;
         Ok(Response::from_parts(head, body.map_err(anyhow::Error::from_boxed)?.to_bytes()))
     }
-}
-
-/// Sentry's and OpenTelemetry's own clients follow these variables, so operators expect it.
-fn proxy_from_environment() -> Option<EgressProxy> {
-    let variable = |name: &str| {
-        let value = std::env::var(name).or_else(|_| std::env::var(name.to_ascii_lowercase()));
-        value.ok().filter(|value| !value.is_empty())
-    };
-    Some(EgressProxy {
-        url: Secret::new(variable("HTTPS_PROXY")?),
-        no_proxy: format!("localhost,127.0.0.0/8,::1,{}", variable("NO_PROXY").unwrap_or_default()),
-    })
 }

@@ -7,11 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use http::Uri;
-use hyper_util::client::{
-    legacy::connect::{HttpConnector, proxy::Tunnel},
-    proxy::matcher::Matcher,
-};
+use hyper_util::client::legacy::connect::{HttpConnector, proxy::Tunnel};
 use rustls::pki_types::ServerName;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -20,7 +16,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
-use super::{BoxError, resolve::Resolver, socket::UpstreamSocket, tls};
+use super::{BoxError, proxy_for, resolve::Resolver, socket::UpstreamSocket, tls};
 use crate::policy::Target;
 
 /// A peer that vanished without a word is found in about twice this time, idle or not.
@@ -69,19 +65,8 @@ impl Network {
     }
 
     async fn connect(&self) -> Result<TcpStream, BoxError> {
-        let (scheme, port) = if self.target.https { ("https", 443) } else { ("http", 80) };
-        let (host, port) =
-            (self.target.authority.host(), self.target.authority.port_u16().unwrap_or(port));
-        let origin: Uri = format!("{scheme}://{host}:{port}").parse()?;
-        let proxy = self.target.proxy.as_ref().and_then(|proxy| {
-            Matcher::builder()
-                .all(proxy.url.expose())
-                .no(&proxy.no_proxy)
-                .build_strict()
-                .map(|m| m.intercept(&origin))
-                .transpose()
-        });
-        let stream = match proxy.transpose().map_err(|_| "proxy.url is not a usable address")? {
+        let origin = self.target.origin()?;
+        let stream = match proxy_for(&self.target)? {
             None => self.tcp.clone().oneshot(origin).await?,
             Some(proxy) => {
                 let mut tunnel = Tunnel::new(proxy.uri().clone(), self.tcp.clone());

@@ -3,6 +3,7 @@
 mod body;
 mod client;
 mod dial;
+mod egress;
 mod error;
 mod http1;
 mod http2;
@@ -15,7 +16,9 @@ mod tls;
 pub use body::{BoxError, RequestBody, ResponseBody};
 pub use client::Client;
 pub use dial::{Dial, Dialed, Io, Network, Protocols};
+pub use egress::{EgressProxies, LOOPBACK, proxy_for, proxy_variable};
 pub use error::{Delivery, Fault, SendError};
 pub use http1::MAX_HEADERS;
 pub use pool::{Freshness, Pool, SendFailure};
 pub use progress::Progress;
+pub use tls::crypto_provider;

@@ -173,6 +173,30 @@ impl Pool {
         }
     }
 
+    /// Sends a request once, over HTTP/1.1. It is made again only if its connection had closed.
+    pub async fn exchange(
+        self: &Arc<Self>,
+        request: impl Fn() -> Request<RequestBody>,
+        connect_by: Instant,
+    ) -> Result<Response<ResponseBody>, SendError> {
+        let mut idle = self.reuse(Protocols::Http1, Freshness::Recent, Instant::now(), || false);
+        loop {
+            let (connection, reused) = match idle.take() {
+                Some(connection) => (connection, true),
+                None => (self.open(Protocols::Http1, connect_by).await?, false),
+            };
+            match self.send(connection, request()).await {
+                Ok(response) => return Ok(response),
+                Err(SendFailure::Closed) if reused => {}
+                Err(SendFailure::Closed) => {
+                    let cause = std::io::Error::other("the connection closed as soon as it opened");
+                    return Err(SendError::unreachable(&cause));
+                }
+                Err(SendFailure::Failed(error)) => return Err(error),
+            }
+        }
+    }
+
     fn address_for_http2(&self, request: &mut Request<RequestBody>) {
         let host =
             request.headers_mut().remove(HOST).and_then(|host| host.as_bytes().try_into().ok());

@@ -4,6 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::{
     ClientConfig, RootCertStore,
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
@@ -17,17 +18,17 @@ static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     Arc::new(roots)
 });
 
+#[expect(deprecated, reason = "ring has no post-quantum exchange; aws-lc is eight times the build")]
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 pub(super) fn client_config(tls: &Tls) -> Result<ClientConfig, BoxError> {
     let mut roots = Arc::clone(&SYSTEM_ROOTS);
     for certificate in certificates(tls.ca.as_deref().unwrap_or_default())? {
         Arc::make_mut(&mut roots).add(certificate)?;
     }
-    #[expect(
-        deprecated,
-        reason = "ring has no post-quantum exchange; aws-lc is eight times the build"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider)
+    let builder = ClientConfig::builder_with_provider(crypto_provider())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots);
     let Some((chain, key)) = &tls.client else { return Ok(builder.with_no_client_auth()) };

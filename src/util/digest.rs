@@ -12,6 +12,13 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 pub struct Digest(pub u128);
 
 impl Digest {
+    /// For this process only: what `Hash` writes may differ between builds.
+    pub fn of_hash(value: &impl std::hash::Hash) -> Self {
+        let mut digester = Digester::new();
+        value.hash(&mut digester.0);
+        digester.finish()
+    }
+
     pub fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let mut digester = Digester::new();
         parts.into_iter().for_each(|part| digester.part(part));

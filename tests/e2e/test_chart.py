@@ -292,6 +292,37 @@ def test_an_apps_chart_includes_a_native_sidecar(shop, tmp_path):
     assert_passes_check(rendered, tmp_path)
 
 
+def test_the_sidecar_hands_the_app_its_ca_and_no_key(shop, seawall, tmp_path):
+    def render_with(intercept):
+        upstreams = {"twilio": {"intercept": intercept}}
+        values = {"image": {"repository": "seawall"}, "policy": {"upstreams": upstreams}}
+        return objects(template({"image": "shop", "seawall": values}, shop))
+
+    rendered = render_with(["sms.invalid"])
+    pod = pod_of(rendered)["spec"]
+    (sidecar,), (app,) = pod["initContainers"], pod["containers"]
+    env = {variable["name"]: variable["value"] for variable in app["env"]}
+    assert env["HTTP_PROXY"] == env["https_proxy"] == f"http://{policy_of(rendered)['listen']}"
+    assert all("emptyDir" in volume for volume in pod["volumes"][1:])
+
+    def on_volume(container, path):
+        [mount] = [it for it in container["volumeMounts"] if path.startswith(it["mountPath"])]
+        assert mount["name"] in {volume["name"] for volume in pod["volumes"]}
+        return tmp_path / (mount["name"] + path.removeprefix(mount["mountPath"]))
+
+    ca = {key: str(on_volume(sidecar, path)) for key, path in policy_of(rendered)["ca"].items()}
+    seawall({"ca": ca, "upstreams": {"sms": {"url": "https://sms.invalid", "intercept": True}}})
+    for name in ["NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"]:
+        assert "BEGIN CERTIFICATE" in on_volume(app, env[name]).read_text()
+    [mount] = app["volumeMounts"]
+    assert not any("PRIVATE" in file.read_text() for file in (tmp_path / mount["name"]).iterdir())
+
+    # An app reads its roots once, so a change of names must replace the pod.
+    off = pod_of(render_with("off"))
+    assert off["metadata"]["annotations"] != pod_of(rendered)["metadata"]["annotations"]
+    assert (len(off["spec"]["containers"][0]["env"]), len(off["spec"]["volumes"])) == (1, 1)
+
+
 def test_the_sidecar_cannot_be_included_in_another_mode(shop):
     values = {"image": "shop", "seawall": {"image": {"repository": "seawall"}, "mode": "shared"}}
     assert "needs mode: sidecar" in template(values, shop).stderr
@@ -328,6 +359,7 @@ REFUSED = {
         with_basics({"policy": {"upstreams": OPENAI, "store": {"path": "/tmp"}}}),
         "policy.store is written by the chart",
     ),
+    "interception for others": (crm({}, intercept=True), "intercept needs mode: sidecar"),
     "a second policy": (with_basics({"files": {"seawall.yaml": ""}}), "cannot hold seawall.yaml"),
     "drain past grace": (with_basics({"shutdown": {"drainSeconds": 26}}), "is above"),
     "a volume for replicas": (with_basics({"shared": {"replicas": 2}}), "one shared replica"),

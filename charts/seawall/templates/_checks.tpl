@@ -12,6 +12,12 @@
     {{- fail (printf "policy.%s is written by the chart: set the chart's own `%s` instead" $key $instead) -}}
   {{- end -}}
 {{- end -}}
+{{- if hasKey $values.policy "ca" -}}
+  {{- fail "policy.ca is written by the chart" -}}
+{{- end -}}
+{{- if and (include "seawall.intercepted" .) (ne $values.mode "sidecar") -}}
+  {{- fail "intercept needs mode: sidecar. A shared seawall cannot hand its CA to the apps, and passes on their other traffic only from loopback" -}}
+{{- end -}}
 {{- if hasKey $values.files "seawall.yaml" -}}
   {{- fail "files cannot hold seawall.yaml, which is the name of the policy" -}}
 {{- end -}}

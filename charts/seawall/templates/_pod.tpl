@@ -1,6 +1,7 @@
 {{/*
 The parts of a pod that runs seawall. An app's chart includes seawall.podLabels,
 seawall.podAnnotations, seawall.sidecar and seawall.volumes, each with .Subcharts.seawall.
+For `intercept`, its container also includes seawall.appEnv and seawall.appVolumeMounts.
 */}}
 
 {{- define "seawall.podLabels" -}}
@@ -10,6 +11,7 @@ seawall/instance: {{ include "seawall.name" . }}
 {{- define "seawall.podAnnotations" -}}
 {{- /* Changes, and so replaces the pods, only with the keys that a reload cannot apply. */ -}}
 {{- $startup := pick (include "seawall.policy" . | fromYaml) "listen" "admin" "store" "workers" "sentry" -}}
+{{- with include "seawall.intercepted" . }}{{ $_ := set $startup "intercept" . }}{{ end -}}
 seawall/startup-settings: {{ list $startup (include "seawall.proxyPorts" .) | toJson | sha256sum | quote }}
 {{- if .Values.monitoring.datadog.enabled }}
 ad.datadoghq.com/seawall.checks: |
@@ -85,6 +87,10 @@ ad.datadoghq.com/seawall.checks: |
     {{- if eq .Values.store.type "volume" }}
     - { name: seawall-store, mountPath: /var/lib/seawall }
     {{- end }}
+    {{- if include "seawall.intercepted" . }}
+    - { name: seawall-ca, mountPath: /var/run/seawall/ca }
+    - { name: seawall-trust, mountPath: /var/run/seawall/trust }
+    {{- end }}
     {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
@@ -94,6 +100,13 @@ ad.datadoghq.com/seawall.checks: |
 {{- if eq .Values.store.type "volume" }}
 - name: seawall-store
   persistentVolumeClaim: { claimName: {{ .Values.store.volume.existingClaim | default (include "seawall.name" .) | quote }} }
+{{- end }}
+{{- if include "seawall.intercepted" . }}
+{{- /* These last as long as the pod, and so outlive a restart of seawall's container. */}}
+- name: seawall-ca
+  emptyDir: { medium: Memory, sizeLimit: 4Mi }
+- name: seawall-trust
+  emptyDir: { medium: Memory, sizeLimit: 4Mi }
 {{- end }}
 {{- with .Values.extraVolumes }}{{ toYaml . | nindent 0 }}{{ end }}
 {{- end }}

@@ -13,6 +13,10 @@
   "drain" (printf "%ds" (int $values.shutdown.drainSeconds))
   "grace" (printf "%ds" (int $values.shutdown.graceSeconds))) -}}
 
+{{- if include "seawall.intercepted" . -}}
+  {{- $_ = set $policy "ca" (dict "path" "/var/run/seawall/ca/keys" "public_path" "/var/run/seawall/trust") -}}
+{{- end -}}
+
 {{- if eq $values.store.type "redis" -}}
   {{- /* Replicas with one prefix take each other's queued calls, so each release has its own. */ -}}
   {{- $prefix := printf "seawall:%s:%s" .Release.Namespace (include "seawall.name" .) -}}

@@ -18,5 +18,6 @@ seawall:
       stripe: { provider: stripe, page: true }
       twilio:
         provider: twilio
+        intercept: true
         rate_limit: { requests: 100/s }
         queue: {}

@@ -350,6 +350,18 @@ pub struct Target {
     pub proxy: Option<EgressProxy>,
 }
 
+impl Target {
+    pub fn port(&self) -> u16 {
+        self.authority.port_u16().unwrap_or(if self.https { 443 } else { 80 })
+    }
+
+    /// The scheme, host and port.
+    pub fn origin(&self) -> Result<http::Uri, http::uri::InvalidUri> {
+        let scheme = if self.https { "https" } else { "http" };
+        format!("{scheme}://{}:{}", self.authority.host(), self.port()).parse()
+    }
+}
+
 /// The contents of the PEM files, so that a renewed certificate is a changed policy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tls {

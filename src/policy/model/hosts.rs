@@ -61,3 +61,19 @@ impl HostTable {
 fn samples(upstream: &Upstream) -> impl Iterator<Item = String> {
     upstream.hosts.iter().map(|host| host.replace('*', "_"))
 }
+
+/// Whether `host` is the name in `pattern`, or lies under a pattern such as `*.example.com`.
+pub fn host_matches(pattern: &str, host: &str) -> bool {
+    match pattern.strip_prefix('*') {
+        Some(suffix) => {
+            let end = host.len().checked_sub(suffix.len()).and_then(|start| host.get(start..));
+            end.is_some_and(|end| end.eq_ignore_ascii_case(suffix))
+        }
+        None => host.eq_ignore_ascii_case(pattern),
+    }
+}
+
+/// Whether some host matches both patterns.
+pub fn hosts_overlap(one: &str, other: &str) -> bool {
+    host_matches(one, other) || host_matches(other, one)
+}

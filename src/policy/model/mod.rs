@@ -2,6 +2,7 @@
 
 mod blocks;
 mod hosts;
+mod intercept;
 pub(super) mod pattern;
 mod policy;
 pub(super) mod router;
@@ -17,7 +18,8 @@ pub use blocks::{
     LimitHeaders, Member, Mode, OwnErrors, PoolPolicy, QueuePolicy, RateLimit, Relay, Retry,
     RetryBudget, Secret, Target, ThrottlePolicy, Timeout, Tls, Unit, UpstreamMode,
 };
-pub use hosts::HostTable;
+pub use hosts::{HostTable, host_matches, hosts_overlap};
+pub use intercept::{InterceptSettings, SdkSettings, path_below};
 pub(super) use policy::is_host_name;
 pub use policy::{
     AdminSettings, Allow, Limits, LogSettings, Owned, Policy, Route, Shutdown, StoreLocation,

@@ -10,7 +10,8 @@ use super::{
         HarmlessKinds, HeaderDoubts, HedgePolicy, Idempotency, Inject, Mode, PoolPolicy,
         QueuePolicy, RateLimit, Retry, Secret, Target, ThrottlePolicy, Timeout, Tls, UpstreamMode,
     },
-    hosts::HostTable,
+    hosts::{HostTable, host_matches},
+    intercept::{InterceptSettings, SdkSettings},
     pattern::Pattern,
     router::Router,
     rule::Example,
@@ -29,6 +30,7 @@ pub struct Policy {
     pub shutdown: Shutdown,
     pub log: LogSettings,
     pub store: StoreSettings,
+    pub intercept: InterceptSettings,
     pub sentry_dsn: Option<Secret>,
     /// Unset, one for each core that the process may use.
     pub workers: Option<NonZeroUsize>,
@@ -40,6 +42,13 @@ pub struct Policy {
 impl Policy {
     pub fn upstream(&self, name: &str) -> Option<&Arc<Upstream>> {
         self.by_name.get(name)
+    }
+
+    /// Sorted.
+    pub fn intercepted_names(&self) -> Vec<String> {
+        let mut names = Vec::from_iter(self.upstreams.iter().flat_map(|it| it.intercept.clone()));
+        names.sort();
+        names
     }
 }
 
@@ -118,6 +127,9 @@ pub struct Upstream {
     pub hosts: Vec<String>,
     /// True when the user's `url` replaces the preset's addresses, `hosts` included.
     pub hosts_replaced: bool,
+    /// The names for which callers reach it through the forward proxy, in the form of `hosts`.
+    pub intercept: Vec<String>,
+    pub sdk: SdkSettings,
     /// The first is the route `default`, which takes what no other matches. A user's route comes
     /// again, under the same name, for each of the preset's routes that it overlaps.
     pub routes: Vec<Arc<Route>>,
@@ -139,16 +151,14 @@ impl Upstream {
         }
     }
 
+    /// Where calls go that no route sends elsewhere.
+    pub fn url(&self) -> &Target {
+        &self.routes[0].target
+    }
+
     /// Whether `host` is a plain host name, with no port, that `hosts` lists.
     pub fn allows_host(&self, host: &str) -> bool {
-        let fits = |listed: &String| match listed.strip_prefix('*') {
-            Some(suffix) => {
-                let end = host.len().checked_sub(suffix.len()).and_then(|start| host.get(start..));
-                end.is_some_and(|end| end.eq_ignore_ascii_case(suffix))
-            }
-            None => host.eq_ignore_ascii_case(listed),
-        };
-        self.hosts.iter().any(fits) && is_host_name(host)
+        self.hosts.iter().any(|listed| host_matches(listed, host)) && is_host_name(host)
     }
 }
 

@@ -17,14 +17,14 @@ use serde_json::{Value as Json, json};
 use url::Url;
 
 use super::{
-    read::{FromYaml, Scalar},
+    read::{FromYaml, ON, Scalar, SharedList},
     reader::Reader,
     scalars::text_or_number,
-    schema::Definitions,
+    schema::{Definitions, or_words},
 };
 use crate::policy::{
     model::{Secret, is_host_name},
-    yaml::tree::Node,
+    yaml::{tree::Node, variables::is_variable_name},
 };
 
 impl Scalar for SocketAddr {
@@ -198,6 +198,37 @@ impl Scalar for HostPattern {
         let name = text.strip_prefix("*.").unwrap_or(text);
         let fits = is_host_name(name) && name.contains('.');
         fits.then(|| Self(text.to_ascii_lowercase())).ok_or_else(Self::unexpected)
+    }
+}
+
+#[derive(Clone)]
+pub enum Intercept {
+    OwnHosts,
+    Names(SharedList<HostPattern>),
+}
+
+impl FromYaml for Intercept {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        if reader.is_one_of(node, ON) {
+            return Some(Self::OwnHosts);
+        }
+        SharedList::read(node, reader).map(Self::Names)
+    }
+
+    fn schema(definitions: &mut Definitions) -> Json {
+        or_words(Some(SharedList::<HostPattern>::schema(definitions)), json!(["on", true]))
+    }
+}
+
+/// The name of an environment variable.
+#[derive(Clone)]
+pub struct VariableName(pub String);
+
+impl Scalar for VariableName {
+    const EXPECTED: &str = "the name of a variable, such as EXAMPLE_BASE_URL";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        is_variable_name(text).then(|| Self(text.into())).ok_or_else(Self::unexpected)
     }
 }
 

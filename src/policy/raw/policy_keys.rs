@@ -7,7 +7,7 @@ use http::HeaderName;
 use serde_json::{Value as Json, json};
 
 use super::{
-    address::{AllowedHost, Dsn, HostPattern, RedisUrl, WebOrigin},
+    address::{AllowedHost, Dsn, HostPattern, Intercept, RedisUrl, VariableName, WebOrigin},
     entries::PresetRef,
     layer_keys::{BreakerKeys, LayerKeys, RetryKeys, TimeoutKeys, TlsKeys},
     merge::{ToggleBlock, layered},
@@ -67,6 +67,16 @@ layered! {
         slow_after: Spanned<OrOff<Duration>>,
         /// What the provider's SDK needs after the base URL, such as /v1.
         sdk_path: Spanned<http::uri::PathAndQuery>,
+        /// The variables from which the provider's SDKs read a base URL, for `seawall exec` to set.
+        sdk_env: Spanned<SharedList<VariableName>>,
+        /// While one of these variables is set, `seawall exec` leaves `sdk_env` alone.
+        sdk_env_unless: Spanned<SharedList<VariableName>>,
+        /// Paths that may be called without their first segment, as /messages for /v1/messages.
+        sdk_short_paths: Spanned<SharedList<http::uri::PathAndQuery>>,
+        /// Serve callers that have seawall as their HTTPS_PROXY: for its own hosts, or for these.
+        intercept: Spanned<Intercept>,
+        /// Which SDKs interception misses, for `seawall exec` to say.
+        intercept_note: Spanned<OrOff<String>>,
         /// Further hosts, reached as /HOST/path under this policy.
         hosts: Spanned<SharedList<HostPattern>>,
     }
@@ -88,6 +98,8 @@ layered! {
         log: LogKeys,
         /// Where idempotency keys, the queue and dead letters are kept.
         store: StoreKeys,
+        /// The certificate authority for intercepted hosts.
+        ca: CaKeys,
         /// Reports of what needs a person.
         sentry: SentryKeys,
         /// Threads that serve calls; `auto` is one for each core.
@@ -144,6 +156,13 @@ layered! {
         tls: ToggleBlock<TlsKeys>,
         /// The most that is stored.
         max_size: Spanned<BoundedSize<1, { 16_384 * GIB }>>,
+    }
+
+    struct CaKeys {
+        /// The folder of its keys. Unset, `ca` in the store's folder.
+        path: Spanned<PathBuf>,
+        /// Where ca.pem and bundle.pem are written for apps. Unset, the same folder.
+        public_path: Spanned<PathBuf>,
     }
 
     struct SentryKeys {

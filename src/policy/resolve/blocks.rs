@@ -53,7 +53,7 @@ pub(super) fn target(
     })
 }
 
-fn egress_proxy(
+pub(super) fn egress_proxy(
     block: &Option<ToggleBlock<ProxyKeys>>,
     reader: &mut Reader,
 ) -> Option<EgressProxy> {

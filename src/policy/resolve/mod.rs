@@ -5,6 +5,7 @@
 
 mod blocks;
 mod crosscheck;
+mod intercept;
 pub(super) mod policy;
 mod presets;
 mod reconcile;

@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use serde_yaml::Value as Yaml;
 
-use super::{blocks, crosscheck, presets::Presets, reconcile, upstream::RawUpstream};
+use super::{blocks, crosscheck, intercept, presets::Presets, reconcile, upstream::RawUpstream};
 use crate::policy::{
     model::{
         AdminSettings, Allow, HostTable, Limits, LogSettings, Policy, Shutdown, StoreLocation,
@@ -149,10 +149,11 @@ impl PolicyFiles {
                 print::block([("upstreams", shown_upstreams.into())]),
             ]);
         }
-        let policy = policy(&process, upstreams, reader)?;
+        let policy = policy(&process, self.defaults.as_deref(), upstreams, reader)?;
 
         let names: Vec<_> = self.upstreams.iter().map(|upstream| &*upstream.name).collect();
         crosscheck::ports(&process, &raw_upstreams, reader);
+        intercept::check(&policy.upstreams, &raw_upstreams, reader);
         crosscheck::failovers(&policy, &raw_upstreams, &names, reader);
         crosscheck::pools(&policy, &raw_upstreams, &names, reader);
         let is_whole = raw_upstreams.len() == names.len()
@@ -206,6 +207,7 @@ fn store(keys: &StoreKeys, reader: &mut Reader) -> Option<StoreSettings> {
 
 fn policy(
     keys: &ProcessKeys,
+    defaults: Option<&LayerKeys>,
     upstreams: Vec<Arc<Upstream>>,
     reader: &mut Reader,
 ) -> Option<Policy> {
@@ -219,6 +221,7 @@ fn policy(
         shutdown,
         log,
         store,
+        ca,
         sentry,
         workers,
     } = keys;
@@ -249,6 +252,7 @@ fn policy(
         },
         log: LogSettings { level: value(level)?, user_id_header: unless_off(user_id_header) },
         store: self::store(store.as_ref()?, reader)?,
+        intercept: intercept::settings(ca.as_ref(), defaults, &upstreams, reader),
         sentry_dsn: value(dsn).map(|dsn| dsn.0),
         workers: value(workers)?.0.and_then(|count| NonZeroUsize::new(count.0 as usize)),
         by_name: upstreams

@@ -67,7 +67,8 @@ fn read(name: &Spanned<PresetRef>, reader: &mut Reader) -> Option<Spanned<Upstre
         reader.report(provider.node.id, "a preset builds on another with `extends`");
     }
     let modes = keys.layers().filter_map(|layer| Some(&layer.mode.as_ref()?.node));
-    for node in keys.settings.listen.iter().map(|listen| &listen.node).chain(modes) {
+    let intercept = keys.settings.intercept.iter().map(|key| &key.node);
+    for node in keys.settings.listen.iter().map(|key| &key.node).chain(intercept).chain(modes) {
         reader.report(node.id, "this key belongs on an upstream, not in a preset");
     }
     (keys.extends.is_some() || !has_unread_base(&root, reader)).then_some(keys)
@@ -84,6 +85,8 @@ fn extend(base: &UpstreamKeys, own: &UpstreamKeys) -> UpstreamKeys {
     // One service's credentials must never go to another's address.
     keys.layer.url = None;
     keys.settings.hosts = None;
+    (keys.settings.sdk_env, keys.settings.sdk_env_unless) = (None, None);
+    keys.settings.intercept_note = None;
     let routes = keys.routes.get_or_insert_default();
     routes.iter_mut().for_each(|route| route.value.layer.url = None);
 

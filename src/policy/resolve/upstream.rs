@@ -8,7 +8,10 @@ use std::{
 
 use serde_yaml::Value as Yaml;
 
-use super::route::{NamedRoute, RouteLayers, UpstreamBase, attempt_of};
+use super::{
+    intercept,
+    route::{NamedRoute, RouteLayers, UpstreamBase, attempt_of},
+};
 use crate::policy::{
     model::{
         Example, Route, Upstream,
@@ -57,7 +60,7 @@ impl RawUpstream<'_> {
         if let Some(shown) = shown {
             *shown = self.to_yaml(&settings, &base, &route_layers, reader);
         }
-        let UpstreamSettingsKeys { listen, page, slow_after, sdk_path, hosts } = &settings;
+        let UpstreamSettingsKeys { listen, page, slow_after, sdk_path, hosts, .. } = &settings;
         let hosts: Vec<_> = items(hosts).iter().map(|host| host.0.clone()).collect();
         let sdk_path = sdk_path.as_ref().map_or("", |path| path.as_str());
         Some(Upstream {
@@ -70,6 +73,8 @@ impl RawUpstream<'_> {
             hosts_replaced: self.user.layer.url.is_some()
                 && self.user.settings.hosts.is_none()
                 && !hosts.is_empty(),
+            intercept: self.intercepted(&hosts, reader),
+            sdk: intercept::sdk(&settings),
             hosts,
             routes,
             examples,

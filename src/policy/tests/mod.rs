@@ -3,6 +3,7 @@ mod extending;
 mod file_values;
 mod forms;
 mod hosts;
+mod intercept;
 mod layers;
 mod mistakes;
 mod modes;

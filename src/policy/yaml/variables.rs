@@ -31,6 +31,10 @@ pub enum ExpandError {
     File { path: String, why: String },
 }
 
+pub fn is_variable_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+}
+
 /// Values are trimmed, since a secret read from a file ends in a newline, and never expanded again.
 pub fn expand<'a>(
     text: &'a str,
@@ -50,11 +54,10 @@ pub fn expand<'a>(
         let (inner, after) = after.split_once('}').ok_or(ExpandError::Malformed)?;
         let (name, default) = inner.split_once(":-").map_or((inner, None), |(n, d)| (n, Some(d)));
         let name = name.trim();
-        let is_name = name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
         let value = match name.strip_prefix("file:").map(str::trim) {
             _ if name.is_empty() || inner.contains("${") => return Err(ExpandError::Malformed),
             Some(path) if !path.is_empty() => file_value(path, files, default.is_some())?,
-            None if is_name => lookup(name),
+            None if is_variable_name(name) => lookup(name),
             _ => return Err(ExpandError::Malformed),
         };
         match value.as_deref().map(str::trim).filter(|value| !value.is_empty()).or(default) {

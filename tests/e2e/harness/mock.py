@@ -1,10 +1,11 @@
 """A scripted upstream on loopback, plain or TLS."""
 
 import json
+import socket
 import ssl
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from email.message import Message
 from fnmatch import fnmatchcase
@@ -55,15 +56,25 @@ Step = Reply | Callable[[Request], Reply]
 class Mock(ThreadingHTTPServer):
     """Answers as scripted with `on`, otherwise with 404, and records `requests`.
 
-    Given `ca_file`, it speaks TLS under a new authority whose certificate it writes there.
+    Given `ca_file`, it speaks TLS under a new authority whose certificate it writes there, and
+    answers to `names` too. Given `listener`, it serves that in place of a port of its own.
     """
 
     request_queue_size = 1024
 
-    def __init__(self, ca_file: Path | None = None, port: int = 0) -> None:
+    def __init__(
+        self,
+        ca_file: Path | None = None,
+        port: int = 0,
+        listener: socket.socket | None = None,
+        names: Sequence[str] = (),
+    ) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
+        if listener:
+            self.socket.close()
+            self.socket = listener
         self.requests: list[Request] = []
-        self.port = self.server_port
+        self.port: int = self.socket.getsockname()[1]
         self.url = f"{'https' if ca_file else 'http'}://127.0.0.1:{self.port}"
         #: The keys that point an upstream here: `{"provider": "twilio", **mock.upstream}`.
         self.upstream: dict[str, object] = {"url": self.url}
@@ -74,7 +85,7 @@ class Mock(ThreadingHTTPServer):
             authority.cert_pem.write_to_path(ca_file)
             self.upstream["tls"] = {"ca_file": str(ca_file)}
             tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            authority.issue_cert("127.0.0.1", "localhost").configure_cert(tls)
+            authority.issue_cert("127.0.0.1", "localhost", *names).configure_cert(tls)
             self.socket = tls.wrap_socket(
                 self.socket, server_side=True, do_handshake_on_connect=False
             )

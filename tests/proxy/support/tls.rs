@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use rustls::{
-    RootCertStore, ServerConfig,
+    ClientConfig, RootCertStore, ServerConfig,
     crypto::ring::default_provider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{WebPkiClientVerifier, danger::ClientCertVerifier},
@@ -45,6 +45,18 @@ impl Authority {
     }
 }
 
+pub fn client_trusting(roots: &str) -> ClientConfig {
+    let builder = ClientConfig::builder_with_provider(default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().unwrap();
+    builder.with_root_certificates(store_of(roots)).with_no_client_auth()
+}
+
+fn store_of(pem: &str) -> RootCertStore {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
+    roots
+}
+
 impl Identity {
     pub fn server(&self) -> ServerConfig {
         self.server_with(WebPkiClientVerifier::no_client_auth())
@@ -52,8 +64,7 @@ impl Identity {
 
     /// A server that admits only clients with a certificate from this authority.
     pub fn server_for_clients_of(&self, authority: &Authority) -> ServerConfig {
-        let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_slice(authority.pem.as_bytes()).unwrap()).unwrap();
+        let roots = store_of(&authority.pem);
         let provider = default_provider().into();
         let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
         self.server_with(clients.build().unwrap())

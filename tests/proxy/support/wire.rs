@@ -25,6 +25,12 @@ impl<S: Socket> Socket for tokio_rustls::server::TlsStream<S> {
     }
 }
 
+impl<S: Socket> Socket for tokio_rustls::client::TlsStream<S> {
+    fn tcp(&self) -> Option<&TcpStream> {
+        self.get_ref().0.tcp()
+    }
+}
+
 impl Socket for DuplexStream {
     fn tcp(&self) -> Option<&TcpStream> {
         None

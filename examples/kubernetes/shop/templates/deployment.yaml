@@ -22,5 +22,8 @@ spec:
           image: {{ required "image is required" .Values.image | quote }}
           env:
             - { name: OPENAI_BASE_URL, value: "http://127.0.0.1:7410/openai/v1" }
+            {{- include "seawall.appEnv" .Subcharts.seawall | nindent 12 }}
+          volumeMounts:
+            {{- include "seawall.appVolumeMounts" .Subcharts.seawall | nindent 12 }}
       volumes:
         {{- include "seawall.volumes" .Subcharts.seawall | nindent 8 }}
