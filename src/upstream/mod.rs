@@ -21,4 +21,4 @@ pub use error::{Delivery, Fault, SendError};
 pub use http1::MAX_HEADERS;
 pub use pool::{Freshness, Pool, SendFailure};
 pub use progress::Progress;
-pub use tls::crypto_provider;
+pub use tls::{crypto_provider, trust_also};

@@ -1,6 +1,6 @@
 //! TLS settings for one target.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use rustls::{
     ClientConfig, RootCertStore,
@@ -11,12 +11,20 @@ use rustls::{
 use super::BoxError;
 use crate::policy::Tls;
 
+static FURTHER_ROOTS: OnceLock<Vec<CertificateDer<'static>>> = OnceLock::new();
+
 /// Read at the first TLS connection, which keeps it out of the time to start.
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    roots.add_parsable_certificates(FURTHER_ROOTS.get().cloned().unwrap_or_default());
     Arc::new(roots)
 });
+
+/// Adds to the system's roots, for this process. It must come before any TLS connection.
+pub fn trust_also(roots: Vec<CertificateDer<'static>>) {
+    let _ = FURTHER_ROOTS.set(roots);
+}
 
 #[expect(deprecated, reason = "ring has no post-quantum exchange; aws-lc is eight times the build")]
 pub fn crypto_provider() -> Arc<CryptoProvider> {

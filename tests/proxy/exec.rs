@@ -161,14 +161,14 @@ async fn the_app_keeps_its_own_roots_and_can_find_no_key() {
 }
 
 #[tokio::test]
-async fn what_the_app_would_have_sent_through_its_own_proxy_still_goes_there() {
+async fn the_apps_own_proxy_and_roots_still_apply() {
     let authority = Authority::new();
     let upstream = Upstream::always(ok("secure")).tls(authority.issue("sms.invalid").server());
     let (secure, plain) = (Tunnel::to(&upstream).await, Upstream::always(ok("plain")));
     let prelude =
         format!("export HTTPS_PROXY={} http_proxy=http://me:pw@{}", secure.address, plain.address);
-    let policy = POLICY.replace("intercept: true", "intercept: true, tls: { ca_file: ca.pem }");
-    let mut exec = Exec::after(&prelude, &policy, &["sh", "-c", "echo $HTTP_PROXY; read line"]);
+    let mut exec = Exec::after(&prelude, POLICY, &["sh", "-c", "echo $HTTP_PROXY; read line"]);
+    exec.command.env("NODE_EXTRA_CA_CERTS", "ca.pem");
     fs::write(exec.folder.path().join("ca.pem"), &authority.pem).unwrap();
     let (mut child, url, _) = exec.start().await;
     let call = |method, target| Call::new(url["http://".len()..].parse().unwrap(), method, target);

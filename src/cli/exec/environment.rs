@@ -5,10 +5,11 @@ use std::{
     ffi::OsString,
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
-    path::Path,
+    path::PathBuf,
 };
 
 use anyhow::Context;
+use rustls::pki_types::CertificateDer;
 use tempfile::TempDir;
 
 use super::base_urls::{self, Choice};
@@ -30,6 +31,22 @@ pub struct Environment {
 
 fn given(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The certificates in the file or folder that a variable names, if it is set.
+fn roots_in(variable: &str) -> Option<Vec<CertificateDer<'static>>> {
+    let path = PathBuf::from(given(variable)?);
+    let (file, folder) = if path.is_dir() { (None, Some(&*path)) } else { (Some(&*path), None) };
+    Some(rustls_native_certs::load_certs_from_paths(file, folder).certs)
+}
+
+/// Such as that of a company's proxy, which only Node or Python may have been told of.
+pub fn apps_own_roots() -> Vec<CertificateDer<'static>> {
+    ["NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE"]
+        .into_iter()
+        .filter_map(roots_in)
+        .flatten()
+        .collect()
 }
 
 impl Environment {
@@ -108,13 +125,10 @@ impl Environment {
         let files = TrustFiles::write(folder.path(), roots)?;
         self.set("SEAWALL_CA_FILE", &files.roots);
         for (name, usual) in files.variables() {
-            let Some(own) = given(name) else {
+            let Some(trusted) = roots_in(name) else {
                 self.set(name, usual);
                 continue;
             };
-            let own = Some(Path::new(&own));
-            let (file, dir) = if own.is_some_and(Path::is_dir) { (None, own) } else { (own, None) };
-            let trusted = rustls_native_certs::load_certs_from_paths(file, dir).certs;
             let joined = files.roots.with_file_name(format!("{name}.pem"));
             fs::write(&joined, bundle(roots, &trusted))?;
             self.set(name, joined);

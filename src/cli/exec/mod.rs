@@ -23,7 +23,7 @@ use super::run::{raise_file_limit, with_telemetry};
 use crate::{
     admin, policy,
     server::{Launch, Reloader, Server},
-    upstream::EgressProxies,
+    upstream::{EgressProxies, trust_also},
 };
 
 /// As a shell has them.
@@ -47,6 +47,8 @@ pub fn run(args: &ExecArgs) -> anyhow::Result<ExitCode> {
     };
     let free_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
     (policy.listen, policy.admin.listen) = (free_port, free_port);
+    // seawall makes the app's calls for it, so it takes the same way out and trusts the same roots.
+    trust_also(environment::apps_own_roots());
     let launch = Launch { ca_in_memory: true, egress: apps_egress_proxies()? };
 
     let ended = with_telemetry(policy, async |policy, log| {
@@ -82,7 +84,6 @@ pub fn run(args: &ExecArgs) -> anyhow::Result<ExitCode> {
     ))
 }
 
-/// seawall makes the app's calls for it, and so takes the same way out.
 fn apps_egress_proxies() -> anyhow::Result<EgressProxies> {
     let egress = EgressProxies::from_environment();
     let urls = egress.http.iter().chain(&egress.https).map(|proxy| proxy.url.expose());
@@ -110,7 +111,7 @@ mod tests {
         let own = policy::parse(include_str!("builtin.yaml")).unwrap();
         let names =
             |it: &policy::Policy| Vec::from_iter(it.upstreams.iter().map(|up| up.name.clone()));
-        assert_eq!(names(&own), names(&policy::load(None).unwrap()));
+        assert_eq!(names(&own), names(&policy::load_from(None, &mut Default::default()).unwrap()));
         assert_eq!(own.intercepted_names(), ["*.twilio.com", "api.twilio.com"]);
     }
 }
