@@ -87,7 +87,6 @@ pub(super) fn save(server: &Server) -> anyhow::Result<()> {
 }
 
 /// So that the report can be read while the app runs, and survives a kill.
-#[expect(dead_code, reason = "for `seawall exec`")]
 pub(super) async fn keep_saved(server: Arc<Server>) {
     let mut saved_at = None;
     loop {

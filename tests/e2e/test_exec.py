@@ -73,6 +73,18 @@ def test_a_loop_on_an_invalid_number_is_sent_once(app, run, providers):
     assert all("x-correlation-id" in request.headers for request in providers.requests)
     assert "twilio is reached by intercepting *.twilio.com" in behind.stderr
     assert "stripe is not reached" in behind.stderr
+    assert f"Spared {ROUNDS - 1} hopeless sends" in run(seawall_binary(), "report").stdout
+
+
+def test_an_intercepted_call_can_be_only_observed(run, providers, tmp_path):
+    providers.on(f"POST {TEXTS}", Reply(400, {"code": 21211}))
+    policy = tmp_path / "policy.yaml"
+    policy.write_text("{mode: observe, upstreams: {twilio: {provider: twilio, intercept: true}}}")
+    loop = ["curl", "--silent", "--data", "To=1", *[f"https://api.twilio.com{TEXTS}"] * 3]
+    assert run(*behind_seawall(*loop, policy=policy)).stdout == run(*loop).stdout
+    assert len({str(sorted(it.headers.values())) for it in providers.requests}) == 1
+    assert len(providers.requests) == 6
+    assert "Would have spared 2 hopeless sends" in run(seawall_binary(), "report").stdout
 
 
 def test_the_ai_sdk_reaches_anthropic_by_the_same_variable(run, providers):

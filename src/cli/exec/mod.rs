@@ -19,7 +19,10 @@ use child::Child;
 use environment::Environment;
 use tokio::task::spawn_blocking;
 
-use super::run::{raise_file_limit, with_telemetry};
+use super::{
+    report,
+    run::{raise_file_limit, with_telemetry},
+};
 use crate::{
     admin, policy,
     server::{Launch, Reloader, Server},
@@ -70,8 +73,12 @@ pub fn run(args: &ExecArgs) -> anyhow::Result<ExitCode> {
         if let Some(Err(cause)) = reloader.map(|it| it.watch(Arc::clone(&server), log)) {
             tracing::warn!(message = "edits of the policy will not apply", %cause);
         }
+        tokio::spawn(report::keep_saved(Arc::clone(&server)));
         let (status, child) = spawn_blocking(move || (child.wait(), child)).await?;
         server.stop(Duration::ZERO, spawn_blocking(move || child.interrupted())).await;
+        if let Err(cause) = report::save(&server) {
+            tracing::warn!(message = "no report is left", cause = format!("{cause:#}"));
+        }
         Ok(Ok(status?))
     })?;
     Ok(ended.map_or_else(
