@@ -222,9 +222,10 @@ async fn a_tunnel_to_another_host_survives_a_half_close_and_an_upgrade_passes() 
 }
 
 #[tokio::test]
-async fn a_host_that_is_down_and_the_admin_port_get_an_error() {
+async fn a_host_that_is_down_a_bad_port_and_the_admin_port_get_an_error() {
     let (upstream, down) = (Upstream::always(ok("")), Upstream::down());
     let seawall = Seawall::before(&upstream, INTERCEPT).await;
+    assert!((400..500).contains(&seawall.call("CONNECT", "api.sms.invalid:99999").await.status));
     for address in [down.address, seawall.admin] {
         seawall
             .call("CONNECT", &address.to_string())

@@ -28,8 +28,10 @@ impl Origin {
             Some("https") => (true, 443),
             Some(_) => return None,
         };
-        let (host, port) = (uri.host()?.to_ascii_lowercase(), uri.port_u16());
-        Some(Self { https, host, port: port.unwrap_or(default_port) })
+        let (authority, host) = (uri.authority()?, uri.host()?);
+        let has_port = !authority.as_str().ends_with(host);
+        let port = if has_port { authority.port_u16()? } else { default_port };
+        Some(Self { https, host: host.to_ascii_lowercase(), port })
     }
 
     pub fn target(&self, tls: Tls, proxy: Option<EgressProxy>) -> Option<Target> {
