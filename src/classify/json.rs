@@ -259,8 +259,12 @@ impl<'a> JsonCursor<'a> {
 
 fn is_key(written: &[u8], name: &str) -> bool {
     let [b'"', inner @ .., b'"'] = written else { return false };
-    // Escapes only ever make a key longer than its name.
-    if inner.len() > name.len() && inner.contains(&b'\\') {
+    // Escapes only ever make a key longer than its name, and the two agree up to the first.
+    let differs =
+        |&(at, byte): &(usize, &u8)| *byte == b'\\' || name.as_bytes().get(at) != Some(byte);
+    if inner.len() > name.len()
+        && matches!(inner.iter().enumerate().find(differs), Some((_, b'\\')))
+    {
         return decoded(written).is_some_and(|key| *key == *name.as_bytes());
     }
     inner == name.as_bytes()

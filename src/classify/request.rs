@@ -10,18 +10,14 @@ use http::{Method, header::CONTENT_TYPE, uri::PathAndQuery};
 
 use super::{
     form, is_type,
-    json::{self, Document, Visit},
-    members::members,
+    json::{Document, Visit},
     tokens,
 };
 use crate::{
-    policy::{Route, Selector, Step},
+    policy::{Route, Selector},
     util::{Digest, Digester},
 };
 use http::{HeaderMap, HeaderValue};
-
-/// How much of each end of a body is searched before the whole.
-const END: usize = 1 << 10;
 
 /// Remembers the credential and how far it has read the body, so that asking again is cheap.
 pub struct RequestView<'a> {
@@ -60,22 +56,6 @@ impl<'a> RequestView<'a> {
         let mut first = None;
         self.each(selector, &mut |value| _ = first.get_or_insert(value));
         first
-    }
-
-    /// As [`Self::get`], and cheap for a short string at either end of a long JSON body.
-    pub fn get_from_either_end(&self, selector: &Selector) -> Option<Cow<'a, [u8]>> {
-        if let (Selector::Json(path), Some(body)) = (selector, self.body)
-            && let [Step::Key(name)] = &path[..]
-            && body.len() > 2 * END
-        {
-            let at_end = || {
-                let mut last = members(&body[body.len() - END..]).rev();
-                let member = last.find(|it| it.is_named(name) && it.depth() == Some(1))?;
-                json::decoded(member.string()?)
-            };
-            return json::member(&body[..END], name).or_else(at_end).or_else(|| self.get(selector));
-        }
-        self.get(selector)
     }
 
     /// Equal for two requests only if each selector finds the same values in both.

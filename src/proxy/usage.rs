@@ -2,19 +2,17 @@
 //!
 //! Only sends come here, so an answer that is replayed, stale or remembered spends nothing.
 
-use std::sync::Arc;
-
-use smallvec::SmallVec;
+use std::{borrow::Cow, sync::Arc};
 
 use super::{
-    Body, Call,
+    Body, Call, LiveRoute,
     admission::{Admission, Charge},
     attempt::Attempt,
 };
 use crate::{
-    classify::{Usage, UsageReader},
+    classify::{RequestView, Usage, UsageReader},
     policy::{Class, UsagePolicy},
-    telemetry::TokenSeries,
+    telemetry::{TokenLabels, TokenSeries},
 };
 
 /// A send that has no result yet. If it is dropped, as when its caller leaves or its hedge wins,
@@ -23,6 +21,7 @@ pub(super) struct PendingUsage<'c> {
     call: &'c Call,
     /// `None` once it is counted, or if the route spends no tokens.
     policy: Option<&'c Arc<UsagePolicy>>,
+    known_series: Option<&'c Arc<TokenSeries>>,
     charges: Charges,
 }
 
@@ -42,13 +41,15 @@ pub(super) struct StreamedUsage {
 struct Charges([Option<Arc<Charge>>; 2]);
 
 impl<'c> PendingUsage<'c> {
-    pub fn begin(call: &'c Call, admission: &Admission) -> Self {
-        Self::charged(call, admission.charge())
+    pub fn begin(call: &'c Call, admission: &'c Admission) -> Self {
+        let mut usage = Self::charged(call, admission.charge());
+        usage.known_series = admission.token_series.as_ref();
+        usage
     }
 
     pub fn charged(call: &'c Call, charge: Option<Arc<Charge>>) -> Self {
         let charges = Charges([charge, call.pool_charge.get().cloned()]);
-        Self { call, policy: call.route.policy.spends_tokens(), charges }
+        Self { call, policy: call.route.policy.spends_tokens(), known_series: None, charges }
     }
 
     /// `None` if nothing was sent after all.
@@ -101,7 +102,7 @@ impl<'c> PendingUsage<'c> {
             reader,
             policy: Arc::clone(policy),
             prompt: if has_input { 0 } else { self.call.view().prompt_tokens() },
-            series: self.series(policy, true),
+            series: self.series(policy, true).into_owned(),
             charges: std::mem::take(&mut self.charges),
         }
     }
@@ -118,14 +119,23 @@ impl<'c> PendingUsage<'c> {
         self.charges.correct(usage);
     }
 
-    fn series(&self, policy: &UsagePolicy, has_succeeded: bool) -> Arc<TokenSeries> {
-        let view = self.call.view();
-        let model = policy.model_from.iter().find_map(|part| view.get_from_either_end(part));
-        let further = policy.by.iter().map(|(name, part)| (&**name, view.get(part)));
-        let labels: SmallVec<[_; 5]> = [("model", model)].into_iter().chain(further).collect();
-        let labels = labels.iter().map(|(name, value)| (*name, value.as_deref()));
-        self.call.route.state.tokens.series(labels, has_succeeded)
+    fn series(&self, policy: &UsagePolicy, has_succeeded: bool) -> Cow<'c, Arc<TokenSeries>> {
+        let tokens = &self.call.route.state.tokens;
+        let make = || Cow::Owned(tokens.series(&labels(policy, &self.call.view()), has_succeeded));
+        self.known_series.map_or_else(make, Cow::Borrowed)
     }
+}
+
+/// Asked on admission, when `view` has already found the model.
+pub(super) fn known_series(route: &LiveRoute, view: &RequestView) -> Option<Arc<TokenSeries>> {
+    route.state.tokens.known(&labels(route.policy.spends_tokens()?, view))
+}
+
+fn labels<'l, 'v: 'l>(policy: &'l UsagePolicy, view: &RequestView<'v>) -> TokenLabels<'l> {
+    let mut labels = TokenLabels::new();
+    labels.push(("model", policy.model_from.iter().find_map(|part| view.get(part))));
+    policy.by.iter().for_each(|(name, part)| labels.push((name, view.get(part))));
+    labels
 }
 
 impl Drop for PendingUsage<'_> {

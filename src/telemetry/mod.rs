@@ -19,4 +19,4 @@ pub use metrics::{
 };
 pub use quantiles::quantile_ms;
 pub use savings::{Rescue, SavingsMetrics, Tally, Would};
-pub use tokens::{TokenMetrics, TokenSeries};
+pub use tokens::{TokenLabels, TokenMetrics, TokenSeries};

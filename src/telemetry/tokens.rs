@@ -2,6 +2,7 @@
 //! only a call that succeeded adds one, and past the limits below each becomes `other`.
 
 use std::{
+    borrow::Cow,
     collections::BTreeMap,
     str,
     sync::{
@@ -26,8 +27,9 @@ const MAX_SERIES: usize = 500;
 const MAX_LENGTH: usize = 200;
 const OTHER: &str = "other";
 const ABSENT: &str = "none";
-/// No UTF-8 text holds it.
-const SEPARATOR: u8 = 0xff;
+
+/// Each name, with what the request holds for it. The model comes first.
+pub type TokenLabels<'l> = SmallVec<[(&'l str, Option<Cow<'l, [u8]>>); 2]>;
 
 /// One upstream's.
 #[derive(Default)]
@@ -47,17 +49,20 @@ pub struct TokenSeries {
 }
 
 impl TokenMetrics {
-    /// `labels` has each name, with what the request holds for it. The model comes first.
-    pub fn series<'l>(
-        &self,
-        labels: impl Iterator<Item = (&'l str, Option<&'l [u8]>)>,
-        has_succeeded: bool,
-    ) -> Arc<TokenSeries> {
-        let mut labels: SmallVec<[_; 5]> = labels.map(|(name, it)| (name, text(it))).collect();
+    /// The series with just these labels, if a call has made it.
+    pub fn known(&self, labels: &TokenLabels) -> Option<Arc<TokenSeries>> {
+        let key = key(labels
+            .iter()
+            .map(|(name, value)| (*name, value.as_deref().unwrap_or(ABSENT.as_bytes()))));
+        self.0.lock().series.get(&*key).cloned()
+    }
+
+    pub fn series(&self, labels: &TokenLabels, has_succeeded: bool) -> Arc<TokenSeries> {
+        let mut labels =
+            Vec::from_iter(labels.iter().map(|(name, it)| (*name, text(it.as_deref()))));
+        let key =
+            |labels: &[(&str, &str)]| key(labels.iter().map(|(name, it)| (*name, it.as_bytes())));
         let mut table = self.0.lock();
-        if let Some(series) = table.series.get(&*key(&labels)) {
-            return Arc::clone(series);
-        }
         let has_room = table.series.len() < MAX_SERIES;
         for (name, value) in labels.iter_mut().filter(|(_, it)| ![ABSENT, OTHER].contains(it)) {
             let known = table.values.entry((*name).to_owned()).or_default();
@@ -125,11 +130,13 @@ fn text(value: Option<&[u8]>) -> &str {
     }
 }
 
-fn key(labels: &[(&str, &str)]) -> SmallVec<[u8; 128]> {
+fn key<'l>(labels: impl Iterator<Item = (&'l str, &'l [u8])>) -> SmallVec<[u8; 128]> {
     let mut key = SmallVec::new();
-    for part in labels.iter().flat_map(|&(name, value)| [name, value]) {
-        key.extend_from_slice(part.as_bytes());
-        key.push(SEPARATOR);
+    for (name, value) in labels {
+        for part in [name.as_bytes(), value] {
+            key.extend_from_slice(&part.len().to_le_bytes());
+            key.extend_from_slice(part);
+        }
     }
     key
 }
@@ -139,8 +146,8 @@ mod tests {
     use super::*;
 
     fn labelled(metrics: &TokenMetrics, values: [&str; 2], has_succeeded: bool) -> String {
-        let labels = ["model", "team"].into_iter().zip(values.map(|it| Some(it.as_bytes())));
-        let series = metrics.series(labels, has_succeeded);
+        let labels = ["model", "team"].into_iter().zip(values.map(|it| Some(it.as_bytes().into())));
+        let series = metrics.series(&labels.collect(), has_succeeded);
         Vec::from_iter(series.labels.iter().map(|(_, value)| &**value)).join(" ")
     }
 

@@ -33,9 +33,10 @@ use smallvec::SmallVec;
 use tokio::time::{Instant, sleep_until};
 pub use traits::{account_scope, is_id};
 
-use super::{Call, Code, LiveRoute, ProxyError, SharedLimit, Stop};
+use super::{Call, Code, LiveRoute, ProxyError, SharedLimit, Stop, usage};
 use crate::{
     guard::{Bulkhead, Cost, Meter, Pacer, Sent, Trait},
+    telemetry::TokenSeries,
     util::Digest,
 };
 
@@ -62,6 +63,7 @@ pub enum Denied {
 /// One call's gates, looked up once for all its attempts.
 pub struct Admission {
     pub breaker: BreakerPermit,
+    pub token_series: Option<Arc<TokenSeries>>,
     limits: SmallVec<[LimitGates; 2]>,
     /// How many of them the current attempt has been charged at, on entry and on exit.
     entered: usize,
@@ -116,6 +118,7 @@ impl Admission {
         };
         Self {
             breaker: BreakerPermit::new(call, &view, breaker_salt, traits),
+            token_series: usage::known_series(&call.route, &view),
             limits: limits.collect(),
             entered: 0,
             exited: 0,
