@@ -18,6 +18,7 @@ mod overload;
 mod pacer;
 mod pause;
 mod repeat_holds;
+mod slow_reads;
 mod throttled_rate;
 mod twins;
 
@@ -39,5 +40,6 @@ pub use overload::{AdaptiveLimit, Flight, FlightEnd, Triage};
 pub use pacer::{Learned, Pacer, Sent, Throttle, seconds, seconds_between};
 pub use pause::PauseMeter;
 pub use repeat_holds::{RepeatHold, RepeatHolds};
+pub use slow_reads::SlowReads;
 pub use throttled_rate::ThrottledRate;
 pub use twins::{ContentWrite, MAX_COMMIT_DELAY, TwinReport, Twins};

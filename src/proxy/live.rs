@@ -24,7 +24,7 @@ use super::{
     peers::Peers, relay::Holders,
 };
 use crate::{
-    guard::{BufferLimits, HedgeBudget, NegativeCache},
+    guard::{BufferLimits, HedgeBudget, NegativeCache, SlowReads},
     policy::{Policy, Route, Target, Upstream},
     telemetry::RouteMetrics,
     upstream::{Dial, Pool},
@@ -70,6 +70,7 @@ pub struct LiveRoute {
     pub(super) buffer_limits: BufferLimits,
     pub(super) gates: RouteGates,
     pub(super) answer_time: AnswerTime,
+    pub(super) slow_reads: Mutex<SlowReads>,
     pub(super) sampler: LatencySampler,
     pub(super) hedge_budget: Arc<Mutex<HedgeBudget>>,
     pub(super) pool: Arc<Pool>,
@@ -179,6 +180,7 @@ impl Proxy {
         let (name, now) = (Digest::of([policy.name.as_bytes()]), Instant::now());
         LiveRoute {
             answer_time: AnswerTime::default(),
+            slow_reads: Mutex::default(),
             sampler: LatencySampler::new(now),
             hedge_budget: state.hedge_budgets.get_or_make(name, now, Mutex::default),
             metrics: state.metrics.route(&policy.name),

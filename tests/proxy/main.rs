@@ -57,7 +57,7 @@ mod secrets;
 mod sentry;
 mod settling;
 mod shutdown;
-mod slow_writes;
+mod slow_calls;
 mod stories;
 mod streams;
 mod telemetry;

@@ -174,7 +174,7 @@ impl BreakerPermit {
         }
     }
 
-    /// A write has outlasted `timeout.attempt`. If its caller now gives up, the call has failed.
+    /// A send has outlasted `timeout.attempt`. If its caller now gives up, the call has failed.
     pub fn mark_overdue(&self) {
         self.is_overdue.store(true, Relaxed);
     }

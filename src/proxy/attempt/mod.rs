@@ -121,6 +121,9 @@ impl Attempts {
         log.count_send(call, admission.breaker.traits(), &attempt, now);
         admission.learn(call, &mut permit, &attempt, now);
         if attempt.verdict.class == Class::Success {
+            if log.sends > 1 {
+                call.route.slow_reads.lock().retry_answered(call.began);
+            }
             return Some(Ok((attempt, permit)));
         }
         drop(permit);

@@ -18,10 +18,12 @@ use crate::{
 
 /// A connection that has idled for longer may be closed just as the request crosses it.
 const MAX_HOOK_DELAY: Duration = Duration::from_millis(500);
+/// A read that is spared asks again after this long.
+const SPARED_FOR: Duration = Duration::from_secs(1);
 
 /// `Ok(None)` when nothing was sent, because the call was paused or abandoned meanwhile.
 /// With the head comes the time from which the send's limits count.
-/// `on_overdue` is called when a write is waited for beyond `timeout.attempt`.
+/// `on_overdue` is called when a send is waited for beyond `timeout.attempt`.
 pub async fn for_head(
     call: &Call,
     freshness: Freshness,
@@ -61,8 +63,14 @@ pub async fn for_head(
                 continue;
             }
         }
-        let mut clock =
-            SendClock { call, began, opened, upload: None, upload_time: Duration::ZERO };
+        let mut clock = SendClock {
+            call,
+            began,
+            opened,
+            upload: None,
+            upload_time: Duration::ZERO,
+            is_spared: false,
+        };
         let mut sending = pin!({
             let mut request = call.request();
             call.begin_write(&mut request);
@@ -81,6 +89,9 @@ pub async fn for_head(
             Ok(response) => {
                 if call.route.state.waiting.get() > 0 && response.status().is_success() {
                     call.route.answer_time.note(began.elapsed());
+                }
+                if clock.is_spared && response.status().is_success() {
+                    call.route.slow_reads.lock().answered_late(Instant::now());
                 }
                 return Ok(Some((response, began + clock.upload_time)));
             }
@@ -111,6 +122,8 @@ struct SendClock<'c> {
     opened: Option<Instant>,
     upload: Option<Arc<Mutex<Progress>>>,
     upload_time: Duration,
+    /// It is a read that has outlasted `timeout.attempt`.
+    is_spared: bool,
 }
 
 impl SendClock<'_> {
@@ -136,11 +149,17 @@ impl SendClock<'_> {
         let (limit, key) =
             send.limit(route).min((first_token.unwrap_or(Duration::MAX), "first_token"));
         let deadline = send.ends_with_call(route).then(|| call.deadline());
-        if let Some(deadline) = deadline.filter(|&at| at <= now && at < since + limit) {
+        let is_first = |at| self.is_spared || at < since + limit;
+        if let Some(deadline) = deadline.filter(|&at| at <= now && is_first(at)) {
             return Err(excuse(SendError::timeout("total"), call, since..deadline));
         }
         if since + limit <= now {
-            return Err(SendError::timeout(key));
+            self.is_spared = key == "attempt" && self.spares(send, now);
+            if !self.is_spared {
+                return Err(SendError::timeout(key));
+            }
+            on_overdue();
+            return Ok(call.deadline().min(now + SPARED_FOR));
         }
         if since + route.timeout.attempt <= now {
             on_overdue();
@@ -149,6 +168,20 @@ impl SendClock<'_> {
         let marks = [self.shortest_limit(), route.timeout.attempt].map(|limit| since + limit);
         let next = marks.into_iter().find(|&at| at > now).unwrap_or(now + route.timeout.attempt);
         Ok(deadline.into_iter().fold(next.min(since + limit), Instant::min))
+    }
+
+    /// Whether an overdue read is waited for after all. Not if the user has chosen its limit, has
+    /// taken over its retries or has given it another place to go.
+    fn spares(&self, send: PendingSend, now: Instant) -> bool {
+        let (call, route) = (self.call, &self.call.route.policy);
+        let is_auto = route.timeout.write.is_none() && route.retry.attempts > 1;
+        let is_alone = route.fallbacks.is_empty() && !call.is_of_pool();
+        is_auto
+            && is_alone
+            && send.effect == Effect::None
+            && send.is_uploaded
+            && now < call.deadline()
+            && !call.route.slow_reads.lock().cuts(now, call.began, call.deadline())
     }
 
     /// Stops the call's clock for as long as the upload has moved. Says whether it is complete.

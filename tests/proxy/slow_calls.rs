@@ -1,6 +1,8 @@
-//! A write that is slow is waited for, so that seawall makes no unknown outcome of it.
+//! A slow call is waited for, so that seawall makes no unknown outcome of a write and loses no read.
 
 use std::time::Duration;
+
+use futures_util::future::join_all;
 
 use crate::support::*;
 
@@ -109,4 +111,33 @@ async fn nothing_else_is_polled() {
         let answer = InProcess::before(&upstream, settings).post(target).await;
         assert_eq!((answer.status, upstream.count()), (409, sends), "{settings} {target}");
     }
+}
+
+/// The status and the seconds of each of 20 reads, a second apart.
+async fn reads(seawall: &InProcess) -> Vec<(u16, u64)> {
+    let read = async |number| {
+        tokio::time::sleep(secs(number)).await;
+        let (answer, took) = patiently(seawall.get(&format!("/api/reports/{number}"))).await;
+        (answer.status, took.as_secs())
+    };
+    join_all((0..20).map(read)).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_reads_are_served_at_the_cost_of_one_trial() {
+    let upstream = Upstream::always(wait(secs(45)).then(ok("{}")));
+    let seawall = InProcess::before(&upstream, "");
+    let first = reads(&seawall).await;
+    assert_eq!((first[0], &first[1..]), ((200, 75), &[(200, 45); 19][..]));
+    assert_eq!((reads(&seawall).await, upstream.count()), (vec![(200, 45); 20], 41));
+
+    let written = InProcess::before(&upstream, "timeout: { attempt: 30s }");
+    assert!(reads(&written).await.iter().all(|(status, _)| *status != 200));
+}
+
+#[tokio::test(start_paused = true)]
+async fn reads_that_hang_are_cut_while_their_retries_are_quick() {
+    let upstream = Upstream::in_turn([vec![hold(); 20], vec![ok("{}")]].concat());
+    let answers = reads(&InProcess::before(&upstream, "")).await;
+    assert!(answers.iter().all(|&(status, took)| status == 200 && took <= 32), "{answers:?}");
 }
