@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use memchr::memmem::{self, Finder};
+use memchr::memmem::Finder;
 
 use super::json;
 use crate::policy::{ClosingField, Step, StreamRules};
@@ -41,7 +41,7 @@ impl Endings {
         self.has_failed
     }
 
-    fn walk(&mut self, data: &[u8], field: &[Step], error_endings: &[String]) {
+    fn walk(&mut self, data: &[u8], field: &[Step], error_endings: &[Finder]) {
         let each = field.iter().position(|step| *step == Step::Each);
         let (to_items, in_item) = field.split_at(each.map_or(0, |at| at + 1));
         json::find(data, to_items, &mut |item| {
@@ -52,7 +52,7 @@ impl Endings {
             json::find(&item, in_item, &mut |value| {
                 if !matches!(&*value, b"" | b"false") {
                     self.ended |= bit;
-                    self.has_failed |= error_endings.iter().any(|it| *it.as_bytes() == *value);
+                    self.has_failed |= error_endings.iter().any(|it| *it.needle() == *value);
                 }
             });
         });
@@ -62,7 +62,7 @@ impl Endings {
 /// Whether a whole answer in JSON ends with one of `error_endings`.
 pub(super) fn is_failed(data: &[u8], stream: &StreamRules) -> bool {
     let mut endings = Endings::default();
-    if stream.error_endings.iter().any(|word| memmem::find(data, word.as_bytes()).is_some()) {
+    if stream.error_endings.iter().any(|word| word.find(data).is_some()) {
         endings.read(data, stream);
     }
     endings.has_failed

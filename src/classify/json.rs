@@ -5,7 +5,7 @@
 //! a search ends at its field, so the first of two equal keys wins; and recursion follows the
 //! selector, never the document. Where safety depends on the answer, use [`find_strictly`].
 
-use std::borrow::Cow;
+use std::{borrow::Cow, iter::from_fn};
 
 use memchr::memchr;
 use smallvec::SmallVec;
@@ -51,14 +51,16 @@ pub(super) fn all_keys(text: &[u8], passes: impl Fn(&[u8]) -> bool) -> bool {
     walk().is_some()
 }
 
+/// Each key of an object with its quotes, and its value, both as written.
+pub(super) fn entries(text: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let mut cursor = JsonCursor::new(text);
+    let is_object = cursor.expect(b'{').is_some();
+    from_fn(move || is_object.then(|| Some((cursor.next_key()??, cursor.value()?)))?)
+}
+
 /// The value of a top-level key.
 pub(super) fn member<'a>(text: &'a [u8], name: &str) -> Option<Cow<'a, [u8]>> {
-    let mut cursor = JsonCursor::new(text);
-    cursor.expect(b'{')?;
-    while !is_key(cursor.next_key()??, name) {
-        cursor.value()?;
-    }
-    decoded(cursor.value()?)
+    decoded(entries(text).find(|(key, _)| is_key(key, name))?.1)
 }
 
 /// The item of a one-item array.

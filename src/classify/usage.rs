@@ -3,18 +3,18 @@
 //! A report is searched for from the end of a body or event, where providers put it, so the cost
 //! does not grow with the answer. What no report covers is estimated, and counted apart.
 
-use std::{ops::Index, str};
+use std::ops::Index;
 
 use http::HeaderMap;
+use smallvec::SmallVec;
 use strum::EnumCount;
 
 use super::{
-    StreamDecoder,
-    json::{self, Document},
+    StreamDecoder, json,
     members::{Member, members},
     tokens::BYTES_PER_TOKEN,
 };
-use crate::policy::{CountPaths, UsagePolicy};
+use crate::policy::{CountPaths, Step, UsagePolicy};
 
 /// How much is kept of each end of an answer that passes as it arrives.
 const HEAD: usize = 1 << 10;
@@ -25,6 +25,8 @@ const DECODE_STEP: usize = 4000;
 const MAX_BODY_AS_TEXT: usize = 64 << 10;
 /// Each key of the right name costs a pass over the text after it.
 const MAX_CANDIDATES: usize = 16;
+/// The keys of a report that are read.
+const MAX_COUNTS: usize = 64;
 
 /// No token is of two kinds.
 #[derive(Clone, Copy, Debug, EnumCount, strum::VariantArray, strum::IntoStaticStr)]
@@ -207,6 +209,19 @@ fn may_be_report(policy: &UsagePolicy, member: &Member) -> bool {
     policy.reports.iter().any(|key| member.is_named(&key.name)) && member.rest().starts_with(b"{")
 }
 
+/// A fraction of a token is dropped.
+fn count_at(entries: &[(&[u8], &[u8])], path: &[Step]) -> Option<u32> {
+    let [Step::Key(name), inner @ ..] = path else { return None };
+    let is_it = |key: &[u8]| key.len() == name.len() + 2 && key[1..].starts_with(name.as_bytes());
+    let &(_, value) = entries.iter().find(|(key, _)| is_it(key))?;
+    if inner.is_empty() {
+        return atoi::atoi(&json::decoded(value)?);
+    }
+    let mut count = None;
+    json::find(value, inner, &mut |number| count = atoi::atoi(&number));
+    count
+}
+
 impl Counts {
     fn has_input(&self) -> bool {
         self.input.or(self.total).is_some()
@@ -225,16 +240,11 @@ impl Counts {
     }
 
     fn read(&mut self, policy: &UsagePolicy, report: &[u8]) {
-        let mut report = Document::new(report);
-        let mut raise = |count: &mut Option<u32>, paths: &CountPaths| {
-            let found = paths.iter().find_map(|path| {
-                let mut number = None::<f64>;
-                report.find(path, &mut |it| {
-                    number = str::from_utf8(&it).ok().and_then(|it| it.parse().ok());
-                });
-                number
-            });
-            *count = found.map(|number| number as u32).max(*count);
+        let mut entries = SmallVec::<[_; 8]>::new();
+        json::entries(report).take(MAX_COUNTS).for_each(|entry| entries.push(entry));
+        let entries = &entries[..];
+        let raise = |count: &mut Option<u32>, paths: &CountPaths| {
+            *count = paths.iter().find_map(|path| count_at(entries, path)).max(*count);
         };
         raise(&mut self.input, &policy.input);
         raise(&mut self.output, &policy.output);
@@ -277,7 +287,7 @@ impl Counts {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::{ReportKey, Step};
+    use crate::policy::ReportKey;
 
     fn policy() -> UsagePolicy {
         UsagePolicy {

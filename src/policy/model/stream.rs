@@ -27,8 +27,8 @@ pub struct StreamRules {
     pub error_fields: Vec<Vec<Step>>,
     pub closing_events: Vec<String>,
     pub closing_fields: Vec<ClosingField>,
-    /// Values of a closing field that make its event an error.
-    pub error_endings: Vec<String>,
+    /// Values of a closing field that make its event an error. Every answer is searched for them.
+    pub error_endings: Vec<Finder<'static>>,
     /// The template of seawall's own error event, in place of the usual one.
     pub own_error: Option<serde_json::Value>,
 }

@@ -6,6 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use http::{HeaderName, header::COOKIE, uri::Authority};
+use memchr::memmem::Finder;
 
 use super::usage::json_paths;
 use crate::policy::{
@@ -171,7 +172,10 @@ fn stream(keys: &StreamKeys) -> StreamRules {
         error_fields: json_paths(error_fields),
         closing_events: items(closing_events).to_vec(),
         closing_fields: closing_paths.into_iter().map(Into::into).collect(),
-        error_endings: items(error_endings).to_vec(),
+        error_endings: items(error_endings)
+            .iter()
+            .map(|word| Finder::new(word).into_owned())
+            .collect(),
         own_error: unless_off(own_error).map(|fields| Arc::unwrap_or_clone(fields).into()),
     }
 }

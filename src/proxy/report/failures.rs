@@ -109,7 +109,7 @@ fn of_outcome(call: &Call, outcome: &Outcome) -> Failure {
 
 fn model(call: &Call) -> Option<Box<str>> {
     let (view, usage) = (call.view(), call.route.policy.spends_tokens()?);
-    let model = usage.model_from.iter().find_map(|part| view.get_from_either_end(part))?;
+    let model = usage.model_from.iter().find_map(|part| view.get(part))?;
     str::from_utf8(&model).ok().filter(|model| model.len() <= MAX_ID).map(Into::into)
 }
 
