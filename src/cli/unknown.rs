@@ -98,7 +98,7 @@ pub fn run(UnknownArgs { command, admin: args }: &UnknownArgs) -> anyhow::Result
             let chosen = match all {
                 true => every_one(&admin, upstream.as_deref())?,
                 false => Result::from_iter(
-                    ids.iter().map(|id| only_one(&admin, id, upstream.as_deref())),
+                    ids.iter().map(|id| surely_one(&admin, id, upstream.as_deref())),
                 )?,
             };
             resolve(args, &admin, &chosen, verdict.ruling())
@@ -139,6 +139,17 @@ fn only_one(admin: &Admin, id: &str, upstream: Option<&str>) -> anyhow::Result<E
         ),
         Err(several) => bail!("`{}` names several; give an ID:\n{}", plain(id), entries(several)),
     }
+}
+
+fn surely_one(admin: &Admin, id: &str, upstream: Option<&str>) -> anyhow::Result<Entry> {
+    let entry = only_one(admin, id, upstream)?;
+    ensure!(
+        entry.is_surely(id),
+        "`{}` is only the end of this one's key; if it is the one, give its ID:\n{}",
+        plain(id),
+        entries([entry])
+    );
+    Ok(entry)
 }
 
 fn every_one(admin: &Admin, upstream: Option<&str>) -> anyhow::Result<Vec<Entry>> {

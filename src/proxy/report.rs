@@ -6,7 +6,7 @@ mod spans;
 
 use std::time::Duration;
 
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue};
 pub use spans::began;
 use tokio::time::Instant;
 use tracing::Level;
@@ -46,7 +46,10 @@ fn text(value: &HeaderValue) -> Option<&str> {
 
 /// The provider's own id for an attempt.
 pub fn request_id<'a>(call: &Call, attempt: &'a Attempt) -> Option<&'a str> {
-    let headers = attempt.result.as_ref().ok()?.headers();
+    request_id_in(call, attempt.result.as_ref().ok()?.headers())
+}
+
+pub fn request_id_in<'a>(call: &Call, headers: &'a HeaderMap) -> Option<&'a str> {
     text(call.route.policy.dialect.request_id_from.iter().find_map(|name| headers.get(name))?)
 }
 

@@ -121,7 +121,7 @@ pub struct Round {
     /// seawall's own error code, if it did not.
     pub error: Option<String>,
     pub unknown: bool,
-    /// The provider's own id for the last send that failed.
+    /// The provider's own id for its answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request_id: Option<String>,
 }

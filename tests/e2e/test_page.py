@@ -209,7 +209,7 @@ def test_a_mistyped_base_url_is_a_failure_with_a_hint(page, mock, seawall):
     page.goto(f"{proxy.admin}/#view=failures")
     expect(page.locator("#failure-list")).to_contain_text("no upstream")
     page.get_by_role("link", name="lost").click()
-    expect(page.locator("#failure-list")).to_contain_text("Did you mean /orders/?")
+    expect(page.locator("#call")).to_contain_text("Did you mean /orders/?")
 
 
 def test_dead_letters_are_filtered_read_replayed_and_deleted(page, mock, seawall):

@@ -177,6 +177,8 @@ async fn forget_finds_a_key_by_the_id_of_the_job_that_made_it() {
     }
     let too_short = seawall.command("forget api --key 17").await.unwrap_err();
     assert!(too_short.contains("texts%2F17"), "{too_short}");
+    assert!(seawall.command("unknown show 17").await.is_ok());
+    assert!(seawall.command("unknown resolve 17 --did-not-happen").await.is_err());
     assert_unknown(&write(&seawall, "texts%2F17").await);
 
     for (given, key) in

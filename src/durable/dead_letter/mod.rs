@@ -42,7 +42,7 @@ impl Durable {
         let recording = tokio::spawn(async move {
             let recording = this.store_letter(&call, key, result);
             let recorded = match listed {
-                Some(id) => this.unknown.hand_over(id, |_| recording).await,
+                Some(id) => this.unknown.hand_over(id, recording).await,
                 None => recording.await,
             };
             if let Err(cause) = recorded {

@@ -72,6 +72,12 @@ impl Queue {
         self.stats.lock().unknown.get(upstream).copied().unwrap_or(0)
     }
 
+    /// Counts may lag by seconds, in which a flood could store far more than its limit.
+    pub(super) fn note_stored_unknown(&self, upstream: String) {
+        *self.stats.lock().unknown.entry(upstream).or_default() += 1;
+        self.changed.notify_one();
+    }
+
     /// Starts no more sends, and waits until those under way are recorded.
     pub async fn stop(&self) {
         self.stop.cancel();

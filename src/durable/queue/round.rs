@@ -212,6 +212,7 @@ impl RoundResult {
         });
         let (rule, is_switched_off) =
             (outcome.rule.as_deref(), report::is_switched_off(call, outcome));
+        let request_id = answer.as_ref().and_then(|it| report::request_id_in(call, &it.headers));
         let sends = match call.history() {
             _ if !outcome.unknown => SendHistory::default(),
             sends if sends.is_unknown() => sends,
@@ -229,7 +230,7 @@ impl RoundResult {
                     if is_switched_off { SWITCHED_OFF } else { error.code.into() }.into()
                 }),
                 unknown: outcome.unknown,
-                request_id: outcome.failed_attempts.last().and_then(|it| it.request_id.clone()),
+                request_id: request_id.map(str::to_owned),
             },
             may_pass: matches!(outcome.class, Class::Transient | Class::Throttled)
                 && outcome.stop != Some(Stop::NotRetryable),

@@ -37,6 +37,15 @@ impl Finding {
     }
 }
 
+/// The end of a key will do for a verdict only if it is too long to be another call's by chance.
+pub(super) fn surely_names(text: &str, key: &str) -> bool {
+    match KeyMatch::of(text, key) {
+        KeyMatch::Whole => true,
+        KeyMatch::End => text.len() >= DISTINCTIVE_KEY,
+        KeyMatch::None => false,
+    }
+}
+
 impl Durable {
     /// False if no such entry is listed. After an error it still is, and this may be repeated.
     pub async fn resolve(&self, id: JobId, finding: Finding) -> Result<bool, Error> {
@@ -76,9 +85,7 @@ impl Durable {
     }
 
     /// Frees a key whose write a person has found not to have happened, and says how many it freed.
-    ///
-    /// An app may have encoded the key, or put something in front. The end of one key will do only
-    /// if it is too long to be that of another call by chance.
+    /// An app may have encoded the key, or put something in front.
     pub async fn forget_key(&self, upstream: &str, text: &str) -> Result<u64, Error> {
         let store = self.store.get().await?;
         let listed = self.search(text, JobHead::is_unknown).await?.jobs.into_iter();
@@ -90,11 +97,7 @@ impl Durable {
         let mut freed = store.forget(upstream, key).await?;
         if let [(_, only)] = &listed[..]
             && freed == 0
-            && match KeyMatch::of(text, only) {
-                KeyMatch::Whole => true,
-                KeyMatch::End => text.len() >= DISTINCTIVE_KEY,
-                KeyMatch::None => false,
-            }
+            && surely_names(text, only)
         {
             key = only;
             freed = store.forget(upstream, key).await?;

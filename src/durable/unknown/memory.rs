@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use crate::store::{Job, JobId, Time};
 
 const MAX_BYTES: usize = 16 << 20;
-/// What an entry takes beside its texts, roughly. So 8,000 or so fit.
+/// What an entry takes beside its texts, roughly.
 const OVERHEAD: usize = 1536;
 const PER_HEADER: usize = 96;
 

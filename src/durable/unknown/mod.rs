@@ -115,7 +115,14 @@ impl Durable {
         let has_room = self.queue.stored_unknown(&call.route.upstream.name) < MAX_STORED;
         if self.store.opened().is_some() && has_room {
             self.in_background(move |durable| async move {
-                let store = |job| async { durable.add_job(job, None).await.map(drop) };
+                let store = async {
+                    let Some(job) = durable.unknown.in_memory(id) else { return Ok(()) };
+                    let upstream = job.head.upstream.clone();
+                    durable
+                        .add_job(job, None)
+                        .await
+                        .map(|_| durable.queue.note_stored_unknown(upstream))
+                };
                 // If the store refuses it, it stays in memory.
                 let _ = durable.unknown.hand_over(id, store).await;
             });
@@ -177,13 +184,13 @@ impl Durable {
 
 impl UnknownList {
     /// Takes an entry out of memory once `store` has stored it, or a dead letter in its place.
-    pub async fn hand_over<E, F>(&self, id: JobId, store: impl FnOnce(Job) -> F) -> Result<(), E>
-    where
-        F: Future<Output = Result<(), E>>,
-    {
+    pub async fn hand_over<E>(
+        &self,
+        id: JobId,
+        store: impl Future<Output = Result<(), E>>,
+    ) -> Result<(), E> {
         let _moving = self.moving.read().await;
-        let Some(job) = self.in_memory(id) else { return Ok(()) };
-        store(job).await?;
+        store.await?;
         self.memory.lock().remove(id);
         Ok(())
     }

@@ -5,9 +5,11 @@ use std::{cmp::Reverse, collections::HashMap};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
+use super::finding::surely_names;
 use crate::{
     durable::Durable,
     store::{Cursor, DeathReason, Error, Filter, Job, JobHead, JobId, Time},
+    util::KeyMatch,
 };
 
 /// Jobs that are read at once.
@@ -44,6 +46,15 @@ pub struct Page {
     pub outcomes: Vec<Entry>,
     pub total: u64,
     pub next: Option<Cursor>,
+}
+
+impl Entry {
+    /// For an entry that a search for `text` has found: whether it can be the only one meant.
+    pub fn is_surely(&self, text: &str) -> bool {
+        let is_by_key = |key: &&String| KeyMatch::of(text, key) != KeyMatch::None;
+        self.correlation_id.as_deref() == Some(text)
+            || self.key.as_ref().filter(is_by_key).is_none_or(|key| surely_names(text, key))
+    }
 }
 
 impl Durable {

@@ -16,10 +16,13 @@ use super::{
     script::Event,
     settling,
 };
-use crate::store::{DeathReason, Job, JobState};
+use crate::{
+    store::{DeathReason, Job, JobState},
+    telemetry::recent::Stage,
+};
 
 pub const PATHS: &str = "accepted replayed store_unavailable answered_unknown job_done job_refused \
-    job_exhausted job_expired job_outcome_unknown job_at_spare resent_under_its_key interrupted \
+    job_exhausted job_expired job_outcome_unknown job_unconfirmed job_at_spare resent_under_its_key interrupted \
     taken_over stopped crashed lease_lost repaired done_again replayed_after_rollback doubted";
 
 pub fn check(played: &Played) -> Result<(), String> {
@@ -32,6 +35,7 @@ pub fn check(played: &Played) -> Result<(), String> {
     for (plan, seen, life) in &played.calls {
         (true_answer(played, &arrivals, plan, seen))
             .and_then(|()| not_lost(played, seen, *life))
+            .and_then(|()| listed_if_unknown(played, plan, seen))
             .map_err(|broken| format!("copy {}: {broken}", plan.copy))?;
     }
     for job in &played.jobs {
@@ -142,10 +146,29 @@ fn not_lost(played: &Played, seen: &Seen, life: usize) -> Result<(), String> {
     Ok(())
 }
 
+/// Where the store fails or the process ends, the entry may be only in memory.
+fn listed_if_unknown(played: &Played, plan: &Plan, seen: &Seen) -> Result<(), String> {
+    let is_lost =
+        seen.header("seawall-outcome") == "unknown" && seen.header("seawall-attempts") != "0";
+    let is_calm = played.script.events.is_empty() && !played.was_cut_off();
+    let is_listed = played.jobs.iter().any(|job| played.plan_of(job).copy == plan.copy);
+    ensure!(!is_lost || !is_calm || is_listed, "is unknown, and was not listed");
+    Ok(())
+}
+
 fn true_ending(played: &Played, arrivals: &[Arrival], job: &Job) -> Result<(), String> {
     let copy = played.plan_of(job);
     let sends = || arrivals.iter().filter(|it| (it.call, it.copy) == (copy.number, copy.copy));
     match job.head.death.as_ref().map(|death| death.reason) {
+        _ if job.progress.was_live && job.progress.history.iter().all(|round| round.unknown) => {
+            // After a crash, it is a repeat that lists the write.
+            let has_cause = arrivals.iter().any(|it| it.call == copy.number && leaves_doubt(it));
+            let is_excused = played.had_casualty() || played.may_have_forgotten();
+            ensure!(has_cause || is_excused, "is listed as unknown without cause");
+            let is_found = job.progress.resolution.is_some_and(|it| it.stage == Stage::Found);
+            let happened = arrivals.iter().any(|it| it.call == copy.number && it.carried_out);
+            ensure!(happened || !is_found, "was found, but did not happen");
+        }
         None => {
             ensure!(job.head.state == JobState::Done, "never ended");
             // A spare that honours keys may have answered from an earlier copy.
