@@ -6,7 +6,7 @@ use super::client::{AdminArgs, keep_upstream, plain_lines, section, table};
 use crate::{
     admin::status::{Facts, Health, Status, Throttle, TopError, UpstreamStatus},
     proxy::Switch,
-    util::words::{counted, grouped, percent, span},
+    util::words::{counted, grouped, latency, percent, span},
 };
 
 #[derive(clap::Args)]
@@ -70,7 +70,7 @@ fn row(UpstreamStatus { name, health, facts, .. }: &UpstreamStatus) -> [String; 
         format!("{}{by_hand}", <&str>::from(facts.breaker)),
         grouped(if traffic.minutes_ago == 0 { traffic.calls } else { 0 }),
         if traffic.calls > 0 { percent(traffic.failed_share()) } else { none() },
-        traffic.p99_ms.map_or_else(none, span),
+        traffic.p99_ms.map_or_else(none, latency),
         grouped(facts.waiting + facts.queued),
         grouped(facts.dead_letters),
     ]

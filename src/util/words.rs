@@ -27,9 +27,16 @@ pub fn span(millis: f64) -> String {
     match millis {
         ..1000.0 => format!("{millis:.0} ms"),
         ..10_000.0 => format!("{:.1} s", millis / 1000.0),
-        ..600_000.0 => format!("{:.0} s", millis / 1000.0),
+        ..120_000.0 => format!("{:.0} s", millis / 1000.0),
         _ => format!("{:.0} min", millis / 60_000.0),
     }
+}
+
+/// Unlike [`span`], which is for waits, it is rounded by 3% at most.
+pub fn latency(millis: f64) -> String {
+    let (amount, unit) = if millis < 1000.0 { (millis, "ms") } else { (millis / 1000.0, "s") };
+    let decimals = usize::from(amount < 20.0) + usize::from(amount < 2.0);
+    format!("{amount:.decimals$} {unit}")
 }
 
 #[cfg(test)]
@@ -42,5 +49,6 @@ mod tests {
         let shares = [0.0, 1e-9, 0.005, 0.021, 1.0];
         assert_eq!(shares.map(percent), ["0%", "<0.01%", "0.50%", "2.1%", "100%"]);
         assert_eq!([12.4, 1250.1, 3e4, 6e5].map(span), ["12 ms", "1.3 s", "30 s", "10 min"]);
+        assert_eq!([1.04, 176.4, 6e3, 149e3].map(latency), ["1.04 ms", "176 ms", "6.0 s", "149 s"]);
     }
 }

@@ -6,7 +6,7 @@ use crate::{
     policy::{Class, UpstreamMode},
     proxy::Switch,
     telemetry::SWITCHED_OFF,
-    util::words::{counted, percent, span},
+    util::words::{counted, latency, percent, span},
 };
 
 /// The thresholds of the shipped alerts, so that the page agrees with the pager.
@@ -83,7 +83,7 @@ pub(super) fn why(facts: &Facts, health: Health) -> Vec<String> {
         (traffic.died > 0).then(|| {
             format!("{} died, and will not be sent.", counted(traffic.died, "queued call"))
         }),
-        slow.map(|p99| format!("It is slow: p99 is {}.", span(p99))),
+        slow.map(|p99| format!("It is slow: p99 is {}.", latency(p99))),
         left.map(|left| format!("{} left before the answer.", counted(left, "caller"))),
         (facts.switch == Switch::Closed).then(|| "An operator holds its breakers closed.".into()),
     ];
