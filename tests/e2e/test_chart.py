@@ -435,6 +435,8 @@ def test_the_chart_knows_what_each_built_in_preset_needs():
     assert presets
     for file in presets:
         text = file.read_text()
+        for base in re.findall(r"^extends: ([\w-]+)", text, re.M):
+            text += file.with_stem(base).read_text()
         assert not re.search(r"^\s*(queue|dead_letter|dedupe|rate_limit):", text, re.M), file
         refused = KEYS in template(crm(STORELESS, provider=file.stem)).stderr
         assert refused == ("handled_by: seawall" in text), file
