@@ -47,6 +47,8 @@ const TIMER_SLACK: Duration = Duration::from_millis(2);
 const MIN_PAUSE: Duration = Duration::from_millis(50);
 /// With the slow start after it, short enough to be over within a second of a recovery.
 const MAX_PAUSE: Duration = Duration::from_millis(500);
+/// The longest that a window is thought to last on the word of one cycle.
+const MAX_UNSURE_WINDOW: Duration = Duration::from_secs(1);
 const MAX_GAP: Duration = Duration::from_secs(30);
 const IDLE: Duration = Duration::from_secs(2);
 
@@ -91,8 +93,9 @@ struct Cycles {
     last_rate: f64,
     /// The highest rate that the provider was seen to keep up.
     best_rate: f64,
-    /// How long the last one took, if it agreed with the one before.
-    confirmed_span: Option<Duration>,
+    /// How long the last one took, and whether its rate agreed with the one before.
+    span: Duration,
+    is_confirmed: bool,
     short_in_a_row: u32,
 }
 
@@ -137,9 +140,7 @@ impl Pace {
 
     /// Whether the rate is known well enough to refuse a call by it.
     pub fn is_measured(&self) -> bool {
-        self.cycles.confirmed_span.is_some()
-            && self.cycles.short_in_a_row == 0
-            && self.has_found_limit()
+        self.cycles.is_confirmed && self.cycles.short_in_a_row == 0 && self.has_found_limit()
     }
 
     /// True once it has held no call for a while.
@@ -260,10 +261,9 @@ impl Pace {
         (self.stall, self.cap) = (Some((pause, probes)), None);
         // A bucket would have had room by now, and a window would have turned. So this is an
         // outage, and the rate from before it says nothing of the one after.
-        let is_outage = match self.cycles.confirmed_span {
-            Some(span) => probes >= 3 && now - self.cut.at > 2 * span,
-            None => probes >= 3,
-        };
+        let Cycles { span, is_confirmed, .. } = self.cycles;
+        let turn = if is_confirmed { 2 * span } else { span.min(MAX_UNSURE_WINDOW) };
+        let is_outage = probes >= 3 && now - self.cut.at > turn;
         if is_outage {
             let rate = RESTART_RATE * cost.measured_in(self.unit).max(1) as f64;
             (self.rate, self.growth) = (rate, Growth::SlowStart);
@@ -282,7 +282,8 @@ impl Pace {
         self.cycles = Cycles {
             last_rate: measured,
             best_rate: self.cycles.best_rate.max(measured * (calls - 1) as f64 / calls as f64),
-            confirmed_span: is_within(2.0, measured, self.cycles.last_rate).then(|| seconds(span)),
+            span: seconds(span),
+            is_confirmed: is_within(2.0, measured, self.cycles.last_rate),
             short_in_a_row: if is_short { self.cycles.short_in_a_row + 1 } else { 0 },
         };
         let Cycles { best_rate, short_in_a_row, .. } = self.cycles;
@@ -296,7 +297,7 @@ impl Pace {
         }
         // A low rate takes too long to correct, so two cycles must agree on it.
         let call = sent.cost.measured_in(self.unit).max(1) as f64;
-        if self.rate < MIN_SURE_RATE * call && self.cycles.confirmed_span.is_none() {
+        if self.rate < MIN_SURE_RATE * call && !self.cycles.is_confirmed {
             (self.rate, self.growth) = (MIN_SURE_RATE * call, Growth::SlowStart);
             self.next = now + self.gap(sent.cost);
             return;
