@@ -1,6 +1,6 @@
 # BUILDER needs cargo, a C compiler and a CA bundle. RUNTIME needs a glibc no older than BUILDER's.
-ARG BUILDER=rust:1.95-bookworm
-ARG RUNTIME=gcr.io/distroless/cc-debian12:nonroot
+ARG BUILDER=rust:1.95-trixie
+ARG RUNTIME=gcr.io/distroless/cc-debian13:nonroot
 
 FROM ${BUILDER} AS build
 WORKDIR /build

@@ -70,17 +70,23 @@ jobs:
     if: github.ref_type == 'tag'
     strategy:
       matrix:
-        include: # older runners, so that the binaries need an older glibc
-          - { runner: ubuntu-22.04, target: x86_64-unknown-linux-gnu }
-          - { runner: ubuntu-22.04-arm, target: aarch64-unknown-linux-gnu }
-          - { runner: macos-15, target: aarch64-apple-darwin }
+        include: # Linux builds in Debian 12: a binary linked on the runner would need a newer glibc
+          - { runner: ubuntu-24.04, container: "rust:1.95-bookworm", target: x86_64-unknown-linux-gnu }
+          - { runner: ubuntu-24.04-arm, container: "rust:1.95-bookworm", target: aarch64-unknown-linux-gnu }
+          - { runner: macos-15, container: "", target: aarch64-apple-darwin }
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.container }}
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5
         with: { persist-credentials: false }
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: cargo build --release --locked
+      - name: Check that glibc 2.35, as in Ubuntu 22.04, is enough
+        if: runner.os == 'Linux'
+        run: |
+          needed=$(objdump -T target/release/seawall | grep -oP 'GLIBC_\K[0-9.]+' | sort -V | tail -n 1)
+          dpkg --compare-versions "$needed" le-nl 2.35
       - name: Pack it, if it is the version that the tag names
         run: |
           test "$(target/release/seawall --version)" = "seawall ${GITHUB_REF_NAME#v}"

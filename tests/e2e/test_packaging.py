@@ -52,3 +52,14 @@ def test_versions_agree():
     assert f"BUILDER=rust:{PACKAGE['rust-version']}-" in (ROOT / "Dockerfile").read_text()
     workflow = yaml.safe_load((ROOT / ".github/workflows/ci.yml").read_text())
     assert workflow["env"]["RUSTUP_TOOLCHAIN"] == PACKAGE["rust-version"]
+    builds = workflow["jobs"]["binary"]["strategy"]["matrix"]["include"]
+    containers = {build["container"] for build in builds if "linux" in build["target"]}
+    assert containers == {f"rust:{PACKAGE['rust-version']}-bookworm"}
+
+
+def test_the_image_is_built_and_run_on_one_debian_release():
+    """A binary may not start on a glibc that is older than its builder's."""
+    bases = dict(re.findall(r"^ARG (\w+)=(.+)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
+    codename = bases["BUILDER"].rpartition("-")[2]
+    release = {"trixie": 13, "forky": 14}[codename]
+    assert f"-debian{release}:" in bases["RUNTIME"]
