@@ -87,9 +87,12 @@ fn chain<'e>(error: &'e (dyn Error + 'static)) -> impl Iterator<Item = &'e (dyn 
 }
 
 fn describe(error: &(dyn Error + 'static)) -> String {
+    let is_cut = |error: &io::Error| error.kind() == io::ErrorKind::UnexpectedEof;
     let part = |error: &(dyn Error + 'static)| match error.downcast_ref::<h2::Error>() {
         // The text of a GOAWAY is the provider's, and may quote a request.
         Some(error) if error.is_go_away() => "GOAWAY".to_owned(),
+        // The TLS library's words for this are a link to its manual.
+        _ if error.downcast_ref().is_some_and(is_cut) => "closed early".to_owned(),
         _ => error.to_string(),
     };
     Vec::from_iter(chain(error).map(part)).join(": ")

@@ -239,7 +239,7 @@ async fn a_host_that_is_down_a_bad_port_and_the_admin_port_get_an_error() {
 }
 
 #[tokio::test]
-async fn the_roots_that_an_app_has_loaded_outlive_a_restart_with_more_names() {
+async fn the_roots_that_an_app_has_loaded_outlive_a_restart_with_more_names_and_a_store() {
     let upstream = Upstream::always(ok(""));
     let mut seawall = Seawall::before(&upstream, INTERCEPT).await;
     let loaded = roots(&seawall);
@@ -248,8 +248,8 @@ async fn the_roots_that_an_app_has_loaded_outlive_a_restart_with_more_names() {
     let bundle = fs::read_to_string(ca_file(&seawall, "bundle.pem")).unwrap();
     assert!(bundle.starts_with(&loaded) && !bundle.contains("PRIVATE KEY"));
 
-    seawall
-        .write_policy(&Policy::api(&upstream, "intercept: ['*.sms.invalid', mail.invalid]").yaml());
+    let edited = Policy::api(&upstream, "intercept: ['*.sms.invalid', mail.invalid]");
+    seawall.write_policy(&edited.set("store: { path: ./elsewhere }").yaml());
     seawall.restart().await;
     assert_eq!(fetch(&seawall, HOST, "/x", &loaded).await.class(), "success");
     assert_eq!(fetch(&seawall, "mail.invalid", "/x", &roots(&seawall)).await.class(), "success");

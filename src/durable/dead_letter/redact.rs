@@ -27,6 +27,7 @@ const MAX_FIELDS: usize = 200;
 /// Any other header may be a credential under a name of its own, so its value is masked.
 const PLAIN_HEADERS: [&str; 14] = [
     "accept",
+    "accept-charset",
     "accept-encoding",
     "content-encoding",
     "content-length",

@@ -30,11 +30,14 @@ pub fn open(
     policy: &Policy,
     names: &[String],
 ) -> anyhow::Result<(CertificateAuthority, TrustFiles)> {
-    let state = match &policy.store.backend {
-        StoreLocation::Sqlite { path: Some(path) } => Some(path.clone()),
-        _ => store::default_folder(),
+    let written = match &policy.store.backend {
+        StoreLocation::Sqlite { path } => path.clone(),
+        _ => None,
     };
-    let folder = policy.intercept.ca_path.clone().or(state.map(|state| state.join("ca")));
+    let usual = [written, store::default_folder()].into_iter().flatten().map(|it| it.join("ca"));
+    // Running apps go on trusting a CA that was made before `store.path` was written.
+    let usual = usual.min_by_key(|folder| !folder.join(KEYS).exists());
+    let folder = policy.intercept.ca_path.clone().or(usual);
     let folder = folder.context("this user has no state folder for the CA; set `ca.path`")?;
     let ca = extend(&folder, names)
         .with_context(|| format!("cannot keep the CA in {} (`ca.path`)", folder.display()))?;
