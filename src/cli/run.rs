@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc};
 
+use super::status::mode_note;
 use crate::{
     admin,
     policy::Policy,
@@ -58,7 +59,8 @@ fn announce(server: &Server) {
     let width = snapshot.policy.upstreams.iter().map(|up| up.name.len()).max().unwrap_or(0);
     let mut text = String::from("Give each SDK its base URL:\n\n");
     for upstream in &snapshot.policy.upstreams {
-        text += &format!("  {:width$}  {}\n", upstream.name, addresses.base_url(upstream));
+        let (url, mode) = (addresses.base_url(upstream), mode_note(upstream.mode()));
+        text += &format!("  {:width$}  {url}{mode}\n", upstream.name);
     }
     if let Some(files) = server.forward.as_ref().and_then(|forward| forward.trust_files.as_ref()) {
         let (names, url) =

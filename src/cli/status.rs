@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::client::{AdminArgs, keep_upstream, plain_lines, section, table};
 use crate::{
     admin::status::{Facts, Health, Status, Throttle, TopError, UpstreamStatus},
+    policy::UpstreamMode,
     proxy::Switch,
     util::words::{counted, grouped, latency, percent, span},
 };
@@ -60,13 +61,22 @@ fn warnings(status: &Status) -> Vec<String> {
     lines
 }
 
+/// To follow an upstream's name or state.
+pub(super) fn mode_note(mode: UpstreamMode) -> &'static str {
+    match mode {
+        UpstreamMode::Enforce => "",
+        UpstreamMode::Observe => " (observed)",
+        UpstreamMode::Mixed => " (partly observed)",
+    }
+}
+
 fn row(UpstreamStatus { name, health, facts, .. }: &UpstreamStatus) -> [String; 8] {
     let traffic = &facts.traffic;
     let by_hand = if facts.switch == Switch::Auto { "" } else { " (by hand)" };
     let none = || "-".to_owned();
     [
         name.clone(),
-        health.to_string(),
+        format!("{health}{}", mode_note(facts.mode)),
         format!("{}{by_hand}", <&str>::from(facts.breaker)),
         grouped(if traffic.minutes_ago == 0 { traffic.calls } else { 0 }),
         if traffic.calls > 0 { percent(traffic.failed_share()) } else { none() },

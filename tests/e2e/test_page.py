@@ -93,6 +93,10 @@ def test_the_report_says_what_would_have_been_done_and_what_to_add(page, mock, s
     expect(page.locator("#report")).to_contain_text("Would have retried 1 failed call.")
     expect(page.locator("#report").get_by_role("cell").first).to_have_text("dedupe: on")
 
+    page.locator("#report").get_by_role("link", name="texts").click()
+    press(page, "Switch off")
+    expect(page.get_by_role("dialog")).to_contain_text("only observed are still sent")
+
 
 def test_it_shows_the_time_to_first_token_once_there_are_streams(page, mock, seawall):
     mock.on("POST /*", Reply(), event_stream([b"data: 1\n\ndata: [DONE]\n\n"]))

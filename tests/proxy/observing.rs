@@ -118,6 +118,7 @@ async fn the_kill_switch_stops_no_observed_call_and_says_so() {
     assert_eq!(seawall.get("/api/x").header("seawall-timeout", "soon").await.status, 200);
     assert_eq!(would(&seawall, "fail_fast").await, (1, 1));
     let status = seawall.command("status api").await.unwrap();
+    assert!(status.contains("healthy (observed)"), "{status}");
     assert!(status.contains("Only observing") && !status.contains("Refusing"), "{status}");
 }
 
@@ -187,6 +188,20 @@ async fn a_websocket_opens_and_a_redirect_still_leads_to_the_provider() {
     wire.write("ping").await.unwrap();
     assert_eq!((head.status, &wire.exactly(4).await.unwrap()[..]), (101, &b"ping"[..]));
     assert_eq!(seawall.get("/api/a").await.header("location"), Some("/api/b"));
+}
+
+#[tokio::test]
+async fn http2_passes_trailers_and_resends_only_what_a_pooled_connection_refused() {
+    let ending =
+        chunked(200).header("trailer", "x-sum").then(chunk("a")).then(end().header("x-sum", 7));
+    let upstream = Upstream::in_turn([ending, close(), ok("b"), reset()]).http2(10);
+    let seawall =
+        Policy::api(&upstream, "{ mode: observe, http2: true }").set("workers: 1").start().await;
+    let answer = seawall.post("/api/first").header("te", "trailers").await;
+    assert_eq!((answer.text(), only(&answer.trailers, "x-sum")), ("a", Some("7")));
+    assert_eq!(seawall.post("/api/refused").await.text(), "b");
+    seawall.get("/api/broken").await.assert_error(502, "upstream_failed");
+    assert_eq!(upstream.targets(), ["/first", "/refused", "/refused", "/broken"]);
 }
 
 #[tokio::test]

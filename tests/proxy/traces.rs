@@ -40,6 +40,18 @@ fn assert_has(span: &Value, fields: Value) {
 }
 
 #[tokio::test]
+async fn an_observed_call_has_spans_and_keeps_its_callers_trace_headers() {
+    let (upstream, collector) = (Upstream::always(ok("")), Upstream::always(ok("{}")));
+    let mut seawall = traced(Policy::api(&upstream, "mode: observe"), &collector).start().await;
+    seawall.get("/api/x").header("traceparent", traceparent(CALLER, "01")).await;
+    assert_eq!(upstream.last().header("traceparent"), Some(&*traceparent(CALLER, "01")));
+    seawall.get("/api/x").await;
+    assert_eq!(upstream.last().header("traceparent"), None);
+    seawall.stop().await;
+    assert_eq!([SERVER, CLIENT].map(|kind| spans(&collector, kind).len()), [2, 2]);
+}
+
+#[tokio::test]
 async fn a_call_has_a_span_and_each_attempt_one_under_it() {
     let upstream = Upstream::in_turn([error(503, "busy", "MARKER"), ok("MARKER")]);
     let collector = Upstream::always(ok("{}"));

@@ -4,6 +4,7 @@
  * @typedef {"success" | "transient" | "throttled" | "permanent" | "business" | "critical"} Class
  * @typedef {"failing" | "off" | "degraded" | "healthy" | "idle"} Health
  * @typedef {"auto" | "open" | "closed"} Switch
+ * @typedef {"enforce" | "observe" | "mixed"} Mode
  * @typedef {"queued" | "delivered" | "dead" | "unknown" | Resolution} Stage
  * @typedef {"found" | "repeated" | "happened" | "did_not_happen" | "dismissed"} Resolution
  *
@@ -23,6 +24,7 @@
  * @property {string[]} why
  * @property {string[]} doing
  * @property {string[]} advice
+ * @property {Mode} mode
  * @property {Switch} switch
  * @property {string} breaker
  * @property {{ total: number, first: Tripped[] }} tripped
@@ -157,6 +159,9 @@
 
 /** @type {Class[]} */
 export const CLASSES = ["success", "business", "permanent", "throttled", "transient", "critical"];
+
+/** @type {Record<Mode, string>} */
+export const MODES = { enforce: "enforcing", observe: "observing", mixed: "observing some routes" };
 
 const TOKEN = "seawall-admin-token";
 const PATIENCE_MS = { GET: 15_000, POST: 120_000 };

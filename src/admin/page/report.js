@@ -1,20 +1,18 @@
 // What seawall has done since it started or, when observing, would have.
 
-/** @import { Status } from "./api.js" */
-import { get } from "./api.js";
+/** @import { Mode, Status } from "./api.js" */
+import { get, MODES } from "./api.js";
 import { h, linkTo, nothing, show, table, tag } from "./dom.js";
 import { clock, counted } from "./format.js";
 
 /**
  * @typedef {object} UpstreamReport
  * @property {string} name
- * @property {keyof typeof MODES} mode
+ * @property {Mode} mode
  * @property {number} calls
  * @property {{ title: string, sentences: string[] }[]} sections
  * @property {{ route: ?string, line: string, why: string }[]} suggestions
  */
-
-const MODES = { enforce: "enforcing", observe: "observing", mixed: "observing some routes" };
 
 /** @param {Status} _status */
 export async function loadReport(_status) {

@@ -2,7 +2,7 @@
 
 /** @import { Failure, Health, History, Status, Switch, Upstream } from "./api.js" */
 /** @import { Child, Place } from "./dom.js" */
-import { get, post } from "./api.js";
+import { get, MODES, post } from "./api.js";
 import { latencyChart, sum, trafficChart, zoomed } from "./charts.js";
 import { action, ask } from "./dialogs.js";
 import { find, h, linkTo, nothing, show, table, tag } from "./dom.js";
@@ -51,6 +51,8 @@ const SWITCHES = {
     done: "is back on auto",
   },
 };
+
+const STILL_SENT = "Calls that are only observed are still sent. Set mode: enforce to stop them.";
 
 /** With none named in the address, the worst. It stays while in trouble, lest it change mid-click. */
 let shown = "";
@@ -181,15 +183,16 @@ function details(upstream, wholeHistory, failures, steps) {
 
 /** @param {Upstream} upstream */
 function heading(upstream) {
-  const { name, provider, health, remembered } = upstream;
+  const { name, provider, health, mode, remembered } = upstream;
   const path = `upstreams/${encodeURIComponent(name)}`;
   /** @param {Switch} position */
   const switchTo = (position) => {
     const { label, question, effect, done } = SWITCHES[position];
     return action(label, async () => {
-      if (!(await ask(`${question} ${name}?`, label, h("p", {}, effect)))) return;
+      const caveat = position === "open" && mode !== "enforce" ? ` ${STILL_SENT}` : "";
+      if (!(await ask(`${question} ${name}?`, label, h("p", {}, effect, caveat)))) return;
       await post(`${path}/breaker`, { switch: position });
-      return `${name} ${done}.`;
+      return `${name} ${done}.${caveat}`;
     });
   };
   const forget = action(`Forget ${counted(remembered, "refusal")}`, async () => {
@@ -205,6 +208,7 @@ function heading(upstream) {
     { class: "heading" },
     h("h2", {}, name),
     tag(health, HEALTH[health]),
+    mode !== "enforce" && tag("idle", MODES[mode]),
     tag(upstream.breaker, `breaker ${words(upstream.breaker)}${by}`),
     provider !== name && provider && h("span", { class: "aside" }, provider),
     h("code", { class: "aside url", title: "Base URL" }, upstream.base_url),

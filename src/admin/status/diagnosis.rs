@@ -22,9 +22,10 @@ pub(super) fn health(facts: &Facts) -> Health {
         facts.errors.first.iter().any(|it| it.class == Class::Critical && it.fresh > 0);
     let by_class = traffic.by_class.iter().filter(|(class, _)| class.is_failure());
     let seen = traffic.calls + traffic.attempts + switched_off(facts);
-    if facts.switch == Switch::Open && facts.mode != UpstreamMode::Observe {
+    let is_enforced = facts.mode != UpstreamMode::Observe;
+    if is_enforced && facts.switch == Switch::Open {
         Health::Off
-    } else if facts.breaker != BreakerState::Closed
+    } else if is_enforced && facts.breaker != BreakerState::Closed
         || has_critical
         || traffic.share(by_class.map(|(_, calls)| calls).sum()) > FAILING_ABOVE
         || traffic.share(traffic.died) > MOST_DIE
