@@ -1,6 +1,6 @@
 //! The looks for one lost write, on a task of their own, with exponential backoff.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::{
     runtime::Handle,
@@ -20,8 +20,10 @@ use crate::{
 const FIRST_DELAY: Duration = Duration::from_millis(400);
 /// The looks that waiting callers can add to those of the schedule.
 const MAX_EXTRA_LOOKS: u32 = 6;
-/// A look keeps its place for this long at least, which bounds an upstream's to 50 a second.
+/// A look keeps its turn for this long at least, which bounds an upstream's to 50 a second.
 const MIN_TURN: Duration = Duration::from_millis(160);
+/// One that stands in line or hangs must not keep those of other accounts waiting.
+const MAX_TURN: Duration = Duration::from_secs(1);
 /// A caller's wait ends with a look that begins this much earlier.
 const LAST_LOOK: Duration = Duration::from_secs(1);
 /// Of a caller's time, what is left for the answer to reach it.
@@ -111,14 +113,16 @@ async fn keep_looking(search: &Search, hurry: &Notify) -> (Result<Canned, &'stat
             () = sleep_until(due.min(end)) => false,
             () = hurry.notified(), if extra_looks < MAX_EXTRA_LOOKS => true,
         };
-        let turn = Arc::clone(&state.settling.looks).acquire_owned().await;
+        let turn = Arc::clone(&state.settling.turns).acquire_owned().await;
         let began = Instant::now();
         looks += 1;
-        let result = search.run().await;
+        let mut look = pin!(search.run());
+        let in_turn = timeout_at(began + MAX_TURN, &mut look).await;
         tokio::spawn(async move {
             sleep_until(began + MIN_TURN).await;
             drop(turn);
         });
+        let result = if let Ok(result) = in_turn { result } else { look.await };
         let asked_wait = match result {
             Ok(record) => return (Ok(record), looks),
             Err(Miss::Hopeless(why)) => return (Err(why), looks),

@@ -16,13 +16,13 @@ use crate::{
 
 /// Past this, a lost write is left for a person at once.
 const MAX_INQUIRIES: usize = 1000;
-const MAX_LOOKS_AT_ONCE: usize = 8;
+const TURNS_AT_ONCE: usize = 8;
 const PEER_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Settling {
     pub twins: Mutex<Twins>,
     pub(super) inquiries: Arc<Semaphore>,
-    pub(super) looks: Arc<Semaphore>,
+    pub(super) turns: Arc<Semaphore>,
     /// By the write that was asked about, each replica's answer so far.
     polls: Mutex<HashMap<u64, watch::Sender<Vec<Vec<TwinReport>>>>>,
 }
@@ -32,7 +32,7 @@ impl Default for Settling {
         Self {
             twins: Mutex::default(),
             inquiries: Semaphore::new(MAX_INQUIRIES).into(),
-            looks: Semaphore::new(MAX_LOOKS_AT_ONCE).into(),
+            turns: Semaphore::new(TURNS_AT_ONCE).into(),
             polls: Mutex::default(),
         }
     }

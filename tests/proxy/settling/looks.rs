@@ -60,6 +60,18 @@ async fn looks_keep_to_a_rate_limit_and_to_a_wait_that_the_provider_asks_for() {
     assert!(gaps[0] >= ms(3000) && gaps[1] >= ms(20_000), "{gaps:?}");
 }
 
+#[tokio::test(start_paused = true)]
+async fn looks_that_hang_keep_no_other_text_from_being_settled() {
+    let carrier = Carrier::new();
+    let seawall = InProcess::before(&carrier.upstream, "{ provider: twilio, breaker: off }");
+    carrier.state.lock().refusal = Some(hold());
+    let _hanging =
+        Vec::from_iter((0..8).map(|n| text(&seawall, &format!("Text {n}"), "lost").spawn()));
+    sleep(ms(500)).await;
+    carrier.state.lock().refusal = None;
+    assert_settled(&text(&seawall, "Other", "lost").await, "SM9");
+}
+
 #[tokio::test]
 async fn a_credential_that_may_not_read_gets_one_look_and_pages_nobody() {
     let carrier = Carrier::new();
