@@ -112,7 +112,7 @@ impl Durable {
             }
         };
         job.progress.lost_send = mark.lost_send.lock().take();
-        let inquiry = call.inquiry().filter(|_| result.round.unknown && !result.may_resend);
+        let inquiry = call.inquiry().filter(|_| result.round.unknown);
         (result, inquiry)
     }
 

@@ -139,7 +139,7 @@ impl Search {
         let ids: Vec<u64> =
             matches.iter().map(|it| own.likeness.id_in(content, it)).collect::<Option<_>>()?;
         let state = &self.call.route.state;
-        state.settling.twins.lock().only_candidate(own, &ids, &[]).or(ids.get(1).copied())?;
+        (!ids.is_empty()).then_some(())?;
         // Asked after the list was read, so that they know of every twin that it can show.
         let at_peers = state::twins_at_peers(state, own).await?;
         let mut twins = state.settling.twins.lock();

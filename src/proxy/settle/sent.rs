@@ -143,7 +143,10 @@ impl Call {
         if let Some(own) = &write.content {
             self.route.state.settling.twins.lock().end(own, None, lost_at);
         }
-        if write.is_on_wire || self.history().is_unknown() {
+        let history = self.history();
+        let goes_again =
+            self.is_round() && history.allows(&self.destination(), self.began.elapsed());
+        if write.is_on_wire || history.is_unknown() && !goes_again {
             self.search_for(&write, policy);
         }
     }
