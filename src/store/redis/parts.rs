@@ -1,4 +1,27 @@
 //! The store's parts, each under a hash tag of its own, and the scripts that run in them.
+//!
+//! These are the keys of format 1. Each begins with the prefix and a colon, and only `void` has a
+//! TTL, so `volatile-*` eviction spares the records.
+//!
+//! Under `{store}:`, for jobs and leases:
+//! - `meta` (hash): the stamp (format and key check), the lease clock, sizes, the count of writes,
+//!   the server's id and any repair under way.
+//! - `owners` (sorted set): replicas, by the end of their lease.
+//! - `held:OWNER` (set), `takes:OWNER` (hash): the jobs that a replica has taken.
+//! - `job:ID` (hash): a queued call or dead letter: its state, and its sealed progress and request.
+//! - `upstreams` (set): those with undelivered jobs.
+//! - `due:UPSTREAM`, `undelivered:UPSTREAM` (sorted sets): jobs by due time, and by age.
+//! - `endings` (sorted set): ended jobs, by the time of their deletion.
+//! - `kinds` (set), `letters:KIND` (sorted sets), `dead-counts` (hash): dead letters, in one index
+//!   for each upstream, route, reason, class and rule.
+//!
+//! Under `{k0}:` to `{k15}:`, for idempotency keys:
+//! - `key:NAME` (hash): one key, with a record and a sealed result for each credential.
+//! - `expiries` (sorted set): keys by expiry.
+//! - `meta` (hash): their size, and the same fields for repairs as above.
+//! - `void:TICKET` (string, for 5 minutes): a claim that was given up, in case it arrives late.
+//!
+//! The fleet's keys are under `{fleet}`. They expire, and are no part of the store.
 
 use std::sync::{
     Arc,
