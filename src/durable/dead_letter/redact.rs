@@ -25,7 +25,7 @@ const MAX_SECRETS: usize = 64;
 const MAX_FIELDS: usize = 200;
 
 /// Any other header may be a credential under a name of its own, so its value is masked.
-const PLAIN_HEADERS: [&str; 14] = [
+const PLAIN_HEADERS: [&str; 15] = [
     "accept",
     "accept-charset",
     "accept-encoding",
