@@ -36,7 +36,9 @@ impl Script {
         if rng.u8(..4) > 0 {
             self.faults = Faults::Ambiguous;
         }
-        let texts = rng.usize(1..=6);
+        // Twins meet only if they are sent together, and under one credential.
+        let (texts, haste) = rng.choice([(2, 40), (2, 40), (2, 1), (6, 1)]).unwrap();
+        self.calls.iter_mut().for_each(|(after, ..)| *after /= haste);
         self.calls.iter_mut().for_each(|(.., plan)| plan.text = Some(plan.number % texts));
         self
     }
