@@ -73,8 +73,6 @@ pub struct Admission {
     was_throttled: bool,
     /// The end of `throttle.max_wait`, once the pacer has held the call.
     owed_until: Option<Instant>,
-    /// How much later than it began the call counts as having joined a line.
-    setback: Duration,
     cost: Cost,
 }
 
@@ -126,7 +124,6 @@ impl Admission {
             pacer_scope,
             was_throttled: false,
             owed_until: None,
-            setback: Duration::ZERO,
             cost: limits::estimate(&call.route, &view),
         }
     }
@@ -160,14 +157,8 @@ impl Admission {
         let now = Instant::now();
         self.breaker.admit(call, now)?;
         let patience = now + call.route.policy.throttle.max_wait;
-        let mut passage = Passage {
-            call,
-            arrived: call.began + self.setback,
-            cost: self.cost,
-            patience,
-            now,
-            waited: false,
-        };
+        let mut passage =
+            Passage { call, arrived: call.began, cost: self.cost, patience, now, waited: false };
         self.pass_all(&mut passage).await.inspect_err(|_| self.refund())
     }
 
@@ -257,6 +248,10 @@ impl Admission {
         };
         permit.paced = self.send_unless_held(passage.call, passage.now);
         if let (None, Some(gate)) = (&permit.paced, &self.pacer) {
+            // While nothing gets through, a call that has not been throttled is the better probe.
+            if self.was_throttled && self.paused_until(passage.now).is_some() {
+                passage.arrived = passage.now;
+            }
             let (before, sent) = (passage.now, passage.pass(gate).await?);
             if passage.now > before {
                 self.owed_until.get_or_insert(passage.patience);

@@ -18,8 +18,6 @@ use crate::{
 
 /// A pause that grows by less is not worth telling the other replicas.
 const MIN_SHARED_EXTENSION: Duration = Duration::from_millis(20);
-/// Keeps one call from spending all its attempts as the probe at the head of the line.
-const PROBE_SETBACK: Duration = Duration::from_secs(2);
 /// Bounds the harm of a wrong hint.
 const MAX_NARROW_PAUSE: Duration = Duration::from_hours(1);
 /// A scope counts as throttled for this long after a throttle, though no pace came of it.
@@ -95,7 +93,6 @@ impl Admission {
             gate.update(Pacer::finished);
         }
         let Some(until) = self.paused_until(now) else { return };
-        self.setback += PROBE_SETBACK;
         if let Some(peers) = call.route.state.peers.as_ref().filter(|_| until > known) {
             let footprint =
                 self.pacer.as_ref().map(|it| it.read(Pacer::footprint)).unwrap_or_default();

@@ -14,7 +14,6 @@ use crate::{
 };
 
 const ATTEMPTS: u32 = 3;
-const STEP_BACK: f64 = 2.0;
 const MAX_WAIT: f64 = 30.0;
 /// A send reaches the provider within this time, so close ones may swap.
 const WIRE: f64 = 0.0005;
@@ -50,7 +49,6 @@ enum SimEvent {
 struct SimCall {
     arrived: f64,
     joined: f64,
-    place: f64,
     size: f64,
     sends: u32,
 }
@@ -82,7 +80,7 @@ impl Simulator {
             .map(|_| {
                 let arrived = rng.f64() * load.over;
                 let size = if provider.tokens.is_some() { 0.25 + 1.5 * rng.f64() } else { 1.0 };
-                SimCall { arrived, joined: arrived, place: arrived, size, sends: 0 }
+                SimCall { arrived, joined: arrived, size, sends: 0 }
             })
             .collect();
         calls.sort_by(|a, b| a.arrived.total_cmp(&b.arrived));
@@ -138,7 +136,9 @@ impl Simulator {
             SimEvent::Wake => {}
             SimEvent::Join(call) => {
                 self.calls[call].joined = now;
-                self.line.insert(((self.calls[call].place * 1e6) as u64, call));
+                let is_paused = self.pacer.paused_until(instant).is_some();
+                let place = if is_paused { now } else { self.calls[call].arrived };
+                self.line.insert(((place * 1e6) as u64, call));
             }
             SimEvent::Rival => {
                 self.limiter.admit(1.0);
@@ -175,9 +175,6 @@ impl Simulator {
                     },
                     true,
                 );
-                if self.pacer.paused_until(instant).is_some() {
-                    self.calls[call].place += STEP_BACK;
-                }
                 self.pacer.finished();
                 self.outcome.refusals += 1;
                 let spent = allowance.filter(|allowance| allowance.remaining == 0);
