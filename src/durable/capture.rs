@@ -1,5 +1,7 @@
 //! Copies an answer for the store, and makes an answer of the copy again.
 
+use std::{sync::Arc, time::Duration};
+
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
@@ -7,8 +9,9 @@ use http::{
 };
 use http_body::Frame;
 use http_body_util::BodyExt;
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::sleep};
 
+use super::answer_room::{AnswerCopy, AnswerRoom};
 use crate::{
     classify,
     policy::{Canned, Class},
@@ -18,17 +21,21 @@ use crate::{
 
 /// A larger answer reaches its caller, but only its head is kept.
 const MAX_KEPT: usize = 8 << 20;
+/// After waiting this long for memory, a caller gets its answer with no copy kept.
+const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(30);
 const CONFIRMED: HeaderName = HeaderName::from_static("seawall-confirmed");
 
 pub enum Capture {
     Whole(StoredResponse),
-    Arriving(Relay),
+    Arriving(Box<Relay>),
 }
 
 /// Reads a body to its end, passing it on for as long as the caller listens.
 pub struct Relay {
     head: StoredResponse,
     source: Body,
+    /// `None` once it turns out not to fit.
+    copy: Option<AnswerCopy>,
     caller: mpsc::Sender<Piece>,
 }
 
@@ -45,55 +52,73 @@ pub fn in_hand(response: &Response<Body>) -> StoredResponse {
 }
 
 /// Leaves in `response` a body that gives the same bytes.
-pub fn take(response: &mut Response<Body>) -> Capture {
+pub fn take(response: &mut Response<Body>, room: &Arc<AnswerRoom>, call: &Call) -> Capture {
     let head = in_hand(response);
     if matches!(response.body(), Body::Whole(_)) {
         return Capture::Whole(head);
     }
     let (caller, pieces) = mpsc::channel(2);
     let source = std::mem::replace(response.body_mut(), Body::Relayed(pieces));
-    Capture::Arriving(Relay { head, source, caller })
+    let is_stream = matches!(&source, Body::Streaming(flow) if flow.events().is_some());
+    let copy = Some(room.begin(&call.route.upstream.name, is_stream));
+    Capture::Arriving(Box::new(Relay { head, source, copy, caller }))
 }
 
 /// For an answer that no caller waits for. Also says whether it broke off.
-pub async fn read(mut response: Response<Body>) -> (StoredResponse, bool) {
-    match take(&mut response) {
+pub async fn read(
+    mut response: Response<Body>,
+    room: &Arc<AnswerRoom>,
+    call: &Call,
+) -> (StoredResponse, bool) {
+    match take(&mut response, room, call) {
         Capture::Whole(answer) => (answer, false),
         Capture::Arriving(mut relay) => {
             drop(response);
-            let (copy, last) = relay.pump().await;
+            let last = relay.pump().await;
             let broke_off = relay.broke_off(last.as_ref());
-            (relay.answer(copy, last.as_ref()), broke_off)
+            (relay.answer(last.as_ref()), broke_off)
         }
     }
 }
 
 impl Relay {
     pub async fn run(mut self) -> (StoredResponse, HeldEnd) {
-        let (copy, last) = self.pump().await;
+        let last = self.pump().await;
         let caller = self.caller.clone();
-        let answer = self.answer(copy, last.as_ref());
+        let answer = self.answer(last.as_ref());
         (answer, HeldEnd(caller.reserve_owned().await.ok().map(|permit| (permit, last))))
     }
 
-    /// Gives the copy, if it fits, and the last piece, if the caller would know it for the last.
-    async fn pump(&mut self) -> (Option<Vec<u8>>, Option<Piece>) {
+    /// Gives the last piece, if the caller would know it for the last.
+    async fn pump(&mut self) -> Option<Piece> {
         let length = self.head.headers.get(CONTENT_LENGTH).and_then(|it| it.to_str().ok());
-        let (length, mut seen) = (length.and_then(|it| it.parse().ok()), 0);
-        let mut copy = Some(Vec::new());
+        let (length, mut seen) = (length.and_then(|it| it.parse::<usize>().ok()), 0);
         while let Some(piece) = self.source.frame().await {
             let Some(data) = piece.as_ref().ok().and_then(Frame::data_ref) else {
-                return (copy, Some(piece));
+                return Some(piece);
             };
             seen += data.len();
-            copy.take_if(|_| seen > MAX_KEPT);
-            copy.iter_mut().for_each(|copy| copy.extend_from_slice(data));
+            self.copy.take_if(|_| length.unwrap_or(0).max(seen) > MAX_KEPT);
+            self.keep(data, length).await;
             if Some(seen) == length {
-                return (copy, Some(piece));
+                return Some(piece);
             }
             let _ = self.caller.send(piece).await;
         }
-        (copy, None)
+        None
+    }
+
+    async fn keep(&mut self, data: &[u8], length: Option<usize>) {
+        let Some(copy) = &mut self.copy else { return };
+        let caller_is_tired = async {
+            sleep(MAX_WAIT_FOR_ROOM).await;
+            !self.caller.is_closed()
+        };
+        tokio::select! {
+            biased;
+            () = copy.push(data, length) => {}
+            true = caller_is_tired => self.copy = None,
+        }
     }
 
     fn broke_off(&self, last: Option<&Piece>) -> bool {
@@ -101,10 +126,10 @@ impl Relay {
             || matches!(&self.source, Body::Streaming(flow) if flow.has_failed())
     }
 
-    fn answer(self, copy: Option<Vec<u8>>, last: Option<&Piece>) -> StoredResponse {
+    fn answer(mut self, last: Option<&Piece>) -> StoredResponse {
         // Trailers are not kept, and without them an answer may mean something else.
         let has_trailers = matches!(last, Some(Ok(frame)) if frame.is_trailers());
-        match copy.filter(|_| !has_trailers && !self.broke_off(last)) {
+        match self.copy.take().filter(|_| !has_trailers && !self.broke_off(last)) {
             Some(body) => StoredResponse { whole: true, body: body.into(), ..self.head },
             None => self.head,
         }

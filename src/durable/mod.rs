@@ -6,6 +6,7 @@
 //!       └ claim → pipeline → settle → answer
 //! ```
 
+mod answer_room;
 mod capture;
 pub mod dead_letter;
 mod idempotency;
@@ -29,6 +30,7 @@ pub struct Durable {
     pub proxy: Arc<Proxy>,
     pub store: LazyStore,
     pub queue: queue::Queue,
+    answer_room: Arc<answer_room::AnswerRoom>,
     claims: idempotency::OpenClaims,
     key_inquiries: idempotency::KeyInquiries,
     unknown: unknown::UnknownList,
@@ -40,7 +42,18 @@ impl Durable {
     pub fn new(proxy: Arc<Proxy>, store: LazyStore, clock: fn() -> Time) -> Arc<Self> {
         let (queue, (claims, key_inquiries, unknown, catalog)) =
             (queue::Queue::new(clock()), Default::default());
-        Arc::new(Self { proxy, store, queue, claims, key_inquiries, unknown, catalog, clock })
+        let answer_room = answer_room::AnswerRoom::new(&proxy.snapshot().policy.limits);
+        Arc::new(Self {
+            proxy,
+            store,
+            queue,
+            answer_room,
+            claims,
+            key_inquiries,
+            unknown,
+            catalog,
+            clock,
+        })
     }
 
     /// False for a call that has no need of the store, and goes straight to the pipeline.

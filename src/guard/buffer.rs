@@ -49,6 +49,11 @@ impl BufferLimits {
     pub fn new(total: usize, upstreams: usize) -> Self {
         Self { own: total / 2 / upstreams.max(1), common: total / 2 }
     }
+
+    /// The most that one upstream can hold.
+    pub fn most(&self) -> usize {
+        self.own + self.common
+    }
 }
 
 impl Reserved {
@@ -85,7 +90,7 @@ impl BufferShare {
     fn try_hold(&self, held: &mut Reserved, bytes: usize, limits: BufferLimits) -> bool {
         let Some((credential, counted)) = &mut held.holding else { return true };
         let used = self.own_bytes() + self.common.load(Relaxed);
-        let free = (limits.own + limits.common).saturating_sub(used);
+        let free = limits.most().saturating_sub(used);
         let mut holdings = self.holdings.lock();
         let holding = holdings.entry(*credential).or_default();
         let is_fair = *holding <= free.saturating_mul(MAX_HELD_PER_FREE);

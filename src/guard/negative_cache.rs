@@ -11,7 +11,6 @@ use crate::{
     util::Digest,
 };
 
-const CAPACITY: u64 = 32 << 20;
 /// With `for: auto`, a refusal is remembered for this many times as long as it has been coming,
 /// within these bounds. So a brief fault, as of a key that is just being issued, ends at once.
 const GROWTH: u32 = 5;
@@ -63,11 +62,17 @@ impl Weighter<Digest, Arc<CachedRefusal>> for RefusalWeighter {
 
 impl Default for NegativeCache {
     fn default() -> Self {
-        Self { entries: Cache::with_weighter(4096, CAPACITY, RefusalWeighter) }
+        Self::new(Self::MAX_BYTES)
     }
 }
 
 impl NegativeCache {
+    pub const MAX_BYTES: usize = 32 << 20;
+
+    pub fn new(bytes: usize) -> Self {
+        Self { entries: Cache::with_weighter(4096, bytes as u64, RefusalWeighter) }
+    }
+
     pub fn recall(&self, key: Digest, rule: &Remember, now: Instant) -> Option<Canned> {
         let entry = self.live(key, now).filter(|entry| now < entry.answer_until)?;
         let mut last_repeat = entry.last_repeat.lock();

@@ -2,4 +2,4 @@
 
 mod stream;
 
-pub use stream::{Stream, runtime, send_held, unheld};
+pub use stream::{Stream, poll_read, runtime, send_held, unheld};

@@ -1,7 +1,7 @@
 # The weakest layer of every policy.
 listen: 127.0.0.1:7410
 admin: { listen: 127.0.0.1:7411 }
-limits: { connections: 20000, head: 64KiB, slow_caller: 30s, replay: 32MiB, buffer: 256MiB }
+limits: { memory: auto, connections: 20000, head: 64KiB, slow_caller: 30s, replay: 32MiB, buffer: 256MiB }
 shutdown: { drain: 5s, grace: 25s }
 log: { level: info }
 store: { max_size: 1GiB }

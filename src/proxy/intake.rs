@@ -8,12 +8,33 @@ use http::{
     request::Parts,
 };
 use hyper::body::Incoming;
+use tokio::time::Instant;
 
 use super::{
     Body, Call, Code, LiveRoute, Port, Priority, Proxy, ProxyError, ReplayBody, Snapshot, address,
     browser, headers, replay_body, report, response, tunnel::Upgrade,
 };
-use crate::policy::Mode;
+use crate::{policy::Mode, util::Digest};
+
+/// What a head says of a call that has yet to be let in.
+pub struct Preview {
+    pub route: Arc<LiveRoute>,
+    pub credential: Digest,
+    pub wait_until: Instant,
+}
+
+/// `None` for a head that names no upstream or is malformed. Nothing is counted or logged.
+pub fn preview(proxy: &Proxy, port: &Port, head: Parts) -> Option<Preview> {
+    let snapshot = proxy.snapshot();
+    let address = address::resolve(&snapshot, port, &head.uri).ok()?;
+    let route = proxy.route(address.upstream, &head.method, address.target.path());
+    let options = RequestOptions::read(&head, snapshot.policy.limits.head, route.policy.mode);
+    let (Parts { method, headers, .. }, empty) = (head, bytes::Bytes::new().into());
+    let mut call = Call::untraced(proxy, route, None, method, address.target, headers, empty);
+    call.timeout = options.ok()?.timeout;
+    let (credential, wait_until) = (call.view().credential(), call.wait_until());
+    Some(Preview { route: Arc::clone(&call.route), credential, wait_until })
+}
 
 /// Checks the head, finds the route and keeps the body. The error is the caller's answer.
 ///

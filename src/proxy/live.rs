@@ -107,15 +107,17 @@ impl Proxy {
         peers: Option<Arc<dyn Peers>>,
     ) -> Arc<Self> {
         let (common_buffer, ledger) = (Arc::default(), Arc::default());
+        let negative_cache = NegativeCache::new(policy.limits.share(16, NegativeCache::MAX_BYTES));
+        let last_good = LastGood::new(&policy.limits).into();
         let snapshot = Snapshot::new(policy, None, &common_buffer, &ledger, &peers);
         Arc::new(Self {
             snapshot: ArcSwap::from_pointee(snapshot),
             ledger,
             peers,
             workload: Workload::default(),
-            negative_cache: NegativeCache::default(),
+            negative_cache,
             shadow: LazyLock::new(ShadowMemory::default),
-            last_good: Arc::default(),
+            last_good,
             holders: Holders::default(),
             pools: Scopes::default(),
             dialer: Box::new(dialer),

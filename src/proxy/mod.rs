@@ -45,7 +45,7 @@ pub use error::{Code, ProxyError};
 pub use live::{LiveRoute, LiveUpstream, Proxy, Snapshot};
 pub use outcome::{FailedAttempt, Outcome, Source, Stop};
 pub use peers::{Peers, SharedLimit};
-pub use replay_body::ReplayBody;
+pub use replay_body::{MAX_DRAIN, ReplayBody};
 pub use response::OwnLocation;
 pub use settle::Inquiry;
 pub use upstream_state::UpstreamState;

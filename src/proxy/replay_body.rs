@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// A refused request's body is read and dropped for this long at most.
-const MAX_DRAIN: Duration = Duration::from_secs(10);
+pub const MAX_DRAIN: Duration = Duration::from_secs(10);
 /// A body of unknown length that pauses for this long may be one half of a two-way stream.
 const PAUSE: Duration = Duration::from_millis(250);
 /// JSON that pauses after more than this is taken for one document, without being parsed.
@@ -74,7 +74,14 @@ impl ReplayBody {
         let mut may_be_two_way =
             size.exact().is_none() && (call.is_observed() || !needs_whole_body(call));
         loop {
-            upload.not_kept = upload.reservation.grow_to(announced.max(upload.copy.len())).err();
+            let size = announced.max(upload.copy.len());
+            upload.not_kept = upload.reservation.grow_to(size).err();
+            if matches!(upload.not_kept, Some(Stop::BufferFull))
+                && !call.is_observed()
+                && may_be_stored(call)
+            {
+                upload.not_kept = Box::pin(upload.reservation.wait_to_grow(size, call)).await.err();
+            }
             if upload.not_kept.is_some() {
                 break;
             }
@@ -215,10 +222,13 @@ impl ReplayBody {
 
 /// Whether the body says what the call does, or may have to be stored before it is sent.
 fn needs_whole_body(call: &Call) -> bool {
+    call.route.policy.has_conditional_effect() || may_be_stored(call)
+}
+
+fn may_be_stored(call: &Call) -> bool {
     let route = &call.route.policy;
     let keys = route.idempotency.as_ref().filter(|keys| keys.handled_by == Handler::Seawall);
-    route.has_conditional_effect()
-        || route.dedupe.is_some()
+    route.dedupe.is_some()
         || keys.is_some_and(|keys| call.headers.contains_key(&keys.header))
         || (route.queue.is_some() && call.headers.contains_key("prefer"))
 }

@@ -13,13 +13,15 @@ use http::HeaderMap;
 use http_body::{Body, Frame};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
 use super::{Call, Code, LiveRoute, ProxyError, Stop, headers};
 use crate::guard::Reserved;
 
 /// The most of the copy that a send is given at once while the copy may still grow.
 const PIECE: usize = 64 << 10;
+const FIRST_CHECK: Duration = Duration::from_millis(5);
+const MAX_CHECK: Duration = Duration::from_millis(500);
 
 pub(super) struct Upload {
     /// What has been read, until it turns out not to fit and is sent.
@@ -45,6 +47,12 @@ pub(super) struct Reservation {
     route: Arc<LiveRoute>,
     held: Reserved,
     replay_limit: usize,
+}
+
+/// A copy that is no longer kept, but stays counted until it has been written.
+struct SpentCopy {
+    bytes: Vec<u8>,
+    _reservation: Reservation,
 }
 
 /// An upload that is sent while it is still arriving.
@@ -113,10 +121,18 @@ impl Upload {
         })
     }
 
-    /// Gives up the copy and its room.
+    /// Gives up the copy, and with it its room.
     fn take_copy(&mut self) -> Bytes {
-        self.reservation.release();
-        std::mem::take(&mut self.copy).into()
+        let Reservation { route, held, replay_limit } = &mut self.reservation;
+        let (route, held) = (Arc::clone(route), std::mem::take(held));
+        let _reservation = Reservation { route, held, replay_limit: *replay_limit };
+        Bytes::from_owner(SpentCopy { bytes: std::mem::take(&mut self.copy), _reservation })
+    }
+}
+
+impl AsRef<[u8]> for SpentCopy {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
     }
 }
 
@@ -209,6 +225,25 @@ impl Reservation {
             return Err(Stop::BufferFull);
         }
         Ok(())
+    }
+
+    /// As [`Self::grow_to`], but waits for room. Calls that each held a part could wait for each
+    /// other, so only one of them at an upstream does.
+    pub async fn wait_to_grow(&mut self, bytes: usize, call: &Call) -> Result<(), Stop> {
+        let turn = (self.held.bytes() > 0).then(|| call.route.state.buffer_turn.try_lock());
+        if bytes > self.route.buffer_limits.most() || matches!(turn, Some(Err(_))) {
+            return Err(Stop::BufferFull);
+        }
+        let (until, mut pause) = (call.wait_until(), FIRST_CHECK);
+        let _waiting = call.route.state.waiting.count();
+        loop {
+            sleep(pause).await;
+            pause = MAX_CHECK.min(pause * 2);
+            match self.grow_to(bytes) {
+                Err(_) if Instant::now() + pause < until => {}
+                result => return result,
+            }
+        }
     }
 
     fn release(&mut self) {

@@ -54,6 +54,8 @@ pub struct UpstreamState {
     pub(super) hedge_budgets: Scopes<Mutex<HedgeBudget>>,
     pub(super) latencies: Scopes<KindLatency>,
     pub(super) buffer: BufferShare,
+    /// Held by the one call that may wait for more of the buffer while it holds some.
+    pub(super) buffer_turn: tokio::sync::Mutex<()>,
     pub(super) remembering: RulesInUse,
     /// `None` without Redis.
     pub(super) peers: Option<Arc<dyn Peers>>,
@@ -102,6 +104,7 @@ impl UpstreamState {
             hedge_budgets: Scopes::default(),
             latencies: Scopes::default(),
             buffer: BufferShare::new(common_buffer),
+            buffer_turn: Default::default(),
             remembering: RulesInUse::default(),
             peers,
             waiting: Gauge::default(),
@@ -148,7 +151,7 @@ impl Gauge {
         self.0.load(Relaxed)
     }
 
-    pub(super) fn count(&self) -> Counted<'_> {
+    pub fn count(&self) -> Counted<'_> {
         self.raise();
         Counted(self)
     }

@@ -26,6 +26,7 @@ use super::{
     ProxyService,
     accept::CountedConnection,
     forward::ForwardService,
+    lobby,
     unread::DroppedIfUnread,
     watchdog::{ConnectionState, OpenCall, Transport, Watchdog, WatchedSocket},
 };
@@ -34,6 +35,7 @@ use crate::{
     policy::Limits,
     proxy::{Body, Port},
     upstream::{MAX_HEADERS, SendError},
+    util::memory,
 };
 
 /// Bounds what a body that streams through holds in memory, in each direction.
@@ -49,14 +51,26 @@ pub async fn serve(
     port: Port,
     over_limit: bool,
 ) {
-    let Ok(stream) = TcpStream::from_std(stream) else { return };
+    let Ok(mut stream) = TcpStream::from_std(stream) else { return };
+    let Some(seat) = lobby::enter(&counted.0, &mut stream, &port, over_limit).await else { return };
+    // Boxed, so that a connection in the lobby takes no room for it.
+    Box::pin(serve_entered(counted, stream, port, over_limit, seat.is_some())).await;
+}
+
+async fn serve_entered(
+    counted: CountedConnection,
+    stream: TcpStream,
+    port: Port,
+    over_limit: bool,
+    is_seated: bool,
+) {
     let server = Arc::clone(&counted.0);
     let forward = server.forward.clone().filter(|_| port.upstream.is_none()).map(|forward| {
         let is_local = stream.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
         Arc::new(ForwardService::new(forward, Arc::clone(&server.durable), is_local))
     });
     let proxy = ProxyService::new(Arc::clone(&server.durable), port, over_limit);
-    let mut services = Services { proxy, forward, over_limit };
+    let mut services = Services { proxy, forward, over_limit, is_seated };
     let (mut transport, mut counted) = (Transport::Left(net::Stream::new(stream)), Some(counted));
     loop {
         let caller = ConnectionState::new(Arc::clone(&server.proxy), counted.take());
@@ -73,6 +87,7 @@ struct Services {
     proxy: ProxyService,
     forward: Option<Arc<ForwardService>>,
     over_limit: bool,
+    is_seated: bool,
 }
 
 async fn serve_http(transport: Transport, caller: Arc<ConnectionState>, services: Services) {
@@ -124,26 +139,29 @@ fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
 type Outgoing = Response<Either<Tracked, DroppedIfUnread<Tracked>>>;
 
 fn answer(
-    Services { mut proxy, forward, over_limit }: Services,
+    Services { mut proxy, forward, over_limit, is_seated }: Services,
     caller: &Arc<ConnectionState>,
     request: Request<Incoming>,
 ) -> impl Future<Output = Result<Outgoing, Infallible>> + use<> {
     let (call, is_head) = (caller.begin_call(request.version()), request.method() == Method::HEAD);
-    let response = match forward.and_then(|forward| Some((forward.origin_of(&request)?, forward))) {
+    let forward = forward.and_then(|forward| Some((forward.origin_of(&request)?, forward)));
+    // Closing frees the connection's buffers, and sends its next call through the lobby.
+    let closes = over_limit || is_seated || forward.is_none() && memory::is_short();
+    let response = match forward {
         Some((origin, forward)) => Box::pin(forward.answer(origin, request, over_limit).map(Ok)),
         None => proxy.call(request),
     };
-    async move { Ok(fit_to_connection(response.await?, call, is_head, over_limit)) }
+    async move { Ok(fit_to_connection(response.await?, call, is_head, closes)) }
 }
 
 fn fit_to_connection(
     mut response: Response<Body>,
     call: OpenCall,
     wants_no_body: bool,
-    over_limit: bool,
+    closes: bool,
 ) -> Outgoing {
     let (proxy, version) = (call.caller.proxy(), call.version);
-    if (over_limit || proxy.workload.is_draining())
+    if (closes || proxy.workload.is_draining())
         && version != Version::HTTP_2
         && response.status() != StatusCode::SWITCHING_PROTOCOLS
     {

@@ -5,6 +5,7 @@ mod connection;
 mod forward;
 mod half_close;
 mod lasting_limits;
+mod lobby;
 mod refusal;
 mod reload;
 mod service;
@@ -34,6 +35,7 @@ use crate::{
     proxy::{Peers, Port, Proxy},
     store::{LazyStore, Time, redis::Link},
     upstream::{Dial, EgressProxies, Network},
+    util::memory,
 };
 
 pub struct Server {
@@ -48,6 +50,7 @@ pub struct Server {
     pub addresses: BoundAddresses,
     pub started: std::time::SystemTime,
     connections: AtomicUsize,
+    lobby: lobby::Lobby,
     /// `None` with Redis, which holds them.
     lasting_limits: Option<Arc<LastingLimits>>,
     accepting: tokio_util::sync::CancellationToken,
@@ -91,6 +94,7 @@ pub fn url_of(mut address: SocketAddr) -> String {
 impl Server {
     /// Starts serving the proxy's ports, and gives the admin port for the caller to serve.
     pub async fn start(policy: Policy, launch: Launch) -> anyhow::Result<(Arc<Self>, TcpListener)> {
+        memory::set_limit(policy.limits.memory);
         let needs_store = LazyStore::is_required_by(&policy);
         let main = accept::bind(policy.listen).context("cannot open the port in `listen`")?;
         let admin =
@@ -138,6 +142,7 @@ impl Server {
             addresses,
             started: std::time::SystemTime::now(),
             connections: AtomicUsize::new(0),
+            lobby: Default::default(),
             lasting_limits,
             accepting: Default::default(),
         });

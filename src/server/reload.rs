@@ -167,6 +167,7 @@ fn fixed_keys(policy: &Policy) -> Vec<(&'static str, u64)> {
         ("upstreams.*.listen", hash(std::collections::BTreeMap::from_iter(own_ports))),
         ("upstreams.*.intercept", hash(policy.intercepted_names())),
         ("ca", hash([&policy.intercept.ca_path, &policy.intercept.ca_public_path])),
+        ("limits.memory", hash(policy.limits.memory)),
         ("workers", hash(policy.workers)),
         ("store", hash(&policy.store)),
         ("sentry", hash(&policy.sentry_dsn)),

@@ -29,6 +29,8 @@ use crate::{
 };
 
 const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
+/// With more open at once, their connections' buffers matter more than the number of reads.
+const MANY_CALLS: usize = 512;
 
 /// What a connection's socket, calls and watchdog know of each other.
 pub struct ConnectionState {
@@ -204,7 +206,8 @@ impl AsyncRead for WatchedSocket {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
         let room = buf.remaining();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        let is_crowded = self.caller.proxy.workload.open() > MANY_CALLS;
+        ready!(net::poll_read(&mut self.stream, cx, buf, is_crowded))?;
         if buf.remaining() == room {
             return self.poll_end(cx);
         }

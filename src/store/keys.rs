@@ -5,12 +5,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ClaimState, Error, FencingToken, Hash, Kept, KeyId, OpenClaim, Store, StoredResponse, Time,
+    ClaimState, Error, FencingToken, Hash, Kept, KeyId, MAX_SEALING, OpenClaim, Store,
+    StoredResponse, Time,
     backend::{Held, KeyClaim, KeyState, Room, Settlement},
     record::Record,
     rivals::{Reach, Rivals, has_parts, request_part},
     with_timeout,
 };
+
+/// An answer of up to this size does not wait for its turn to be sealed.
+const SMALL_ANSWER: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Key {
@@ -122,6 +126,14 @@ impl Store {
         let keep = |answer, room| {
             let result = Kept::Answer(answer).seal(&self.secret, &key.id.to_bytes())?;
             Ok::<_, Error>(Settlement::Keep { result, expires, room })
+        };
+        // Sealing copies the answer, which is of no use until the backend can take it.
+        let _turn = match outcome {
+            KeyOutcome::Happened(answer) if answer.body.len() > SMALL_ANSWER => {
+                let bytes = answer.body.len().min(MAX_SEALING) as u32;
+                with_timeout(async { Ok(self.sealing.acquire_many(bytes).await.ok()) }).await?
+            }
+            _ => None,
         };
         match outcome {
             KeyOutcome::DidNotHappen => settle(Settlement::Free).await,

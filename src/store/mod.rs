@@ -44,17 +44,25 @@ pub use time::Time;
 
 /// How long a caller waits for a backend that has stopped answering.
 const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_SEALING: usize = 8 << 20;
 const LEAVE_WITHIN: Duration = Duration::from_millis(500);
 
 pub struct Store {
     backend: Box<dyn Backend>,
     secret: MasterKey,
     up: AtomicBool,
+    /// Bytes of large answers that may be sealed and on their way to the backend at once.
+    sealing: tokio::sync::Semaphore,
 }
 
 impl Store {
     pub fn new(backend: Box<dyn Backend>, secret: MasterKey) -> Self {
-        Self { backend, secret, up: AtomicBool::new(true) }
+        Self {
+            backend,
+            secret,
+            up: AtomicBool::new(true),
+            sealing: tokio::sync::Semaphore::new(MAX_SEALING),
+        }
     }
 
     /// False from a refusal of new work until the store takes work again.

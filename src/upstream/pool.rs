@@ -19,10 +19,14 @@ use super::{
     http1::Http1,
     http2::{self, Http2},
 };
-use crate::{policy::Target, util::Forgettable};
+use crate::{
+    policy::Target,
+    util::{Forgettable, memory},
+};
 
 /// For each worker and target.
 const MAX_IDLE: usize = 1024;
+const MAX_IDLE_WHEN_MEMORY_IS_SHORT: usize = 32;
 /// Even a busy connection is replaced, so that a name that has moved is followed.
 const MAX_LIFE: Duration = Duration::from_secs(300);
 const MAX_IDLE_HTTP2: Duration = Duration::from_secs(90);
@@ -244,7 +248,8 @@ impl Pool {
 
     pub(super) fn keep(self: &Arc<Self>, connection: Box<Http1>) {
         let mut open = self.workers.get_or_default().open.lock();
-        if open.idle.len() < MAX_IDLE {
+        let most = if memory::is_short() { MAX_IDLE_WHEN_MEMORY_IS_SHORT } else { MAX_IDLE };
+        if open.idle.len() < most {
             open.idle.push(connection);
             self.start_sweeping(&mut open);
         }

@@ -2,6 +2,7 @@
 
 mod digest;
 mod key_match;
+pub mod memory;
 mod scopes;
 mod secret;
 pub mod words;

@@ -36,6 +36,7 @@ mod idempotency;
 mod inject;
 mod intercept;
 mod layout;
+mod memory;
 mod misdirected;
 mod observing;
 mod old_stores;

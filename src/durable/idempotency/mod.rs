@@ -175,8 +175,9 @@ impl Claim<'_> {
             }
         }
         let happened = outcome.class == Class::Success && !outcome.is_sent_elsewhere();
+        let room = &self.durable.answer_room;
         match &mut outcome.result {
-            Ok(response) if happened => match capture::take(response) {
+            Ok(response) if happened => match capture::take(response, room, call) {
                 Capture::Whole(answer) => {
                     self.settle(KeyOutcome::Happened(answer), || drop(reply.send(outcome))).await;
                 }

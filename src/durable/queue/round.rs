@@ -142,7 +142,7 @@ impl Durable {
         report::rescued(call, &mut outcome);
         let mut result = RoundResult::of(call, &outcome, self.now());
         if let (Ok(response), Class::Success) = (outcome.result, outcome.class) {
-            let (answer, broke_off) = capture::read(response).await;
+            let (answer, broke_off) = capture::read(response, &self.answer_room, call).await;
             result.answer = Some(answer);
             // A write has happened all the same; anything else is better done again.
             if broke_off && call.repeat_is_harmless() && self.may_send(call, job) {

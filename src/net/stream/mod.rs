@@ -24,6 +24,10 @@ use tokio::{
 };
 pub use turn::{runtime, send_held, unheld};
 
+use crate::util::memory;
+
+/// hyper doubles a connection's buffer, of 8 KiB at first, each time that a read fills it.
+const SMALL_READ: usize = (8 << 10) - 1;
 /// Up to this size, copying the pieces together for `send` is cheaper than `writev`.
 const MAX_JOINED: usize = 8 << 10;
 
@@ -91,6 +95,23 @@ impl StreamState {
     }
 }
 
+/// With `is_frugal`, reads so little that the reader's buffer does not grow.
+pub fn poll_read(
+    source: &mut (impl AsyncRead + Unpin),
+    cx: &mut Context<'_>,
+    buf: &mut ReadBuf<'_>,
+    is_frugal: bool,
+) -> Poll<io::Result<()>> {
+    if !is_frugal || buf.remaining() <= SMALL_READ {
+        return Pin::new(source).poll_read(cx, buf);
+    }
+    let mut part = ReadBuf::new(buf.initialize_unfilled_to(SMALL_READ));
+    ready!(Pin::new(source).poll_read(cx, &mut part))?;
+    let length = part.filled().len();
+    buf.advance(length);
+    Poll::Ready(Ok(()))
+}
+
 impl AsyncRead for Stream {
     fn poll_read(
         self: Pin<&mut Self>,
@@ -103,7 +124,8 @@ impl AsyncRead for Stream {
             let _ = shared.poll_send(cx);
         }
         let room = buf.remaining();
-        ready!(Pin::new(&mut shared.socket).poll_read(cx, buf))?;
+        ready!(poll_read(&mut shared.socket, cx, buf, memory::is_frugal()))?;
+        memory::note_read(room - buf.remaining());
         Poll::Ready(if buf.remaining() == room { shared.check() } else { Ok(()) })
     }
 }

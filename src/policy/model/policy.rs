@@ -69,6 +69,8 @@ pub struct Allow {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Limits {
+    /// Bytes of the whole process.
+    pub memory: Option<usize>,
     /// Callers' connections, over all proxy ports.
     pub connections: usize,
     /// Bytes in a request's head.
@@ -79,6 +81,13 @@ pub struct Limits {
     pub replay: usize,
     /// Bytes of all kept requests.
     pub buffer: usize,
+}
+
+impl Limits {
+    /// The size of something that may take one of so many `parts` of the memory.
+    pub fn share(&self, parts: usize, at_most: usize) -> usize {
+        self.memory.map_or(at_most, |memory| at_most.min(memory / parts))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -120,6 +120,8 @@ layered! {
     }
 
     struct LimitsKeys {
+        /// All of the process's memory. `auto` is the container's limit, if it has one.
+        memory: Spanned<OrAuto<OrOff<BoundedSize<{ 32 << 10 }, { 1024 * GIB }>>>>,
         /// Callers' connections, over all proxy ports.
         connections: Spanned<BoundedCount<1, 10_000_000>>,
         /// The size of a request's head.

@@ -227,7 +227,8 @@ fn policy(
     } = keys;
     let AdminKeys { listen: admin_listen, token } = admin.as_ref()?;
     let AllowKeys { origins, hosts } = &allow.clone().unwrap_or_default();
-    let LimitsKeys { connections, head, slow_caller, replay, buffer } = limits.as_ref()?;
+    let LimitsKeys { memory: _, connections, head, slow_caller, replay, buffer } =
+        limits.as_ref()?;
     let ShutdownKeys { drain, grace } = shutdown.as_ref()?;
     let LogKeys { level, user_id_header } = log.as_ref()?;
     let SentryKeys { dsn } = &sentry.clone().unwrap_or_default();
@@ -240,6 +241,7 @@ fn policy(
             hosts: items(hosts).iter().map(|host| host.0.clone()).collect(),
         },
         limits: Limits {
+            memory: reconcile::memory(limits.as_ref()?).map(bytes),
             connections: value(connections)?.0 as usize,
             head: bytes(value(head)?.0),
             slow_caller: unless_off(slow_caller).unwrap_or(Timeout::NEVER),

@@ -13,12 +13,17 @@ use crate::policy::{
     raw::{
         layer_keys::{LayerKeys, QueueKeys, RetryKeys, TimeoutKeys},
         merge::{if_on, set_computed},
-        policy_keys::ProcessKeys,
+        policy_keys::{LimitsKeys, ProcessKeys},
         read::{OrAuto, OrOff, Spanned, unless_off},
         reader::Reader,
         scalars::{BoundedCount, BoundedSize, Delay, Fraction},
     },
 };
+
+use crate::util::memory::container_limit;
+
+/// Of `limits.memory`: what a connection takes while it waits unread, the kernel's part included.
+const MEMORY_PER_CONNECTION: u64 = 8 << 10;
 
 /// A duration or a byte size, which can bound another.
 trait Magnitude: Sized {
@@ -131,8 +136,31 @@ fn waits(base: Delay, multiplier: f64, max: Delay) -> impl Iterator<Item = f64> 
     std::iter::successors(Some(base.0.as_secs_f64()), next)
 }
 
+pub(super) fn memory(limits: &LimitsKeys) -> Option<u64> {
+    let OrAuto(written) = &limits.memory.as_ref()?.value;
+    written.as_ref().map_or_else(container_limit, |size| size.0.map(|size| size.0))
+}
+
+/// Lowers the limits that the user did not write to their shares of `memory`.
+fn follow_memory(limits: &mut LimitsKeys, memory: u64) {
+    let connections = u32::try_from(memory / MEMORY_PER_CONNECTION).unwrap_or(u32::MAX);
+    if let Some(key) = unwritten(&mut limits.connections).filter(|key| key.0 > connections) {
+        set_computed(key, BoundedCount(connections), connections);
+    }
+    if let Some(buffer) = unwritten(&mut limits.buffer).filter(|key| key.0 > memory / 4) {
+        Magnitude::set(buffer, memory / 4);
+        // With many upstreams, one can count on little more than the common half of the buffer.
+        if let Some(replay) = unwritten(&mut limits.replay).filter(|key| key.0 > memory / 8) {
+            Magnitude::set(replay, memory / 8);
+        }
+    }
+}
+
 pub(super) fn process(keys: &mut ProcessKeys, reader: &mut Reader) {
     if let Some(limits) = &mut keys.limits {
+        if let Some(memory) = memory(limits) {
+            follow_memory(limits, memory);
+        }
         fit(&mut limits.replay, &mut limits.buffer, "buffer", reader);
     }
     if let Some(shutdown) = &mut keys.shutdown {

@@ -212,3 +212,16 @@ fn a_preset_that_shadows_defaults_is_noted() {
     assert!(notes[0].contains("in timeout.total, retry.base_delay;"), "{notes:?}");
     assert!(over_preset(top, "retry: { base_delay: 3s }, timeout: off").notes().is_empty());
 }
+
+#[test]
+fn limits_that_are_not_written_follow_the_memory() {
+    let limits = |keys: &str| {
+        let limits = policy(&format!("limits: {{ {keys} }}")).limits;
+        (limits.buffer >> 20, limits.replay >> 20, limits.connections)
+    };
+    assert_eq!(limits("memory: 128MiB"), (32, 16, 16_384));
+    assert_eq!(limits("memory: 128MiB, buffer: 64MiB, connections: 50000"), (64, 32, 50_000));
+    assert_eq!(limits("memory: 128MiB, replay: 40MiB"), (40, 40, 16_384));
+    assert_eq!(limits("memory: 8GiB"), (256, 32, 20_000));
+    assert_eq!(limits("memory: off"), (256, 32, 20_000));
+}

@@ -11,12 +11,12 @@ use quick_cache::{Weighter, sync::Cache};
 use tokio::time::Instant;
 
 use crate::{
-    policy::{Canned, Class, Effect},
+    policy::{Canned, Class, Effect, Limits},
     proxy::{Body, Call, Outcome, headers},
     util::Digest,
 };
 
-const CAPACITY: u64 = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 const MAX_ANSWER: usize = 1 << 20;
 /// Of one request, as `Vary` tells them apart.
 const MAX_VARIANTS: usize = 4;
@@ -45,14 +45,14 @@ impl Weighter<Digest, Arc<[Arc<Variant>]>> for ByBytes {
     }
 }
 
-impl Default for LastGood {
-    fn default() -> Self {
-        // Few estimated items make few shards, each with room for the largest entry.
-        Self { requests: Cache::with_weighter(256, CAPACITY, ByBytes) }
-    }
-}
-
 impl LastGood {
+    pub fn new(limits: &Limits) -> Self {
+        let bytes = limits.share(8, MAX_BYTES);
+        // Few estimated items make few shards, each with room for the largest entry.
+        let items = 4 * bytes.div_ceil(MAX_ANSWER);
+        Self { requests: Cache::with_weighter(items, bytes as u64, ByBytes) }
+    }
+
     pub fn recall(&self, call: &Call, oldest: Duration) -> Option<Canned> {
         let variants = self.requests.get(&key(call)?)?;
         let variant = variants.iter().find(|v| v.values == values(call, &v.varies_by))?;

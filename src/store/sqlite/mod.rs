@@ -25,6 +25,7 @@ use self::{
     writer::{Operation, Write, Writer},
 };
 use super::{Error, MasterKey, OpenError, Time, backend::*};
+use crate::util::memory;
 
 const PAGE_SIZE: u64 = 4096;
 /// Operations that may wait for each thread. More means that the disk has stalled.
@@ -97,13 +98,14 @@ impl Sqlite {
 
 fn connect(database: &Path) -> rusqlite::Result<(Connection, Connection)> {
     let writing = Connection::open(database)?;
+    let cache_kib = memory::share(3).min(16 << 20) >> 10;
     writing.execute_batch(&format!(
         "PRAGMA page_size = {PAGE_SIZE};
          PRAGMA journal_mode = WAL;
          PRAGMA synchronous = FULL;
          PRAGMA fullfsync = ON;
          PRAGMA temp_store = MEMORY;
-         PRAGMA cache_size = -16384;
+         PRAGMA cache_size = -{cache_kib};
          BEGIN; {} {}; COMMIT;",
         include_str!("schema.sql"),
         jobs::REQUEUE_TAKEN,
