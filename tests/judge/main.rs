@@ -32,15 +32,23 @@ fn seeds(default: &str) -> Vec<u64> {
 
 #[test]
 fn seawall_is_never_worse_than_a_plain_client() {
-    let (mut margins, mut broken) = (Vec::new(), Vec::new());
-    let seeds = seeds(DEFAULT_SEEDS);
+    judge_all(DEFAULT_SEEDS, Scene::random, |_| true);
+}
+
+/// Gives the calls that were lost plainly and through seawall, in the scenes that count.
+fn judge_all(default: &str, make: fn(u64) -> Scene, counts: fn(&Scene) -> bool) -> [usize; 2] {
+    let (mut margins, mut broken, mut lost) = (Vec::new(), Vec::new(), [0, 0]);
+    let seeds = seeds(default);
     for &seed in &seeds {
-        let scene = Scene::random(seed);
+        let scene = make(seed);
         let (plain, seawall) = (play::plainly(&scene), play::through_seawall(&scene));
         for (call, (plain, seawall)) in zip(&scene.calls, zip(&plain, &seawall)) {
             if seeds.len() == 1 {
                 println!("{:7.3} {:?} plainly {plain} | seawall {seawall}", call.at, call.values);
             }
+        }
+        for (lost, results) in zip(&mut lost, [&plain, &seawall]).filter(|_| counts(&scene)) {
+            *lost += results.iter().filter(|it| !it.is_served).count();
         }
         let found = rules::judge(&scene, &plain, &seawall);
         if let Some(worst) = found.iter().find(|margin| margin.used > 1.0) {
@@ -53,8 +61,10 @@ fn seawall_is_never_worse_than_a_plain_client() {
     margins.sort_by(|(_, a), (_, b)| b.used.total_cmp(&a.used));
     for rule in rules::RULES {
         if let Some((seed, worst)) = margins.iter().find(|(_, margin)| margin.rule == rule) {
-            println!("worst for {rule}, seed {seed}: {}\n  {}", worst.text, Scene::random(*seed));
+            println!("worst for {rule}, seed {seed}: {}\n  {}", worst.text, make(*seed));
         }
     }
+    println!("{} calls were lost plainly, and {} through seawall", lost[0], lost[1]);
     assert!(broken.is_empty(), "{} scenes broke a rule: {broken:?}", broken.len());
+    lost
 }

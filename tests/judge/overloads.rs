@@ -15,11 +15,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use crate::{
-    play::{self, CallResult},
-    rules,
-    scene::{Call, Fault, FaultKind, Load, Part, Scene, log_uniform, pick},
-};
+use crate::scene::{Call, Fault, FaultKind, Load, Part, Scene, log_uniform, pick};
 
 const DEFAULT_SEEDS: &str = "0..20";
 /// Keeps these scenes apart from the usual ones of the same seed.
@@ -161,21 +157,8 @@ fn scene(seed: u64) -> Scene {
 
 #[test]
 fn a_slow_provider_is_not_held_back_and_an_overloaded_one_serves_more() {
-    let failed = |results: &[CallResult]| results.iter().filter(|it| !it.is_served).count();
-    let (mut broken, mut lost) = (Vec::new(), [0, 0]);
-    for seed in crate::seeds(DEFAULT_SEEDS) {
-        let scene = scene(seed);
-        let (plain, seawall) = (play::plainly(&scene), play::through_seawall(&scene));
-        if let Some(worst) = rules::judge(&scene, &plain, &seawall).iter().find(|it| it.used > 1.0)
-        {
-            println!("BROKEN seed {seed}: {}\n  {scene}, {:.2?}", worst.text, scene.patience);
-            broken.push(seed);
-        }
-        if matches!(&scene.faults[0].kind, FaultKind::Slow(it) if it.is_true_limit()) {
-            lost = [lost[0] + failed(&plain), lost[1] + failed(&seawall)];
-        }
-    }
-    println!("to overload, {} calls were lost plainly and {} through seawall", lost[0], lost[1]);
-    assert!(broken.is_empty(), "{} scenes broke a rule: {broken:?}", broken.len());
-    assert!(lost[1] < lost[0] || lost == [0, 0]);
+    let binds =
+        |scene: &Scene| matches!(&scene.faults[0].kind, FaultKind::Slow(it) if it.is_true_limit());
+    let [plain, seawall] = crate::judge_all(DEFAULT_SEEDS, scene, binds);
+    assert!(seawall < plain || seawall == 0);
 }

@@ -172,10 +172,11 @@ impl Call {
 
 impl fmt::Display for Scene {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { load, faults, has_soft_headers, calls, .. } = self;
+        let Self { load, faults, has_soft_headers, calls, stalls, patience, .. } = self;
         write!(
             f,
-            "{} calls, {load:.2?}, {faults:.2?}, soft headers: {has_soft_headers}",
+            "{} calls, {load:.2?}, {faults:.2?}, {stalls:.2?}, soft headers: {has_soft_headers}, \
+             callers wait {patience:.2?}",
             calls.len()
         )
     }

@@ -11,9 +11,7 @@ use seawall::demo::chat_stream;
 use tokio::time::sleep;
 
 use crate::{
-    play::{self, CallResult},
     provider::Provider,
-    rules,
     scene::{Call, Part, Scene, log_uniform, pick},
 };
 
@@ -93,25 +91,7 @@ pub fn allowance(scene: &Scene) -> f64 {
 
 #[test]
 fn hedging_is_never_worse_than_a_plain_client_and_serves_more() {
-    let failed = |results: &[CallResult]| results.iter().filter(|it| !it.is_served).count();
-    let (mut broken, mut lost) = (Vec::new(), [0, 0]);
-    for seed in crate::seeds(DEFAULT_SEEDS) {
-        let scene = scene(seed);
-        let (plain, seawall) = (play::plainly(&scene), play::through_seawall(&scene));
-        if let Some(worst) = rules::judge(&scene, &plain, &seawall).iter().find(|it| it.used > 1.0)
-        {
-            println!("BROKEN seed {seed}: {}\n  {scene}, {:.2?}", worst.text, scene.stalls);
-            broken.push(seed);
-        }
-        if scene.faults.is_empty() {
-            lost = [lost[0] + failed(&plain), lost[1] + failed(&seawall)];
-        }
-    }
-    println!(
-        "with only stalls, {} calls were lost plainly and {} through seawall",
-        lost[0], lost[1]
-    );
-    assert!(broken.is_empty(), "{} scenes broke a rule: {broken:?}", broken.len());
+    let [plain, seawall] = crate::judge_all(DEFAULT_SEEDS, scene, |scene| scene.faults.is_empty());
     // A few scenes, picked by hand, may have no stall that a hedge can help.
-    assert!(lost[1] < lost[0] || crate::seeds(DEFAULT_SEEDS).len() < 30);
+    assert!(seawall < plain || crate::seeds(DEFAULT_SEEDS).len() < 30);
 }
