@@ -181,6 +181,5 @@ fn no_burst_and_no_headers() {
         }
     };
     check("no burst", no_burst(false));
-    let (rate, served) = measure("no burst, Retry-After", no_burst(true));
-    assert!(rate >= 0.65 && served >= 0.98);
+    check("no burst, Retry-After", no_burst(true));
 }
