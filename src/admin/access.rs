@@ -97,7 +97,8 @@ fn check_token(request: &Parts, token: &Secret) -> Result<(), ApiError> {
     };
     // Comparing digests hides the token's length too. It is trimmed because a secret read from a
     // file often ends in a line break.
-    let digest = |text: &[u8]| ring::digest::digest(&ring::digest::SHA256, text.trim_ascii());
+    let digest =
+        |text: &[u8]| aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, text.trim_ascii());
     if digest(given).as_ref().ct_eq(digest(token.expose().as_bytes()).as_ref()).into() {
         return Ok(());
     }

@@ -113,7 +113,7 @@ pub fn ensure_correlation_id(headers: &mut HeaderMap) -> HeaderValue {
 
 /// From the system's generator: two calls with one key would be taken for one payment.
 pub fn unique_key() -> HeaderValue {
-    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
+    let random = aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new());
     hexadecimal(random.map_or_else(|_| fastrand::u128(..).to_ne_bytes(), |bytes| bytes.expose()))
 }
 

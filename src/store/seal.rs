@@ -4,12 +4,12 @@
 //! key for that record alone, so no count of writes wears the master key out, as random nonces
 //! under one key would. The record's place is authenticated: it cannot be moved to another.
 
-use bytes::Bytes;
-use ring::{
+use aws_lc_rs::{
     aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey},
     hmac,
     rand::{SecureRandom, SystemRandom},
 };
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Hash, OpenError};

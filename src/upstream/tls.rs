@@ -26,9 +26,8 @@ pub fn trust_also(roots: Vec<CertificateDer<'static>>) {
     let _ = FURTHER_ROOTS.set(roots);
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum exchange; aws-lc is eight times the build")]
 pub fn crypto_provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
 pub(super) fn client_config(tls: &Tls) -> Result<ClientConfig, BoxError> {

@@ -9,7 +9,7 @@ use std::{
 use http::uri::Authority;
 use rustls::{
     RootCertStore,
-    crypto::ring,
+    crypto::aws_lc_rs,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::CertifiedKey,
 };
@@ -265,7 +265,7 @@ impl<const KEY: bool> FromYaml for Pem<KEY> {
 pub fn key_fits(chain: &Pem<false>, key: &Pem<true>) -> bool {
     let pair = certificates(&chain.0).zip(PrivateKeyDer::from_pem_slice(key.0.as_bytes()).ok());
     pair.is_some_and(|(chain, key)| {
-        ring::sign::any_supported_type(&key)
+        aws_lc_rs::sign::any_supported_type(&key)
             .is_ok_and(|key| CertifiedKey::new(chain, key).keys_match().is_ok())
     })
 }

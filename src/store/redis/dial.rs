@@ -53,9 +53,6 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(url: &Secret, tls: &Tls) -> RedisResult<Self> {
-        // The redis crate takes its cryptography from the process. An error says that it is set.
-        #[expect(deprecated, reason = "the provider that upstream connections use")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
         let certificates = (*tls != Tls::default()).then(|| TlsCertificates {
             root_cert: tls.ca.clone().map(String::into_bytes),
             client_tls: tls.client.as_ref().map(|(chain, key)| ClientTlsConfig {
