@@ -65,7 +65,7 @@ fn settled<'a>(played: &Played, arrivals: &'a [Arrival]) -> Vec<(usize, &'a Arri
 }
 
 /// A write was given the record of an earlier process's twin, made in the two seconds before it was
-/// sent. docs/settling.md says that this cannot be known.
+/// sent. docs/unknown.md says that this cannot be known.
 pub fn is_excused(played: &Played, arrivals: &[Arrival]) -> bool {
     let follows = |send: &Arrival, twin: &Arrival| {
         send.life != twin.life && (twin.at..twin.at + Duration::from_secs(2)).contains(&send.at)
