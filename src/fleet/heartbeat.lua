@@ -5,8 +5,7 @@
 -- that they know, which restores the switches to a Redis that has lost them.
 
 local WEEK = 7 * 24 * 3600
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local now = math.floor(microseconds() / 1000)
 
 redis.call('ZADD', KEYS[1], now, ARGV[1])
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - ARGV[2])

@@ -2,16 +2,16 @@
 -- the fields are those of Ask and Grant in fleet/lease.
 -- Run twice, it counts one batch twice, which the next refill makes good.
 
-local time = redis.call('TIME')
-local now = time[1] + time[2] / 1e6
+local time = microseconds() / 1e6
 local grants = {}
 
 for i, ask in ipairs(cjson.decode(ARGV[1])) do
-  local level, used, at, told_at = ask.burst, 0, now, 0
+  local level, used, at, told_at = ask.burst, 0, time, 0
   local kept = redis.call('GET', KEYS[i])
   if kept then
     level, used, at, told_at = struct.unpack('<dddd', kept)
   end
+  local now = steady(time, at, 1)
   -- After a failover, the clock may have gone back.
   local elapsed = math.max(now - at, 0)
   level = math.min(level + elapsed * ask.rate, ask.burst)

@@ -369,7 +369,7 @@ def move_slot(nodes, slot):
 
 
 @pytest.mark.parametrize(
-    ("keyed", "later", "most"), [(True, False, 2), (False, True, 6), (True, True, 8)]
+    ("keyed", "later", "most"), [(True, False, 2), (False, True, 7), (True, True, 9)]
 )
 def test_commands_per_call(redis, replica, mock, keyed, later, most):
     """`pytest -s` prints the figures of docs/redis.md."""

@@ -1,12 +1,17 @@
 //! Queued calls.
 
-use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+use std::{collections::BTreeMap, fmt::Display, sync::atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
-use super::{Redis, letters, parts::script, text};
+use super::{
+    Redis, letters,
+    parts::{KeyName, script},
+    repair::ImageArgs,
+    text,
+};
 use crate::store::{
     Backlog, Error, FencingToken, JobHead, JobId, JobState, Time,
     backend::{JobChange, JobRow, Room, TAKE_BYTES, TakenJobs},
@@ -56,6 +61,23 @@ impl<'a> Entry<'a> {
     }
 }
 
+/// The job's key, and those of the indexes that it enters with this head or has left to get there.
+fn keys_of(head: &JobHead, owner: &str) -> Vec<KeyName> {
+    let mut keys = Vec::from(queue_keys(&head.upstream, owner));
+    keys.push(job_key(head.id));
+    keys.extend((head.state == JobState::Dead).then(|| letters::Filing::of(head).index()));
+    keys
+}
+
+fn queue_keys(upstream: &str, owner: &str) -> [KeyName; 4] {
+    [("due", upstream), ("undelivered", upstream), ("held", owner), ("takes", owner)]
+        .map(|(kind, name)| KeyName::new(kind, name))
+}
+
+pub fn job_key(id: impl Display) -> KeyName {
+    KeyName::new("job", id)
+}
+
 /// A job's entry, head, progress and request.
 type Fields = (Bytes, Bytes, Bytes, Option<Bytes>);
 /// An upstream, its depth and its oldest job.
@@ -74,8 +96,9 @@ impl Redis {
         });
         let head = json!(job.head).to_string();
         let blobs = blobs(&head, &job.progress, job.request.as_ref());
+        let keys = keys_of(&job.head, self.owner());
         let (at, outcome): (_, String) =
-            self.parts.jobs.write(script!("jobs", "insert"), args, &blobs).await?;
+            self.parts.jobs.write(script!("jobs", "insert"), &keys, args, &blobs).await?;
         if outcome == "late" {
             return Err(Error::Failed("the call reached Redis too late".into()));
         }
@@ -94,8 +117,9 @@ impl Redis {
         });
         let head = json!(change.head).to_string();
         let blobs = blobs(&head, &change.progress, change.request.as_ref());
+        let keys = keys_of(&change.head, self.owner());
         let (at, is_written) =
-            self.parts.jobs.write(script!("jobs", "update"), args, &blobs).await?;
+            self.parts.jobs.write(script!("jobs", "update"), &keys, args, &blobs).await?;
         self.journal.note_update(at, from, change, is_written).map(|()| is_written)
     }
 
@@ -111,8 +135,9 @@ impl Redis {
             "owner": self.owner(), "ticket": ticket.0.to_string(),
             "serial": self.takes.fetch_add(1, Relaxed) + 1,
         });
+        let keys = queue_keys(upstream, self.owner());
         let (at, (rows, next_due)): (_, (Vec<Fields>, Option<i64>)) =
-            self.parts.jobs.write(script!("jobs", "take"), args, &[]).await?;
+            self.parts.jobs.write(script!("jobs", "take"), &keys, args, &[]).await?;
         let mut taken = TakenJobs { next_due: next_due.map(Time), ..TakenJobs::default() };
         for fields in rows {
             let (row, Version { version, suspect, .. }) = read_row(fields)?;
@@ -129,13 +154,14 @@ impl Redis {
         with_request: bool,
     ) -> Result<Option<JobRow>, Error> {
         let args = json!({ "id": id, "with_request": with_request });
-        let row: Option<Fields> = self.parts.jobs.run(script!("jobs", "get"), args, &[]).await?;
+        let row: Option<Fields> =
+            self.parts.jobs.run(script!("jobs", "get"), &[job_key(id)], args, &[]).await?;
         Ok(row.map(read_row).transpose()?.map(|(row, _)| row))
     }
 
     pub(super) async fn count_backlog(&self) -> Result<Vec<Backlog>, Error> {
         let (queues, dead): (Vec<Queue>, BTreeMap<String, u64>) =
-            self.parts.jobs.run(script!("jobs", "backlog"), json!({}), &[]).await?;
+            self.parts.jobs.run(script!("jobs", "backlog"), &[], json!({}), &[]).await?;
         let mut upstreams = BTreeMap::<String, Backlog>::new();
         for (upstream, depth, oldest) in queues {
             let entry = upstreams.entry(upstream).or_default();
@@ -149,11 +175,15 @@ impl Redis {
 }
 
 /// A job's arguments for `restore.lua`.
-pub fn image(version: u64, row: &JobRow, suspect: bool) -> (Json, Vec<Bytes>) {
+pub fn image(version: u64, row: &JobRow, suspect: bool, owner: &str) -> ImageArgs {
     let mut entry = Entry::new(&row.head, row.ticket);
     entry.version = Version { version, suspect, ..entry.version };
     let (head, request) = (json!(row.head).to_string(), row.request.clone().unwrap_or_default());
-    (json!({ "id": row.head.id, "entry": entry }), vec![head.into(), row.progress.clone(), request])
+    ImageArgs {
+        keys: keys_of(&row.head, owner),
+        json: json!({ "id": row.head.id, "entry": entry }),
+        blobs: vec![head.into(), row.progress.clone(), request],
+    }
 }
 
 fn blobs<'a>(head: &'a str, progress: &'a [u8], request: Option<&'a Bytes>) -> Vec<&'a [u8]> {

@@ -6,9 +6,15 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
-use super::{Redis, parts::script, text};
+use super::{
+    Redis,
+    jobs::job_key,
+    parts::{KeyName, script},
+    repair::ImageArgs,
+    text,
+};
 use crate::store::{
     Error, FencingToken, Hash, JobId, KeyId, Time,
     backend::{ClaimState, Held, JobRow, KeyClaim, KeyState, OpenClaim, Room, Settlement},
@@ -105,6 +111,7 @@ impl Redis {
             enqueue,
             version: 0,
         };
+        let keys = keys_of(claim.key, claim.ticket);
         let (mut dead, mut at_work, mut looks) = (Vec::new(), vec![self.owner().to_owned()], 0);
         while looks < MAX_LOOKS + at_work.len().min(MAX_NAMESAKES) {
             looks += 1;
@@ -119,7 +126,7 @@ impl Redis {
                 },
             });
             let (at, reply): (_, Option<(String, Option<Bytes>)>) =
-                part.write(script!("keys", "claim"), args, result.as_slice()).await?;
+                part.write(script!("keys", "claim"), &keys, args, result.as_slice()).await?;
             let (record, kept) = reply.ok_or(Error::Failed("the claim was given up".into()))?;
             let record: KeyRecord = serde_json::from_str(&record).map_err(|_| Error::Damaged)?;
             if record.ticket == ours.ticket {
@@ -161,14 +168,20 @@ impl Redis {
     /// `None` while it still may be.
     async fn was_added(&self, enqueue: Enqueue) -> Result<Option<bool>, Error> {
         let args = json!({ "id": enqueue.job });
-        let (is_there, clock): (bool, i64) =
-            self.parts.jobs.run(script!("jobs", "was_added"), args, &[]).await?;
+        let (is_there, clock): (bool, i64) = self
+            .parts
+            .jobs
+            .run(script!("jobs", "was_added"), &[job_key(enqueue.job)], args, &[])
+            .await?;
         Ok((is_there || clock > enqueue.deadline).then_some(is_there))
     }
 
     async fn conclude(&self, key: KeyId, ticket: i64, added: bool) -> Result<(), Error> {
         let args = json!({ "id": id(key), "ticket": ticket.to_string(), "added": added });
-        self.parts.of_key(key.name).run(script!("keys", "conclude"), args, &[]).await
+        self.parts
+            .of_key(key.name)
+            .run(script!("keys", "conclude"), &[hash_of(key.name)], args, &[])
+            .await
     }
 
     pub(super) async fn settle_key(
@@ -189,17 +202,20 @@ impl Redis {
             "id": id(key), "ticket": ticket.0.to_string(), "expires": expires,
             "allowance": self.parts.allowance(part, room),
         });
-        let (at, fingerprint): (_, Option<String>) =
-            part.write(script!("keys", "settle"), args, result.as_slice()).await?;
+        let (at, fingerprint): (_, Option<String>) = part
+            .write(script!("keys", "settle"), &keys_of(key, ticket), args, result.as_slice())
+            .await?;
         let fingerprint = fingerprint.as_deref().map(read_hash).transpose()?;
         self.journal.note_settlement(part.index, at, (key, ticket), how, fingerprint)
     }
 
     pub(super) async fn forget_keys(&self, name: Hash, scope: Option<Hash>) -> Result<u64, Error> {
+        let keys = [hash_of(name)];
         let forget = |dead: Vec<String>| {
             let args =
                 json!({ "name": hex::encode(name), "scope": scope.map(hex::encode), "dead": dead });
-            self.parts.of_key(name).run::<(u64, Vec<String>)>(script!("keys", "forget"), args, &[])
+            let script = script!("keys", "forget");
+            self.parts.of_key(name).run::<(u64, Vec<String>)>(script, &keys, args, &[])
         };
         let (freed, owners) = forget(Vec::new()).await?;
         let dead = self.dead_among(owners).await?;
@@ -214,7 +230,7 @@ impl Redis {
         let (script, args) =
             (script!("keys", "open_claim"), json!({ "id": id(key), "now": now.0 }));
         let reply: Option<(i64, Option<String>, bool)> =
-            self.parts.of_key(key.name).run(script, args, &[]).await?;
+            self.parts.of_key(key.name).run(script, &[hash_of(key.name)], args, &[]).await?;
         let Some((ticket, owner, has_expired)) = reply else { return Ok(None) };
         let state = match owner {
             None => ClaimState::Unknown,
@@ -237,7 +253,7 @@ impl Redis {
         let sweep = |dead: Option<Vec<String>>| {
             let args = json!({ "now": now.0, "limit": limit, "dead": dead });
             let script = script!("keys", "sweep");
-            self.parts.keys[part].run::<(bool, Vec<String>)>(script, args, &[])
+            self.parts.keys[part].run::<(bool, Vec<String>)>(script, &[], args, &[])
         };
         let (has_more, owners) = sweep(None).await?;
         if !owners.is_empty() {
@@ -252,7 +268,7 @@ impl Redis {
             return Ok(owners);
         }
         let args = json!({ "owners": owners });
-        self.parts.jobs.run(script!("jobs", "dead_owners"), args, &[]).await
+        self.parts.jobs.run(script!("jobs", "dead_owners"), &[], args, &[]).await
     }
 }
 
@@ -263,7 +279,7 @@ pub fn image(
     ticket: FencingToken,
     held: Option<&KeyImage>,
     owner: &str,
-) -> (Json, Vec<Bytes>) {
+) -> ImageArgs {
     let record = held.map(|held| KeyRecord {
         ticket: ticket.0,
         fingerprint: hex::encode(held.fingerprint),
@@ -277,7 +293,20 @@ pub fn image(
         Some(KeyState::Kept(result)) => result.clone(),
         _ => Bytes::new(),
     };
-    (json!({ "id": id(key), "ticket": ticket.0.to_string(), "record": record }), vec![result])
+    ImageArgs {
+        keys: keys_of(key, ticket).into(),
+        json: json!({ "id": id(key), "ticket": ticket.0.to_string(), "record": record }),
+        blobs: vec![result],
+    }
+}
+
+/// What a claim touches.
+fn keys_of(key: KeyId, ticket: FencingToken) -> [KeyName; 2] {
+    [hash_of(key.name), KeyName::new("void", ticket.0)]
+}
+
+fn hash_of(name: Hash) -> KeyName {
+    KeyName::new("key", hex::encode(name))
 }
 
 fn read_hash(text: &str) -> Result<Hash, Error> {

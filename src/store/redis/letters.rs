@@ -3,10 +3,16 @@
 //! Letters that agree in all that a filter can ask for, but time, are of one kind, and each kind
 //! has an index of its own. A filter picks kinds, so no search reads a letter that it does not want.
 
+use std::fmt::Display;
+
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Redis, jobs::read_head, parts::script};
+use super::{
+    Redis,
+    jobs::{job_key, read_head},
+    parts::{KeyName, script},
+};
 use crate::store::{Cursor, Death, Error, Filter, JobHead, JobId, JobState, Time};
 
 /// These two bound the time for which one script holds Redis.
@@ -43,9 +49,17 @@ impl Filing {
         let kind = LetterKind(head.upstream.clone(), head.route.clone(), head.death.clone());
         Self { kind: json!(kind).to_string(), position: position(head.cursor()) }
     }
+
+    pub fn index(&self) -> KeyName {
+        index_of(&self.kind)
+    }
 }
 
-/// Text that sorts as the cursors do.
+fn index_of(kind: impl Display) -> KeyName {
+    KeyName::new("letters", kind)
+}
+
+/// Text that sorts as the cursors do: sixteen digits of time, then the job's id.
 fn position(cursor: Cursor) -> String {
     format!("{:016x}{}", cursor.at.0.max(0), cursor.id)
 }
@@ -73,9 +87,10 @@ impl Redis {
             let positions = self.last_positions(&kinds, &from, &to, wanted).await?;
             let Some(last) = positions.last() else { break };
             to.clone_from(last);
-            let args = json!({ "positions": positions });
+            let ids = Vec::from_iter(positions.iter().map(|it| it.get(16..).unwrap_or_default()));
+            let (keys, args) = (Vec::from_iter(ids.iter().map(job_key)), json!({ "ids": ids }));
             let heads: Vec<Option<String>> =
-                self.parts.jobs.run(script!("jobs", "heads"), args, &[]).await?;
+                self.parts.jobs.run(script!("jobs", "heads"), &keys, args, &[]).await?;
             for (head, listed_at) in heads.into_iter().zip(positions) {
                 let head = head.map(|json| read_head(json.as_bytes())).transpose()?;
                 page.extend(head.filter(|head| {
@@ -101,8 +116,9 @@ impl Redis {
             let args = json!({
                 "kinds": kinds, "from": format!("[{from}"), "to": format!("({to}"), "limit": limit,
             });
+            let keys = Vec::from_iter(kinds.iter().map(index_of));
             let found: Vec<Vec<String>> =
-                self.parts.jobs.run(script!("jobs", "positions"), args, &[]).await?;
+                self.parts.jobs.run(script!("jobs", "positions"), &keys, args, &[]).await?;
             last.extend(found.into_iter().flatten());
             last.sort_by(|a, b| b.cmp(a));
             last.truncate(limit);
@@ -116,7 +132,8 @@ impl Redis {
         for kinds in self.kinds(filter).await?.chunks(LETTERS_AT_ONCE) {
             let args =
                 json!({ "kinds": kinds, "from": format!("[{from}"), "to": format!("({to}") });
-            count += self.parts.jobs.run::<u64>(script!("jobs", "count"), args, &[]).await?;
+            let keys = Vec::from_iter(kinds.iter().map(index_of));
+            count += self.parts.jobs.run::<u64>(script!("jobs", "count"), &keys, args, &[]).await?;
         }
         Ok(count)
     }
@@ -124,15 +141,16 @@ impl Redis {
     pub(super) async fn delete_letters(&self, ids: &[JobId]) -> Result<u64, Error> {
         let mut deleted = 0;
         for ids in ids.chunks(LETTERS_AT_ONCE) {
-            let args = json!({ "ids": ids });
-            deleted += self.parts.jobs.run::<u64>(script!("jobs", "delete"), args, &[]).await?;
+            let (keys, args) = (Vec::from_iter(ids.iter().map(job_key)), json!({ "ids": ids }));
+            deleted +=
+                self.parts.jobs.run::<u64>(script!("jobs", "delete"), &keys, args, &[]).await?;
         }
         Ok(deleted)
     }
 
     async fn kinds(&self, filter: &Filter) -> Result<Vec<String>, Error> {
         let mut kinds: Vec<String> =
-            self.parts.jobs.run(script!("jobs", "kinds"), json!({}), &[]).await?;
+            self.parts.jobs.run(script!("jobs", "kinds"), &[], json!({}), &[]).await?;
         kinds.retain(|json| {
             serde_json::from_str::<LetterKind>(json).is_ok_and(|it| it.fits(filter))
         });

@@ -66,7 +66,8 @@ impl From<LinkError> for Error {
     }
 }
 
-/// Lua that must be safe to run twice: a command is sent again if its connection drops.
+/// Lua that must be safe to run twice: a command is sent again if its connection drops. It may touch
+/// only its `KEYS`, and gets the time from `lua/clock.lua`.
 pub struct Script {
     source: String,
     sha: String,
@@ -74,7 +75,10 @@ pub struct Script {
 
 impl Script {
     pub fn new(source: &str) -> Self {
-        Self { source: source.into(), sha: redis::Script::new(source).get_hash().into() }
+        let source = [include_str!("lua/clock.lua"), source].concat();
+        #[cfg(test)]
+        let source = [include_str!("tests/strict.lua"), &source].concat();
+        Self { sha: redis::Script::new(&source).get_hash().into(), source }
     }
 }
 
@@ -161,7 +165,7 @@ impl Link {
             for key in keys {
                 command.arg(key.as_ref());
             }
-            command.arg(&args);
+            command.arg(&args).arg(jiff::Timestamp::now().as_microsecond());
             command
         };
         let (call, by_sha) = (&call, &call("EVALSHA", &script.sha));

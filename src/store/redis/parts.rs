@@ -23,11 +23,15 @@
 //!
 //! The fleet's keys are under `{fleet}`. They expire, and are no part of the store.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    fmt::Display,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
+use indexmap::IndexSet;
 use redis::{FromRedisValue, Value};
 use serde_json::{Value as Json, json};
 
@@ -41,12 +45,29 @@ use crate::store::{
 /// Part of the format: it decides where a key is found.
 pub const KEY_PARTS: usize = 16;
 
+/// The keys that every script of a part declares. See `lua/common.lua` for the first two.
+const OF_EVERY_PART: [&str; 3] = ["meta", "absent", "owners"];
+const OF_JOBS: [&str; 4] = ["endings", "upstreams", "kinds", "dead-counts"];
+const OF_KEYS: [&str; 1] = ["expiries"];
+/// The longest chain takes four: from an owner to its jobs, to their indexes, to the change.
+const MAX_RUNS: usize = 6;
+
+/// A further key for a script to declare, without its part's tag.
+pub struct KeyName(String);
+
+impl KeyName {
+    pub fn new(kind: &str, name: impl Display) -> Self {
+        Self(format!("{kind}:{name}"))
+    }
+}
+
 /// A script of `lua/FOLDER`, after the code that it shares with others.
 macro_rules! script {
     ($folder:literal, $name:literal) => {{
         static SCRIPT: std::sync::LazyLock<super::Script> = std::sync::LazyLock::new(|| {
             super::Script::new(concat!(
                 include_str!("lua/common.lua"),
+                include_str!("lua/declared.lua"),
                 include_str!("lua/epoch.lua"),
                 include_str!(concat!("lua/", $folder, "/common.lua")),
                 "return respond(function()\n",
@@ -70,8 +91,8 @@ pub struct Part {
     journal: Arc<Journal>,
     /// Its place in the journal.
     pub index: usize,
-    /// See `lua/common.lua`.
-    declared: [String; 2],
+    /// What its keys begin with.
+    base: String,
     /// Bytes, as last heard.
     pub used: AtomicU64,
 }
@@ -82,7 +103,7 @@ impl Parts {
             journal: Arc::clone(journal),
             index,
             link: link.clone(),
-            declared: ["meta", "absent"].map(|name| link.key(format_args!("{{{tag}}}:{name}"))),
+            base: link.key(format_args!("{{{tag}}}:")),
             used: AtomicU64::new(0),
         };
         let keys = std::array::from_fn(|index| part(JOBS + 1 + index, &format!("k{index}")));
@@ -117,21 +138,24 @@ impl Part {
     pub async fn run<T: FromRedisValue>(
         &self,
         script: &Script,
+        keys: &[KeyName],
         args: Json,
         blobs: &[&[u8]],
     ) -> Result<T, Error> {
-        Ok(self.write(script, args, blobs).await?.1)
+        Ok(self.write(script, keys, args, blobs).await?.1)
     }
 
     /// As [`Part::run`], with the position that the journal needs.
     pub async fn write<T: FromRedisValue>(
         &self,
         script: &Script,
+        keys: &[KeyName],
         args: Json,
         blobs: &[&[u8]],
     ) -> Result<(Position, T), Error> {
         let args = &args;
-        let send = |seen| async move { Ok(self.send(script, args.clone(), blobs, seen).await?) };
+        let send =
+            |seen| async move { Ok(self.send(script, keys, args.clone(), blobs, seen).await?) };
         self.journal.run(self.index, send).await
     }
 
@@ -139,33 +163,50 @@ impl Part {
     pub async fn run_while_closed<T: FromRedisValue>(
         &self,
         script: &Script,
+        keys: &[KeyName],
         args: Json,
         blobs: &[&[u8]],
     ) -> Result<(Position, T), LinkError> {
-        match self.send(script, args, blobs, self.journal.position(self.index)).await? {
+        match self.send(script, keys, args, blobs, self.journal.position(self.index)).await? {
             Admitted::Ran(position, reply) => Ok((position, reply)),
             Admitted::TurnedAway => Err(LinkError::Refused("that repair is over".into())),
         }
     }
 
-    /// See `respond` in `lua/epoch.lua`.
+    /// Runs the script again for as long as it asks for more keys. See `lua/declared.lua`, and
+    /// `respond` in `lua/epoch.lua`.
     async fn send<T: FromRedisValue>(
         &self,
         script: &Script,
+        keys: &[KeyName],
         mut args: Json,
         blobs: &[&[u8]],
         seen: Position,
     ) -> Result<Admitted<T>, LinkError> {
         args["seen"] = json!(seen);
-        let (used, status, epoch, writes, reply): (i64, u8, u64, u64, Value) =
-            self.link.run(script, &self.declared, (args.to_string(), blobs)).await?;
-        self.used.store(used.try_into().unwrap_or(0), Relaxed);
-        match status {
-            0 => T::from_redis_value(reply)
-                .map(|reply| Admitted::Ran(Position { epoch, writes }, reply))
-                .map_err(|_| LinkError::misshapen()),
-            1 => Err(LinkError::Full),
-            _ => Ok(Admitted::TurnedAway),
+        let own: &[&str] = if self.index == JOBS { &OF_JOBS } else { &OF_KEYS };
+        let names = OF_EVERY_PART.iter().chain(own).copied().chain(keys.iter().map(|it| &*it.0));
+        let mut declared = IndexSet::<_>::from_iter(names.map(|name| self.base.clone() + name));
+        for run in 1..=MAX_RUNS {
+            args["is_last_run"] = json!(run == MAX_RUNS);
+            let (used, status, epoch, writes, reply): (i64, u8, u64, u64, Value) = self
+                .link
+                .run(script, &Vec::from_iter(&declared), (args.to_string(), blobs))
+                .await?;
+            self.used.store(used.try_into().unwrap_or(0), Relaxed);
+            let lacking: Vec<(String, String)> = match status {
+                0 => return Ok(Admitted::Ran(Position { epoch, writes }, read(reply)?)),
+                1 => return Err(LinkError::Full),
+                2 => return Ok(Admitted::TurnedAway),
+                _ => read(reply)?,
+            };
+            let lacking = lacking.iter().map(|(kind, name)| KeyName::new(kind, name));
+            declared.extend(lacking.map(|name| self.base.clone() + &name.0));
         }
+        Err(LinkError::Refused("its records kept changing".into()))
     }
+}
+
+fn read<T: FromRedisValue>(reply: Value) -> Result<T, LinkError> {
+    T::from_redis_value(reply).map_err(|_| LinkError::misshapen())
 }

@@ -3,10 +3,15 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::{Redis, Script, jobs, keys, parts::script, text};
+use super::{
+    Redis, Script, jobs, keys,
+    parts::{KeyName, script},
+    text,
+};
 use crate::store::{
     Error, JobId,
     rollback::{
@@ -30,16 +35,24 @@ struct StoredRepair {
 #[derive(Deserialize)]
 struct StoredFork(#[serde(with = "text")] u64, #[serde(with = "text")] u64);
 
+/// One record's share of a call to `restore.lua`.
+pub struct ImageArgs {
+    pub keys: Vec<KeyName>,
+    pub json: Json,
+    pub blobs: Vec<Bytes>,
+}
+
 impl Redis {
     async fn step(
         &self,
         (part, epoch): (usize, u64),
         script: &Script,
+        keys: &[KeyName],
         mut args: Json,
         blobs: &[&[u8]],
     ) -> Result<Position, Error> {
         (args["during"], args["owner"]) = (epoch.into(), self.owner().into());
-        Ok(self.parts.get(part).run_while_closed::<()>(script, args, blobs).await?.0)
+        Ok(self.parts.get(part).run_while_closed::<()>(script, keys, args, blobs).await?.0)
     }
 }
 
@@ -58,7 +71,7 @@ impl Repairable for Redis {
         let (script, args) =
             (script!("repair", "inspect"), json!({ "during": "any", "close": close }));
         let (position, (forks, repair, now, given)) =
-            self.parts.get(part).run_while_closed::<Reply>(script, args, &[]).await?;
+            self.parts.get(part).run_while_closed::<Reply>(script, &[], args, &[]).await?;
         let read_repair = |json: String| {
             let StoredRepair { kept, cause, roster, since } = parse(&json)?;
             let given = given.into_iter().map(|(owner, json)| Ok((owner, parse(&json)?)));
@@ -78,23 +91,30 @@ impl Repairable for Redis {
 
     async fn summon(&self) -> Result<(), Error> {
         let (script, args) = (script!("repair", "summon"), json!({ "during": "any" }));
-        self.parts.jobs.run_while_closed::<()>(script, args, &[]).await?;
+        self.parts.jobs.run_while_closed::<()>(script, &[], args, &[]).await?;
         Ok(())
     }
 
     async fn restore(&self, part: usize, epoch: u64, images: &[Image]) -> Result<u64, Error> {
-        let (images, blobs): (Vec<_>, Vec<_>) = (images.iter())
-            .map(|Image { version, record }| match record {
-                Record::Job { row, is_suspect } => jobs::image(*version, row, *is_suspect),
+        let (owner, mut keys, mut jsons, mut blobs) = (self.owner(), vec![], vec![], vec![]);
+        for Image { version, record } in images {
+            let image = match record {
+                Record::Job { row, is_suspect } => jobs::image(*version, row, *is_suspect, owner),
                 Record::Key { key, ticket, held } => {
-                    keys::image(*version, *key, *ticket, held.as_ref(), self.owner())
+                    keys::image(*version, *key, *ticket, held.as_ref(), owner)
                 }
-            })
-            .unzip();
-        let blobs = Vec::from_iter(blobs.iter().flatten().map(|blob| &blob[..]));
+            };
+            keys.extend(image.keys);
+            jsons.push(image.json);
+            blobs.extend(image.blobs);
+        }
+        let blobs = Vec::from_iter(blobs.iter().map(|blob| &blob[..]));
         let script =
             if part == JOBS { script!("jobs", "restore") } else { script!("keys", "restore") };
-        Ok(self.step((part, epoch), script, json!({ "images": images }), &blobs).await?.writes)
+        Ok(self
+            .step((part, epoch), script, &keys, json!({ "images": jsons }), &blobs)
+            .await?
+            .writes)
     }
 
     async fn attest(
@@ -105,18 +125,19 @@ impl Repairable for Redis {
         in_hand: &[JobId],
     ) -> Result<(), Error> {
         if part == JOBS {
-            let args = json!({ "in_hand": in_hand });
-            self.step((part, epoch), script!("jobs", "release"), args, &[]).await?;
+            let (keys, args) =
+                ([KeyName::new("held", self.owner())], json!({ "in_hand": in_hand }));
+            self.step((part, epoch), script!("jobs", "release"), &keys, args, &[]).await?;
         }
         let given = json!(attestation).to_string();
         let script = script!("repair", "attest");
-        self.step((part, epoch), script, json!({}), &[given.as_bytes()]).await.map(drop)
+        self.step((part, epoch), script, &[], json!({}), &[given.as_bytes()]).await.map(drop)
     }
 
     async fn reopen(&self, part: usize, epoch: u64, doubt: Option<Doubt>) -> Result<(), Error> {
         let (below, due) = doubt.map(|it| (it.below, it.due.0)).unzip();
         let args = json!({ "below": below, "due": due });
-        self.step((part, epoch), script!("repair", "reopen"), args, &[]).await.map(drop)
+        self.step((part, epoch), script!("repair", "reopen"), &[], args, &[]).await.map(drop)
     }
 }
 

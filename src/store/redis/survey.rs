@@ -44,7 +44,9 @@ impl Survey {
 
     /// Why no work may be accepted. The `volatile-` policies spare the store, which sets no TTL.
     pub fn objection(&self) -> Option<String> {
-        self.eviction.iter().find(|policy| policy.starts_with("allkeys-")).map(|policy| {
+        // The second is Dragonfly's cache mode.
+        let drops_any = |policy: &&String| policy.starts_with("allkeys-") || *policy == "eviction";
+        self.eviction.iter().find(drops_any).map(|policy| {
             format!(
                 "its maxmemory-policy is {policy}, under which Redis may drop keys and queued \
                  calls; set it to noeviction"

@@ -141,7 +141,7 @@ impl Redis {
             "last_beat": self.journal.last_beat(),
         });
         let (at, (stamp, report)): (_, (String, Option<String>)) =
-            self.parts.jobs.run_while_closed(script!("jobs", "beat"), args, &[]).await?;
+            self.parts.jobs.run_while_closed(script!("jobs", "beat"), &[], args, &[]).await?;
         self.health.lock().is_ours = report.is_some();
         let Some(report) = report else {
             if let Ok(stamp) = serde_json::from_str::<Stamp>(&stamp) {
@@ -159,7 +159,8 @@ impl Redis {
         if !self.journal.may_leave() {
             return Ok(());
         }
-        self.parts.jobs.run(script!("jobs", "leave"), json!({ "owner": self.owner() }), &[]).await
+        let args = json!({ "owner": self.owner() });
+        self.parts.jobs.run(script!("jobs", "leave"), &[], args, &[]).await
     }
 
     fn take_note(&self, report: &Report) {
@@ -184,7 +185,7 @@ impl Redis {
             // Sizes are noted only once every part has been swept.
             let args =
                 json!({ "used": self.parts.keys.each_ref().map(|it| it.used.load(Relaxed)) });
-            self.parts.jobs.run::<()>(script!("jobs", "note_keys_used"), args, &[]).await?;
+            self.parts.jobs.run::<()>(script!("jobs", "note_keys_used"), &[], args, &[]).await?;
             Ok::<_, Error>(swept.contains(&true))
         };
         let has_more = tokio::select! {

@@ -1,11 +1,10 @@
--- Comes before every script. A script works in one part of the store, whose keys share a hash tag.
+-- A script of the store works in one part of it, whose keys share a hash tag.
 --
 -- KEYS[1] is the part's `meta` hash. KEYS[2] never exists: while a slot is being moved, Cluster
 -- turns away a command with a missing key, so no script runs on half of a part.
 -- ARGV[1] is JSON, and any further arguments are sealed bytes.
 
 local meta = KEYS[1]
-local base = meta:sub(1, -#'meta' - 1)
 local call = redis.call
 
 local args = cjson.decode(ARGV[1])

@@ -10,11 +10,6 @@ local epoch, writes, repair
 
 local function text(number) return string.format('%.0f', number) end
 
-local function microseconds()
-  local time = call('TIME')
-  return time[1] * 1000000 + time[2]
-end
-
 -- Returns the number of the write, as a record's version.
 local function count_write()
   writes = call('HINCRBY', meta, 'writes', 1)
@@ -59,7 +54,7 @@ end
 -- A repair that is under way starts again, and still answers for what it had to.
 local function close(cause)
   local earlier = repair and cjson.decode(repair) or { kept = text(writes), cause = 0, roster = {} }
-  for _, owner in ipairs(call('ZRANGE', base .. 'owners', 0, -1)) do earlier.roster[owner] = true end
+  for _, owner in ipairs(call('ZRANGE', key('owners'), 0, -1)) do earlier.roster[owner] = true end
   earlier.cause, earlier.since = math.max(earlier.cause, cause), text(microseconds())
   start_epoch(earlier.kept)
   drop_attestations()
@@ -103,7 +98,7 @@ end
 
 -- `args.during` is the epoch of the repair that a script belongs to, or 'any'.
 local function respond(script)
-  local DONE, NO_ROOM, TURNED_AWAY = 0, 1, 2
+  local DONE, NO_ROOM, TURNED_AWAY, NEEDS_KEYS = 0, 1, 2, 3
   local stamp = args.stamp and call('HGET', meta, 'stamp')
   if stamp and stamp ~= args.stamp then return { used, DONE, 0, 0, { stamp, false } } end
 
@@ -111,5 +106,6 @@ local function respond(script)
   local may_run = args.during == 'any' or args.during == epoch and repair
   if not (may_run or not args.during and is_open()) then return { used, TURNED_AWAY, 0, 0, false } end
   local reply = script() or false
+  if reply == UNDECLARED then return { used, NEEDS_KEYS, 0, 0, lacking } end
   return { used, reply == FULL and NO_ROOM or DONE, epoch, writes, reply ~= FULL and reply }
 end

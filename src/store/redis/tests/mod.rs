@@ -5,11 +5,11 @@ mod servers;
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, future::join_all, stream};
 use redis::cmd;
 use servers::Servers;
 
-use super::{Heard, Redis};
+use super::{Heard, Redis, Script};
 use crate::{
     policy::Class,
     store::{Error, Time, backend::*, behaviour::behaviour_suite},
@@ -21,6 +21,10 @@ mod single {
 
 mod cluster {
     super::behaviour_suite!(super::Servers::cluster(), #[ignore = "needs redis-server"]);
+}
+
+mod restricted {
+    super::behaviour_suite!(super::Servers::restricted(), #[ignore = "needs redis-server"]);
 }
 
 const ROOMY: u64 = 1 << 30;
@@ -63,6 +67,53 @@ fn job() -> JobRow {
 
 async fn take(store: &Redis) -> Vec<JobRow> {
     store.take("a", 10, FencingToken::random(), NOW).await.unwrap().jobs
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+#[should_panic(expected = "undeclared key b")]
+async fn a_script_that_touches_an_undeclared_key_fails_its_test() {
+    let servers = Servers::single();
+    let script = Script::new("redis.pcall('DEL', KEYS[1], 'b')");
+    let _ = servers.link().run::<()>(&script, &["a"], 0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn replicas_that_race_for_one_queue_take_each_job_once() {
+    let servers = Servers::single();
+    let replicas = join_all((0..10).map(|_| servers.replica(ROOMY))).await;
+    let jobs = Vec::from_iter((0..500).map(|_| job()));
+    for job in &jobs {
+        replicas[0].insert(job.clone(), None, Room::NewWork, NOW).await.unwrap();
+    }
+    let drain = async |store: &Redis| {
+        let mut ids = Vec::new();
+        loop {
+            let taken = store.take("a", 10, FencingToken::random(), NOW).await.unwrap();
+            ids.extend(taken.jobs.iter().map(|row| row.head.id));
+            if taken.next_due.is_none() {
+                return ids;
+            }
+        }
+    };
+    let mut taken = join_all(replicas.iter().map(drain)).await.concat();
+    let mut wanted = Vec::from_iter(jobs.iter().map(|row| row.head.id));
+    taken.sort();
+    wanted.sort();
+    assert_eq!(taken, wanted);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_slower_clock_does_not_hasten_the_lease_clock() {
+    let servers = Servers::restricted();
+    let store = servers.replica(ROOMY).await;
+    let (server, field) = (&servers.nodes[0], ("test:{store}:meta", "ticked"));
+    let ahead = Time::now().0 + 2500;
+    server.ask::<()>(cmd("HSET").arg((field, ahead)));
+    store.maintain(NOW).await.unwrap();
+    assert!(server.ask::<i64>(cmd("HGET").arg(field)) >= ahead);
 }
 
 #[tokio::test]
@@ -189,7 +240,7 @@ async fn at_maxmemory_new_work_is_refused_and_outcomes_are_recorded() {
     assert_eq!(state_of_key(&store).await, Some(KeyState::Unknown));
 }
 
-/// `SEAWALL_TEST_LETTERS=100000` and `--nocapture` make this the measurement in docs/redis.md.
+/// `SEAWALL_TEST_LETTERS=100000` and `--nocapture` make this a measurement.
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn many_kinds_of_letter_are_paged_in_order() {

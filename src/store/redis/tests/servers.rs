@@ -25,7 +25,7 @@ pub struct RedisServer {
     process: Child,
     port: u16,
     bus_port: u16,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl RedisServer {
@@ -47,7 +47,7 @@ impl RedisServer {
         let process = command.current_dir(&folder).stdin(Stdio::null()).spawn();
         let log = folder.path().join("log");
         let process = process.expect("these tests need redis-server on the PATH");
-        let mut server = Self { process, port, bus_port, _folder: folder };
+        let mut server = Self { process, port, bus_port, folder };
         let is_ready = || std::fs::read_to_string(&log).is_ok_and(|it| it.contains("Ready to"));
         wait_until(|| is_ready() || server.process.try_wait().unwrap().is_some());
         is_ready().then_some(server)
@@ -66,6 +66,9 @@ impl RedisServer {
 impl Drop for RedisServer {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
+        // See `strict.lua`.
+        let log = std::fs::read_to_string(self.folder.path().join("log")).unwrap_or_default();
+        assert!(!log.contains("undeclared key") || std::thread::panicking(), "{log}");
     }
 }
 
@@ -82,6 +85,14 @@ pub struct Servers {
 impl Servers {
     pub fn single() -> Self {
         Self { nodes: vec![RedisServer::start(false)], last_opened: Cell::new(None) }
+    }
+
+    /// As a managed service that lets no script read the clock or the server's state.
+    pub fn restricted() -> Self {
+        let servers = Self::single();
+        let denied = ("-time", "-info", "-config");
+        servers.nodes[0].ask::<()>(cmd("ACL").arg(("SETUSER", "default", denied)));
+        servers
     }
 
     pub fn cluster() -> Self {

@@ -9,8 +9,7 @@ local MAX_TICK, SWEEP_KEYS_EVERY, OWNERS_AT_ONCE = 3000, 2000, 4
 local clock, ticked, keys_swept, keys_used, summons =
   unpack(call('HMGET', meta, 'clock', 'ticked', 'keys-swept', 'keys-used', 'summons'))
 
-local time = call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local now = steady(math.floor(microseconds() / 1000), tonumber(ticked) or 0, 1000)
 clock = clock and clock + math.max(0, math.min(now - ticked, MAX_TICK)) or now
 
 local probe = redis.pcall('HSET', meta, 'ticked', now)
@@ -20,11 +19,14 @@ count_write()
 renew_lease(args.owner)
 
 local lapsed = call('ZRANGEBYSCORE', owners, '-inf', clock, 'LIMIT', 0, OWNERS_AT_ONCE)
-local requeued = 0
-for _, owner in ipairs(lapsed) do requeued = requeued + dismiss(owner) end
-
 local ended = call('ZRANGEBYSCORE', endings, '-inf', args.now, 'LIMIT', 0, args.limit)
-for _, id in ipairs(ended) do
+local to_dismiss, to_delete = filter(lapsed, can_dismiss), filter(ended, can_change)
+if should_ask() then return UNDECLARED end
+
+local requeued = 0
+for _, owner in ipairs(to_dismiss) do requeued = requeued + dismiss(owner) end
+
+for _, id in ipairs(to_delete) do
   local entry = read(id)
   if entry then change(id, entry, nil) else call('ZREM', endings, id) end
 end

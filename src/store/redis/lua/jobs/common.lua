@@ -4,15 +4,15 @@ local QUEUED, SENDING, DONE, DEAD = 0, 1, 2, 3
 -- In milliseconds of the lease clock; see beat.lua.
 local LEASE = 15000
 
-local owners, endings = base .. 'owners', base .. 'endings'
-local upstreams, kinds, dead_counts = base .. 'upstreams', base .. 'kinds', base .. 'dead-counts'
+local owners, endings = key('owners'), key('endings')
+local upstreams, kinds, dead_counts = key('upstreams'), key('kinds'), key('dead-counts')
 
-local function job_key(id) return base .. 'job:' .. id end
-local function due(upstream) return base .. 'due:' .. upstream end
-local function undelivered(upstream) return base .. 'undelivered:' .. upstream end
-local function held(owner) return base .. 'held:' .. owner end
-local function last_takes(owner) return base .. 'takes:' .. owner end
-local function letters(kind) return base .. 'letters:' .. kind end
+local function job_key(id) return key('job', id) end
+local function due(upstream) return key('due', upstream) end
+local function undelivered(upstream) return key('undelivered', upstream) end
+local function held(owner) return key('held', owner) end
+local function last_takes(owner) return key('takes', owner) end
+local function letters(kind) return key('letters', kind) end
 
 local function lease_clock()
   return tonumber(call('HGET', meta, 'clock')) or 0
@@ -26,6 +26,24 @@ end
 
 local function is_undelivered(entry)
   return entry and entry.state <= SENDING
+end
+
+local function has_job(id) return has('job', id) end
+
+-- Whether the indexes that a stored entry is in, or returns to when requeued, are declared.
+local function has_indexes(entry)
+  if not entry or entry.state == DONE then return true end
+  if entry.state == DEAD then return has('letters', entry.kind) end
+  local has_due, has_undelivered = has('due', entry.upstream), has('undelivered', entry.upstream)
+  return (entry.state == QUEUED or has('held', entry.owner)) and has_due and has_undelivered
+end
+
+local function can_change(id)
+  return has_job(id) and has_indexes(read(id))
+end
+
+local function can_change_all(ids)
+  return #filter(ids, can_change) == #ids
 end
 
 local function leave_indexes(id, entry)
@@ -130,6 +148,11 @@ local function renew_lease(owner)
   if call('ZADD', owners, lease_clock() + LEASE, owner) == 1 then
     call('HSET', meta, 'roster-changed', text(writes))
   end
+end
+
+local function can_dismiss(owner)
+  local has_takes = has('takes', owner)
+  return has('held', owner) and can_change_all(call('SMEMBERS', held(owner))) and has_takes
 end
 
 -- Returns how many jobs the owner had.

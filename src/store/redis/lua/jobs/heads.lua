@@ -1,7 +1,5 @@
--- Replies with the heads of the jobs at some positions, each of which ends in its job's id.
+-- Replies with the heads of some jobs.
 
 local heads = {}
-for index, position in ipairs(args.positions) do
-  heads[index] = call('HGET', job_key(position:sub(-32)), 'head')
-end
+for index, id in ipairs(args.ids) do heads[index] = call('HGET', job_key(id), 'head') end
 return heads

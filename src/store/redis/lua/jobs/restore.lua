@@ -1,5 +1,8 @@
 -- Writes back jobs that the part has lost. Each has a head, a progress and a request in ARGV.
 
+local ready = filter(args.images, function(image) return can_change(image.id) end)
+if #ready < #args.images then return UNDECLARED end
+
 even_at_maxmemory()
 count_write()
 renew_lease(args.owner)

@@ -1,21 +1,25 @@
 -- Hands an upstream's due jobs to an owner. Replies with them, and when the next one is due.
 
 local last = cjson.decode(call('HGET', last_takes(args.owner), args.upstream) or '{"serial":0}')
-local ids = {}
-for _, id in ipairs(last.ticket == args.ticket and last.ids or {}) do
-  local entry = read(id)
-  if entry and entry.ticket == args.ticket then table.insert(ids, id) end
-end
+local ids = filter(last.ticket == args.ticket and last.ids or {}, function(id)
+  local entry = has_job(id) and read(id)
+  return entry and entry.ticket == args.ticket
+end)
+if #lacking > 0 then return UNDECLARED end
 
 -- A take that timed out may arrive after a later one, and nobody would send what it took.
 if args.serial > last.serial then
   even_at_maxmemory()
   if #ids == 0 then
-    local bytes = 0
-    local ready = call('ZRANGEBYSCORE', due(args.upstream), '-inf', args.now, 'LIMIT', 0, args.limit)
-    local version = #ready > 0 and count_write()
+    -- It asks for more than it needs, since other replicas may take the first before the next run.
+    local window = 2 * args.limit + 16
+    local first = call('ZRANGEBYSCORE', due(args.upstream), '-inf', args.now, 'LIMIT', 0, window)
+    local ready = filter(first, has_job)
+    if #ready == 0 and should_ask() then return UNDECLARED end
+
+    local bytes, version = 0, #ready > 0 and count_write()
     for _, id in ipairs(ready) do
-      if bytes >= args.bytes then break end
+      if #ids == args.limit or bytes >= args.bytes then break end
       local entry = read(id)
       if entry then
         entry.suspect = entry.suspect or is_in_doubt(entry)

@@ -1,6 +1,6 @@
 -- Idempotency keys. A key's id is its name and then its scope, 32 hex digits each.
 
-local expiries = base .. 'expiries'
+local expiries = key('expiries')
 
 local dead = {}
 for _, owner in ipairs(args.dead or {}) do dead[owner] = true end
@@ -8,7 +8,7 @@ for _, owner in ipairs(args.dead or {}) do dead[owner] = true end
 -- The hash of all keys of one name, and the fields of this one's record and result.
 local function place(id)
   local scope = id:sub(33)
-  return base .. 'key:' .. id:sub(1, 32), scope, scope .. ':result'
+  return key('key', id:sub(1, 32)), scope, scope .. ':result'
 end
 
 -- A claim loses its owner once the caller has found that owner dead.
@@ -44,9 +44,9 @@ end
 local function give_up(id, record, ticket)
   local VOID_SECONDS = 300
   if record and record.ticket == ticket then remove(id, record) end
-  call('SET', base .. 'void:' .. ticket, '', 'EX', VOID_SECONDS)
+  call('SET', key('void', ticket), '', 'EX', VOID_SECONDS)
 end
 
 local function is_void(ticket)
-  return call('EXISTS', base .. 'void:' .. ticket) == 1
+  return call('EXISTS', key('void', ticket)) == 1
 end

@@ -3,10 +3,13 @@
 
 local LOOK_AGAIN_AFTER = 60000
 
-even_at_maxmemory()
 local ids = call('ZRANGEBYSCORE', expiries, '-inf', args.now, 'LIMIT', 0, args.limit)
+local ready = filter(ids, function(id) return has('key', id:sub(1, 32)) end)
+if should_ask() then return UNDECLARED end
+
+even_at_maxmemory()
 local owners = {}
-for _, id in ipairs(ids) do
+for _, id in ipairs(ready) do
   local record = read(id)
   if not record then
     call('ZREM', expiries, id)
