@@ -54,11 +54,16 @@ impl From<&Limits> for BodyLimits {
 
 impl From<Bytes> for ReplayBody {
     fn from(bytes: Bytes) -> Self {
-        Self(Content::Kept { bytes, trailers: None, _reservation: None })
+        Self::new(bytes, None)
     }
 }
 
 impl ReplayBody {
+    pub fn new(bytes: Bytes, trailers: Option<Box<HeaderMap>>) -> Self {
+        let trailers = trailers.filter(|it| !it.is_empty());
+        Self(Content::Kept { bytes, trailers, _reservation: None })
+    }
+
     pub(super) async fn read(
         body: Incoming,
         call: &Call,
@@ -161,7 +166,7 @@ impl ReplayBody {
         is_waiting == Some(true)
     }
 
-    fn trailers(&self) -> Option<Box<HeaderMap>> {
+    pub fn trailers(&self) -> Option<Box<HeaderMap>> {
         match &self.0 {
             Content::Kept { trailers, .. } => trailers.clone(),
             Content::Streamed(shared) => shared.upload.lock().trailers.clone(),

@@ -28,6 +28,8 @@ pub struct StoredRequest {
     pub headers: HeaderMap,
     #[serde(skip)]
     pub body: Bytes,
+    #[serde(default, with = "headers", skip_serializing_if = "HeaderMap::is_empty")]
+    pub trailers: HeaderMap,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -109,6 +109,7 @@ fn job(store: &Store, number: u8, state: JobState) -> Job {
             target: format!("/{MARKER}?to={MARKER}"),
             headers: headers(),
             body: MARKER.into(),
+            trailers: HeaderMap::new(),
         }),
     }
 }

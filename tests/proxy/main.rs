@@ -64,6 +64,7 @@ mod streams;
 mod telemetry;
 mod throttling;
 mod traces;
+mod trailers;
 mod transparency;
 mod unknown;
 mod uploads;

@@ -86,6 +86,7 @@ impl Durable {
             target: call.rest().to_owned(),
             headers: call.headers.clone(),
             body: call.payload.bytes().cloned().unwrap_or_default(),
+            trailers: call.payload.trailers().map(|it| *it).unwrap_or_default(),
         };
         let id = call.id.to_str().unwrap_or_default().to_owned();
         let nobody = store::Hash::default();

@@ -18,8 +18,8 @@ use crate::{
     durable::{Durable, capture},
     policy::{Class, Fallback, Route, Upstream},
     proxy::{
-        Call, Code, Inquiry, Outcome, Priority, SendHook, Source, Stop, pipeline, remembered,
-        report,
+        Call, Code, Inquiry, Outcome, Priority, ReplayBody, SendHook, Source, Stop, pipeline,
+        remembered, report,
     },
     resend::{SendHistory, SendResult},
     store::{Job, LostSend, Round, Store, StoredRequest, Time},
@@ -69,9 +69,9 @@ impl Durable {
             Some(host) if !upstream.policy.allows_host(&host) => return None,
             host => host.map(|host| host.parse()).transpose().ok()?,
         };
-        let (route, body) = (self.proxy.route(upstream, &method, target.path()), request.body);
-        let mut call =
-            Call::new(&self.proxy, route, host, method, target, request.headers, body.into());
+        let route = self.proxy.route(upstream, &method, target.path());
+        let body = ReplayBody::new(request.body, Some(request.trailers.into()));
+        let mut call = Call::new(&self.proxy, route, host, method, target, request.headers, body);
         (call.is_bare, call.priority, call.is_queued) = (is_bare, Priority::Low, true);
         call.record = job.head.id.into();
         Some(call)

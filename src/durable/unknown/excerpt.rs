@@ -25,6 +25,7 @@ pub fn mask(job: &mut Job, call: &Call) {
 
     let body = call.payload.bytes();
     (request.headers, request.body) = message(&redactor, &request.headers, body);
+    request.trailers = HeaderMap::new();
     request.target = cut(redactor.target(&request.target), MAX_TARGET);
     if let Some(answer) = &mut job.progress.answer {
         let (headers, body) = capture::readable(answer);

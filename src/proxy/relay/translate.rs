@@ -10,7 +10,7 @@ use super::Role;
 use crate::{
     classify::{SECRET_WORDS, sounds_secret},
     policy::{Relay, Selector},
-    proxy::{Call, Proxy, address},
+    proxy::{Call, Proxy, ReplayBody, address},
 };
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -47,7 +47,10 @@ pub fn translate(proxy: &Proxy, call: &Call, to: &Relay, role: Role) -> Option<C
     if call.is_observed() {
         route = proxy.observed(upstream, &route);
     }
-    let payload = body.map_or_else(|| call.payload.share(), Into::into);
+    let payload = match body {
+        Some(mapped) => ReplayBody::new(mapped, call.payload.trailers()),
+        None => call.payload.share(),
+    };
     let mut moved =
         Call::untraced(proxy, route, None, call.method.clone(), target, headers, payload);
     moved.inherit(call);

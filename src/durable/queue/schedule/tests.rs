@@ -19,6 +19,7 @@ fn setup(settings: &str) -> (Job, QueueTerms) {
         target: "/".into(),
         headers: HeaderMap::new(),
         body: "".into(),
+        trailers: HeaderMap::new(),
     };
     let route = &policy.upstreams[0].routes[0];
     let job = accepted("api", route, request, [0; 16], "id".into(), T0);
