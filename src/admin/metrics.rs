@@ -1,6 +1,6 @@
 //! `/metrics`: the counters, and gauges read from the live state.
 
-use std::{sync::Arc, time::UNIX_EPOCH};
+use std::{collections::BTreeSet, sync::Arc, time::UNIX_EPOCH};
 
 use axum::{extract::State, response::IntoResponse};
 use http::header::CONTENT_TYPE;
@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::{ApiError, off_thread};
 use crate::{
     guard::BreakerState, policy::UpstreamMode, proxy::LiveUpstream, server::Server,
-    telemetry::Scrape,
+    telemetry::Scrape, util::memory,
 };
 
 pub async fn scrape(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, ApiError> {
@@ -33,6 +33,13 @@ fn gather(server: &Server) -> Scrape {
         ),
     ] {
         scrape.gauge(name, help, &[], value);
+    }
+    let limit = server.proxy.snapshot().policy.limits.memory;
+    for (name, help, bytes) in [
+        ("process_resident_memory_bytes", "Resident memory.", memory::resident()),
+        ("seawall_memory_limit_bytes", "The setting limits.memory, unless it is off.", limit),
+    ] {
+        bytes.into_iter().for_each(|bytes| scrape.gauge(name, help, &[], bytes as f64));
     }
     if let Some(fleet) = &server.fleet {
         let help = "1 while limits and news are being shared through Redis.";
@@ -85,6 +92,11 @@ fn add_upstream(scrape: &mut Scrape, LiveUpstream { policy, state, .. }: &LiveUp
         &[upstream, provider, page],
         1.0,
     );
+    let members = policy.routes.iter().flat_map(|route| &route.pool).flat_map(|it| &it.members);
+    for member in BTreeSet::from_iter(members.map(|it| &*it.relay.upstream)) {
+        let labels = [("upstream", member), ("pool", &policy.name)];
+        scrape.gauge("seawall_pool_member_info", "A pool's members.", &labels, 1.0);
+    }
     if let Some(slow) = policy.slow_after {
         let help = "The p99 latency above which someone is paged.";
         scrape.gauge("seawall_slow_after_seconds", help, &[upstream], slow.as_secs_f64());

@@ -21,8 +21,11 @@ use strum::{EnumCount, VariantArray};
 use super::quantiles::FineHistogram;
 use crate::policy::Class;
 
-const DURATION_BUCKETS: [f64; 15] =
-    [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 180.0, 600.0];
+/// From 50 ms to 5 minutes, each is at most 5/3 of the last, which bounds the error of a quantile.
+const DURATION_BUCKETS: [f64; 28] = [
+    0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.35, 0.5, 0.75, 1.0, 1.5, 2.5, 3.5, 5.0,
+    7.5, 10.0, 15.0, 20.0, 30.0, 45.0, 60.0, 90.0, 120.0, 180.0, 300.0, 600.0,
+];
 /// Why a call that the kill switch refused was shielded.
 pub const SWITCHED_OFF: &str = "switched_off";
 const SHIELD_REASONS: [&str; 6] =

@@ -110,6 +110,6 @@ fn measure() {
     RESIDENT.store(size, Relaxed);
 }
 
-fn resident() -> Option<usize> {
+pub fn resident() -> Option<usize> {
     memory_stats::memory_stats().map(|stats| stats.physical_mem)
 }

@@ -12,7 +12,7 @@ import pytest
 import requests
 import yaml
 
-from harness import ROOT, Mock, Reply, free_port, is_listening, wait_until
+from harness import ROOT, Mock, Reply, event_stream, free_port, is_listening, wait_until
 
 FILES = ROOT / "charts/seawall/files"
 EXAMPLES = ROOT / "examples/monitoring"
@@ -165,6 +165,8 @@ def test_every_dashboard_query_and_rule_selector_finds_data(mock, seawall, prome
     mock.on("* /busy", Reply(429))
     mock.on("* /slow", lambda _: time.sleep(0.3) or Reply(200))
     mock.on("* /chat", Reply(200, {"usage": {"input": 5}}))
+    token = b'data: {"choices": [{"delta": {"content": "Hi"}}]}\n\n'
+    mock.on("* /v1/chat/completions", lambda _: event_stream([token, b"data: [DONE]\n\n"]))
     upstreams = {
         "crm": {
             "page": True,
@@ -178,8 +180,12 @@ def test_every_dashboard_query_and_rule_selector_finds_data(mock, seawall, prome
         "limited": {"rate_limit": {"requests": "1/h"}},
         "model": {"usage": {"from": "json.usage", "input": "json.input"}},
         "narrow": {"concurrency": {"max": 1, "max_waiting": 0}},
+        "openai": {"provider": "openai"},
+        "either": {"pool": ["model", "narrow"]},
+        "watched": {"mode": "observe"},
     }
-    proxy = seawall({"upstreams": {name: mock.upstream | keys for name, keys in upstreams.items()}})
+    upstreams = {name: mock.upstream | keys for name, keys in upstreams.items()}
+    proxy = seawall({"limits": {"memory": "1GiB"}, "upstreams": upstreams})
     server = prometheus(proxy.admin)
 
     def get(path, timeout=30):
@@ -190,6 +196,8 @@ def test_every_dashboard_query_and_rule_selector_finds_data(mock, seawall, prome
             get(path)
         requests.post(f"{proxy.url}/crm/denied", headers={"prefer": "respond-async"}, timeout=30)
         get("model/chat")
+        chat = {"model": "m", "stream": True}
+        requests.post(f"{proxy.url}/openai/v1/chat/completions", json=chat, timeout=30)
         get("narrow/ok")
         get("crm/slow", timeout=0.05)
 
@@ -208,6 +216,18 @@ def test_every_dashboard_query_and_rule_selector_finds_data(mock, seawall, prome
     with suppress(TimeoutError):
         wait_until(all_found, timeout=60)
     assert missing == set()
+
+
+def test_the_dashboards_panels_have_their_own_ids_and_fill_the_grid():
+    panels = json.loads((FILES / "dashboard.json").read_text())["panels"]
+    assert len({panel["id"] for panel in panels}) == len(panels)
+    cells = [
+        (y, x)
+        for box in (panel["gridPos"] for panel in panels)
+        for y in range(box["y"], box["y"] + box["h"])
+        for x in range(box["x"], box["x"] + box["w"])
+    ]
+    assert sorted(cells) == [divmod(cell, 24) for cell in range(len(cells))]
 
 
 def has_a_number(series):
