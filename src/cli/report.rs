@@ -118,7 +118,7 @@ fn details(upstream: &UpstreamReport) -> Vec<String> {
     let mode = match upstream.mode {
         UpstreamMode::Enforce => "enforcing",
         UpstreamMode::Observe => "observing",
-        UpstreamMode::Mixed => "observing some routes",
+        UpstreamMode::Mixed => "observing some calls",
     };
     let calls = counted(upstream.figures.calls, "call");
     let mut lines = vec![String::new(), format!("{}: {calls}, {mode}", upstream.name)];

@@ -1,6 +1,6 @@
 //! `seawall report`, `/api/report` and `seawall_rescued_total`.
 
-use crate::support::*;
+use crate::{pools::pool_policy, support::*};
 
 async fn rescued(seawall: &Seawall) -> Value {
     let mut rescued = seawall.report().await["did"]["rescued"].take();
@@ -99,6 +99,21 @@ async fn the_command_says_what_was_spared_and_stopped() {
     let json: Value = serde_json::from_str(&json).unwrap();
     assert_eq!(json["upstreams"], json!([seawall.report().await]));
     assert!(seawall.command("report apu").await.unwrap_err().contains("did you mean `api`"));
+}
+
+#[tokio::test]
+async fn an_enforcing_pools_member_is_observing_only_once_it_is_called_directly() {
+    let upstream = Upstream::always(ok(""));
+    let policy = pool_policy(&upstream, 2, "mode: enforce", "").set("mode: observe");
+    let seawall = policy.start().await;
+    while !crate::pools::members(&upstream).contains(&0) {
+        assert!(seawall.get("/api/x").await.status == 200 && upstream.count() < 100);
+    }
+    let text = seawall.command("report m0").await.unwrap();
+    assert!(text.contains("m0: 1 call, enforcing"), "{text}");
+    seawall.get("/m0/x").await;
+    let text = seawall.command("report m0").await.unwrap();
+    assert!(text.contains("m0: 2 calls, observing some calls"), "{text}");
 }
 
 #[tokio::test]

@@ -161,7 +161,7 @@
 export const CLASSES = ["success", "business", "permanent", "throttled", "transient", "critical"];
 
 /** @type {Record<Mode, string>} */
-export const MODES = { enforce: "enforcing", observe: "observing", mixed: "observing some routes" };
+export const MODES = { enforce: "enforcing", observe: "observing", mixed: "observing some calls" };
 
 const TOKEN = "seawall-admin-token";
 const PATIENCE_MS = { GET: 15_000, POST: 120_000 };

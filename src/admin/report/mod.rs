@@ -7,14 +7,16 @@ mod words;
 use std::sync::Arc;
 
 use axum::{extract::State, response::Response};
+use indexmap::IndexMap;
 use jiff::Timestamp;
 pub use model::*;
 
 use super::{ApiError, json_off_thread};
 use crate::{
+    policy::UpstreamMode,
     proxy::{Code, LiveUpstream, Source, Stop, findings::RouteFindings},
     server::Server,
-    telemetry::Counter,
+    telemetry::{Counter, Rescue},
 };
 
 pub(super) async fn show(State(server): State<Arc<Server>>) -> Result<Response, ApiError> {
@@ -37,24 +39,31 @@ fn of_upstream(upstream: &LiveUpstream) -> UpstreamReport {
     };
     let shielded = |labels: &[&str]| sum(Counter::Shielded, labels);
     let is_call = |counter: &Counter| matches!(counter, Counter::Calls(_) | Counter::Cancelled);
+    let rescued = IndexMap::from_iter(state.savings.rescued());
+    let unsafe_to_resend = sum(Counter::Stops, &[Stop::UnsafeToResend.into()]);
     let figures = Figures {
         calls: counters.iter().filter(|(it, _)| is_call(it)).map(|(_, count)| count).sum(),
         did: Did {
-            rescued: state.savings.rescued().collect(),
             hopeless_spared: shielded(&[Source::Memory.into()]),
             kept_from_failing: shielded(&[Code::CircuitOpen.into()]),
             duplicates_stopped: shielded(&[Source::Replay.into(), Code::OutcomeUnknown.into()]),
-            not_resent: sum(Counter::Stops, &[Stop::UnsafeToResend.into()]),
+            not_resent: unsafe_to_resend.saturating_sub(rescued[&Rescue::Settling]),
             stand_ins: sum(Counter::Fallbacks, &[Source::Stale.into(), Source::Default.into()]),
             refused: shielded(&[Code::RateLimited.into(), Code::Overloaded.into()]),
+            rescued,
         },
         would: state.savings.observed().collect(),
         client_retries: state.savings.client_retries(),
         limits: routes.iter().filter_map(|(route, found)| limit(route, found)).collect(),
     };
+    let has_only_enforced = figures.calls > 0 && figures.would.values().all(|it| it.calls == 0);
+    let mode = match policy.mode() {
+        UpstreamMode::Mixed if has_only_enforced => UpstreamMode::Enforce,
+        mode => mode,
+    };
     UpstreamReport {
         name: policy.name.to_string(),
-        mode: policy.mode(),
+        mode,
         sections: words::sections(&figures),
         suggestions: suggestions::of(upstream, &routes),
         figures,

@@ -20,6 +20,7 @@ pub struct Report {
 #[derive(Serialize, Deserialize)]
 pub struct UpstreamReport {
     pub name: String,
+    /// Not `Mixed` if it has had calls, and all were enforced.
     pub mode: UpstreamMode,
     #[serde(flatten)]
     pub figures: Figures,
@@ -48,7 +49,7 @@ pub struct Did {
     /// Refused by a breaker.
     pub kept_from_failing: u64,
     pub duplicates_stopped: u64,
-    /// Writes that failed and may have happened.
+    /// Writes that failed and may have happened, less those that settling then found.
     pub not_resent: u64,
     /// Failures that got a stale or a default answer.
     pub stand_ins: u64,

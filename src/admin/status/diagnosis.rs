@@ -98,8 +98,7 @@ pub(super) fn doing(facts: &Facts) -> Vec<String> {
         UpstreamMode::Enforce => enforcing(facts),
         UpstreamMode::Observe => vec![format!("Only observing: calls {passing}")],
         UpstreamMode::Mixed => {
-            [enforcing(facts), vec![format!("Only observing some routes, whose calls {passing}")]]
-                .concat()
+            [enforcing(facts), vec![format!("Only observing some calls, which {passing}")]].concat()
         }
     }
 }

@@ -67,7 +67,7 @@ pub enum Mode {
     Observe,
 }
 
-/// The modes of an upstream's routes, taken together.
+/// The modes of an upstream's routes, and of enforcing ones that relay calls to it, taken together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum UpstreamMode {

@@ -144,6 +144,8 @@ pub struct Upstream {
     pub routes: Vec<Arc<Route>>,
     pub examples: Vec<Arc<Example>>,
     pub(in crate::policy) router: Router,
+    /// It is a member or a spare of an upstream that enforces.
+    pub(in crate::policy) gets_enforced_calls: bool,
 }
 
 impl Upstream {
@@ -155,7 +157,9 @@ impl Upstream {
     pub fn mode(&self) -> UpstreamMode {
         match self.routes.iter().filter(|route| route.mode == Mode::Observe).count() {
             0 => UpstreamMode::Enforce,
-            observed if observed == self.routes.len() => UpstreamMode::Observe,
+            observed if observed == self.routes.len() && !self.gets_enforced_calls => {
+                UpstreamMode::Observe
+            }
             _ => UpstreamMode::Mixed,
         }
     }

@@ -1,14 +1,14 @@
 //! Joins the files of a policy, loads the presets that they name, and builds the `Policy`.
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{collections::HashSet, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use serde_yaml::Value as Yaml;
 
 use super::{blocks, crosscheck, intercept, presets::Presets, reconcile, upstream::RawUpstream};
 use crate::policy::{
     model::{
-        AdminSettings, Allow, HostTable, Limits, LogSettings, Policy, Shutdown, StoreLocation,
-        StoreSettings, Timeout, Upstream,
+        AdminSettings, Allow, Fallback, HostTable, Limits, LogSettings, Mode, Policy, Shutdown,
+        StoreLocation, StoreSettings, Timeout, Upstream,
     },
     preset,
     raw::{
@@ -141,8 +141,10 @@ impl PolicyFiles {
             self.check_url(raw, reader);
             let name = raw.name.as_ref().into();
             let shown = shown.is_some().then(|| shown_upstreams.entry(name).or_insert(Yaml::Null));
-            upstreams.push(Arc::new(raw.resolve(shown, reader)?));
+            upstreams.push(raw.resolve(shown, reader)?);
         }
+        pass_on_enforcement(&mut upstreams);
+        let upstreams = upstreams.into_iter().map(Arc::new).collect();
         if let Some(shown) = shown {
             *shown = print::join([
                 process.to_yaml(),
@@ -181,6 +183,26 @@ impl PolicyFiles {
             (None, None) => "add a `url`, or a `provider` that has one".into(),
         };
         reader.report(raw.user.node.id, message);
+    }
+}
+
+/// The route that a call arrives on decides its mode, wherever the call then goes.
+fn pass_on_enforcement(upstreams: &mut [Upstream]) {
+    // Twice, since a spare may be a pool.
+    for _ in 0..2 {
+        let mut reached = HashSet::new();
+        for upstream in upstreams.iter() {
+            for route in &upstream.routes {
+                let (is_enforced, is_reached) =
+                    (route.mode == Mode::Enforce, upstream.gets_enforced_calls);
+                let spares = route.fallbacks.iter().filter_map(Fallback::spare);
+                let pool = route.pool.iter().filter(|_| is_enforced || is_reached);
+                let members = pool.flat_map(|pool| &pool.members).map(|member| &member.relay);
+                let relays = spares.filter(|_| is_enforced).chain(members);
+                reached.extend(relays.map(|relay| relay.upstream.clone()));
+            }
+        }
+        upstreams.iter_mut().for_each(|it| it.gets_enforced_calls = reached.contains(&it.name));
     }
 }
 

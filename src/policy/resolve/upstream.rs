@@ -79,6 +79,7 @@ impl RawUpstream<'_> {
             routes,
             examples,
             router,
+            gets_enforced_calls: false,
         })
     }
 

@@ -15,6 +15,19 @@ fn the_narrowest_mode_wins_and_reaches_a_presets_routes() {
 }
 
 #[test]
+fn enforcing_reaches_members_and_spares() {
+    let policy = inspect(
+        "{ mode: observe, defaults: { url: 'http://127.0.0.1:1' }, upstreams: {
+            api: { mode: enforce, fallback: { upstream: spares } },
+            spares: { pool: [east, west] },
+            east: { page: true }, west: { page: true }, apart: { page: true } } }",
+    );
+    let modes = policy.unwrap().policy.upstreams.iter().map(|it| it.mode()).collect::<Vec<_>>();
+    use UpstreamMode::{Enforce, Mixed, Observe};
+    assert_eq!(modes, [Enforce, Mixed, Mixed, Mixed, Observe]);
+}
+
+#[test]
 fn a_preset_cannot_set_it() {
     for preset in ["mode: enforce", "routes: [{ name: a, match: /a, mode: enforce }]"] {
         let folder = tempfile::tempdir().unwrap();

@@ -88,3 +88,13 @@ async fn a_credential_that_may_not_read_gets_one_look_and_pages_nobody() {
     let told = seawall.log_text() + &seawall.metrics().await;
     assert!(!told.contains("Private") && !told.contains("5005550001") && !told.contains("20003"));
 }
+
+#[tokio::test]
+async fn the_report_counts_a_settled_write_once() {
+    let carrier = Carrier::new();
+    let seawall = Seawall::before(&carrier.upstream, TEXTS).await;
+    assert_settled(&text(&seawall, "Hi", "lost").await, "SM1");
+    assert_unknown(&text(&seawall, "Bye", "dropped").header("seawall-timeout", "1s").await);
+    let did = seawall.report().await["did"].take();
+    assert_eq!((&did["rescued"]["settling"], &did["not_resent"]), (&json!(1), &json!(1)));
+}
