@@ -50,6 +50,22 @@ pub(super) fn within<'a>(
     }
 }
 
+/// A compressed answer as it would be with no encoding, so that several readers need one decoding.
+pub struct Decoded {
+    pub headers: HeaderMap,
+    pub body: Vec<u8>,
+}
+
+impl Decoded {
+    /// `None` if it is not compressed, cannot be read or is too large.
+    pub fn of(headers: &HeaderMap, received: &[u8]) -> Option<Box<Self>> {
+        let body = Decoder::for_answer(headers)?.push(received, MAX_BODY).ok()?;
+        let mut headers = headers.clone();
+        headers.remove(CONTENT_ENCODING);
+        Some(Box::new(Self { headers, body }))
+    }
+}
+
 /// Decodes a body of any length as it arrives.
 pub struct StreamDecoder {
     decoder: Decoder,

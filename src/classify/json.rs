@@ -5,9 +5,10 @@
 //! a search ends at its field, so the first of two equal keys wins; and recursion follows the
 //! selector, never the document. Where safety depends on the answer, use [`find_strictly`].
 
-use std::{borrow::Cow, iter::from_fn};
+use std::{borrow::Cow, iter::from_fn, ops::Range};
 
 use memchr::memchr;
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{skip, without_mark};
@@ -71,56 +72,63 @@ pub(super) fn only_item(text: &[u8]) -> Option<&[u8]> {
     cursor.expect(b']').map(|()| item)
 }
 
-/// A document that is asked for several fields. Its top level is scanned only once.
-pub(super) struct Document<'a> {
-    text: &'a [u8],
-    /// Each top-level key so far, and where its value starts.
-    members: SmallVec<[(&'a [u8], usize); 8]>,
-    exhausted: bool,
+/// Where the top-level members of one text are. However many fields are asked for, by however many
+/// readers, that level is scanned only once.
+#[derive(Default)]
+pub struct Outline(Mutex<Scanned>);
+
+#[derive(Default)]
+struct Scanned {
+    /// Where each key so far is, and where its value starts.
+    members: SmallVec<[(Range<usize>, usize); 8]>,
+    is_exhausted: bool,
 }
 
-impl<'a> Document<'a> {
+impl Outline {
+    /// `text` must be the same each time.
+    pub(super) fn find<'a>(&self, text: &'a [u8], path: &[Step], visit: Visit<'_, 'a>) {
+        let text = without_mark(text);
+        if let [Step::Key(name), rest @ ..] = path
+            && JsonCursor::new(text).peek() == Some(b'{')
+        {
+            let mut scanned = self.0.lock();
+            if let Some(at) = scanned.locate(text, name) {
+                drop(scanned);
+                JsonCursor { text, at }.walk(rest, false, visit);
+                return;
+            }
+            if scanned.is_exhausted {
+                return;
+            }
+        }
+        find(text, path, visit);
+    }
+}
+
+impl Scanned {
     /// Past this many keys, a search starts afresh rather than take more memory.
     const MAX_MEMBERS: usize = 64;
 
-    pub fn new(text: &'a [u8]) -> Self {
-        Self { text: without_mark(text), members: SmallVec::new(), exhausted: false }
-    }
-
-    pub fn find(&mut self, path: &[Step], visit: Visit<'_, 'a>) {
-        if let [Step::Key(name), rest @ ..] = path
-            && JsonCursor::new(self.text).peek() == Some(b'{')
-        {
-            if let Some(at) = self.locate(name) {
-                JsonCursor { text: self.text, at }.walk(rest, false, visit);
-                return;
-            }
-            if self.exhausted {
-                return;
-            }
-        }
-        find(self.text, path, visit);
-    }
-
-    fn locate(&mut self, name: &str) -> Option<usize> {
-        if let Some(&(_, at)) = self.members.iter().find(|(key, _)| is_key(key, name)) {
+    fn locate(&mut self, text: &[u8], name: &str) -> Option<usize> {
+        let is_it = |key: &Range<usize>| text.get(key.clone()).is_some_and(|it| is_key(it, name));
+        if let Some(&(_, at)) = self.members.iter().find(|(key, _)| is_it(key)) {
             return Some(at);
         }
-        while !self.exhausted && self.members.len() < Self::MAX_MEMBERS {
-            let Some((key, at)) = self.next_member() else {
-                self.exhausted = true;
+        while !self.is_exhausted && self.members.len() < Self::MAX_MEMBERS {
+            let Some((key, at)) = self.next_member(text) else {
+                self.is_exhausted = true;
                 break;
             };
-            self.members.push((key, at));
-            if is_key(key, name) {
+            self.members.push((key.clone(), at));
+            if is_it(&key) {
                 return Some(at);
             }
         }
         None
     }
 
-    fn next_member(&self) -> Option<(&'a [u8], usize)> {
-        let mut cursor = JsonCursor { text: self.text, at: 0 };
+    fn next_member(&self, text: &[u8]) -> Option<(Range<usize>, usize)> {
+        let mut cursor = JsonCursor { text, at: 0 };
         match self.members.last() {
             Some(&(_, at)) => {
                 cursor.at = at;
@@ -128,7 +136,9 @@ impl<'a> Document<'a> {
             }
             None => cursor.expect(b'{')?,
         }
-        Some((cursor.next_key()??, cursor.at))
+        let key = cursor.next_key()??;
+        let start = key.as_ptr().addr() - text.as_ptr().addr();
+        Some((start..start + key.len(), cursor.at))
     }
 }
 
@@ -259,7 +269,7 @@ impl<'a> JsonCursor<'a> {
     }
 }
 
-fn is_key(written: &[u8], name: &str) -> bool {
+pub(super) fn is_key(written: &[u8], name: &str) -> bool {
     let [b'"', inner @ .., b'"'] = written else { return false };
     // Escapes only ever make a key longer than its name, and the two agree up to the first.
     let differs =

@@ -33,9 +33,10 @@ mod wait;
 mod xml;
 
 pub use crate::util::{SECRET_WORDS, sounds_secret};
-pub use decode::{StreamDecoder, whole as decode_whole};
+pub use decode::{Decoded, StreamDecoder, whole as decode_whole};
 pub use evidence::error_words;
 pub use frames::exception as exception_frame;
+pub use json::Outline;
 pub use marker::marked;
 pub use opening::{JsonStart, is_padded_json, json_start, take_keep_alives};
 pub use records::{Expected, Likeness, has_marker, records, stand_in};

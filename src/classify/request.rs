@@ -1,16 +1,12 @@
 //! A request, as selectors see it.
 
-use std::{
-    borrow::Cow,
-    cell::{OnceCell, RefCell},
-    str,
-};
+use std::{borrow::Cow, cell::OnceCell, str};
 
 use http::{Method, header::CONTENT_TYPE, uri::PathAndQuery};
 
 use super::{
     form, is_type,
-    json::{Document, Visit},
+    json::{self, Outline, Visit},
     tokens,
 };
 use crate::{
@@ -19,7 +15,7 @@ use crate::{
 };
 use http::{HeaderMap, HeaderValue};
 
-/// Remembers the credential and how far it has read the body, so that asking again is cheap.
+/// Remembers the credential, so that asking again is cheap.
 pub struct RequestView<'a> {
     pub(super) route: &'a Route,
     pub(super) method: &'a Method,
@@ -27,7 +23,7 @@ pub struct RequestView<'a> {
     pub(super) headers: &'a HeaderMap,
     pub(super) body: Option<&'a [u8]>,
     credential: OnceCell<Digest>,
-    json: RefCell<Document<'a>>,
+    outline: Option<&'a Outline>,
 }
 
 impl<'a> RequestView<'a> {
@@ -39,8 +35,12 @@ impl<'a> RequestView<'a> {
         headers: &'a HeaderMap,
         body: Option<&'a [u8]>,
     ) -> Self {
-        let json = RefCell::new(Document::new(body.unwrap_or_default()));
-        Self { route, method, target, headers, body, credential: OnceCell::new(), json }
+        Self { route, method, target, headers, body, credential: OnceCell::new(), outline: None }
+    }
+
+    /// Shares what is learned of the body with its other views.
+    pub fn with_outline(self, outline: Option<&'a Outline>) -> Self {
+        Self { outline, ..self }
     }
 
     /// Whose call this is: a digest of all that the route's `identity` names.
@@ -74,6 +74,11 @@ impl<'a> RequestView<'a> {
                 str::from_utf8(&self.get(selector)?).ok()?.parse::<usize>().ok()
             });
         self.prompt_tokens().max(reserved.unwrap_or(0).try_into().unwrap_or(u32::MAX))
+    }
+
+    /// The model that its tokens are counted under.
+    pub fn billed_model(&self) -> Option<Cow<'a, [u8]>> {
+        self.route.spends_tokens()?.model_from.iter().find_map(|part| self.get(part))
     }
 
     pub fn prompt_tokens(&self) -> u32 {
@@ -133,7 +138,10 @@ impl<'a> RequestView<'a> {
                 form::in_body(content_type, self.body.unwrap_or_default(), name, visit);
                 form::in_pairs(query(), name, visit);
             }
-            Selector::Json(path) => self.json.borrow_mut().find(path, visit),
+            Selector::Json(path) => match (self.body.unwrap_or_default(), self.outline) {
+                (body, Some(outline)) => outline.find(body, path, visit),
+                (body, None) => _ = json::find(body, path, visit),
+            },
             Selector::Xml(_) => {}
         }
     }

@@ -209,17 +209,21 @@ fn may_be_report(policy: &UsagePolicy, member: &Member) -> bool {
     policy.reports.iter().any(|key| member.is_named(&key.name)) && member.rest().starts_with(b"{")
 }
 
-/// A fraction of a token is dropped.
 fn count_at(entries: &[(&[u8], &[u8])], path: &[Step]) -> Option<u32> {
     let [Step::Key(name), inner @ ..] = path else { return None };
-    let is_it = |key: &[u8]| key.len() == name.len() + 2 && key[1..].starts_with(name.as_bytes());
-    let &(_, value) = entries.iter().find(|(key, _)| is_it(key))?;
+    let &(_, value) = entries.iter().find(|(key, _)| json::is_key(key, name))?;
     if inner.is_empty() {
-        return atoi::atoi(&json::decoded(value)?);
+        return count(&json::decoded(value)?);
     }
-    let mut count = None;
-    json::find(value, inner, &mut |number| count = atoi::atoi(&number));
-    count
+    let mut found = None;
+    json::find(value, inner, &mut |number| found = count(&number));
+    found
+}
+
+/// A fraction of a token is dropped.
+fn count(number: &[u8]) -> Option<u32> {
+    let number: f64 = str::from_utf8(number).ok()?.parse().ok()?;
+    (0.0..=u32::MAX.into()).contains(&number).then_some(number as u32)
 }
 
 impl Counts {
@@ -304,6 +308,20 @@ mod tests {
             text_keys: vec!["text".into()],
             model_from: Vec::new(),
             by: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn a_count_is_read_however_json_writes_it() {
+        let input = |report: &str| {
+            let body = format!(r#"{{"usage":{{{report}}}}}"#);
+            Usage::of_body(&policy(), &HeaderMap::new(), body.as_bytes(), || 0)[TokenKind::Input]
+        };
+        for report in [r#""in":1e3"#, r#""in":1000.9"#, r#""in":"1000""#, r#""\u0069n":1000"#] {
+            assert_eq!(input(report), 1000, "{report}");
+        }
+        for report in [r#""in":-1"#, r#""in":1e10"#, r#""in":"NaN""#, r#""in":"7 or so""#] {
+            assert_eq!(input(report), 0, "{report}");
         }
     }
 

@@ -21,11 +21,11 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    EarlyHead, LiveRoute, Priority, Proxy, ReplayBody, admission::Charge, headers,
+    EarlyHead, LiveRoute, Priority, Proxy, ReplayBody, admission::Charge, headers, relay::Names,
     repeats::WatchedWrite, report, settle::CallSettling, tunnel::Upgrade,
 };
 use crate::{
-    classify::RequestView,
+    classify::{Outline, RequestView},
     policy::{Effect, Selector},
     resend::{self, Destination, SendHistory, SendResult},
     store::{JobId, Time},
@@ -91,8 +91,11 @@ pub struct Call {
     pub(super) upgrade: Option<Box<Upgrade>>,
     pub(super) pool: Arc<Pool>,
     pub(super) trace: Option<Arc<Trace>>,
-    /// Kept, since finding it may take a scan of the body.
+    /// These are kept, since finding each may take a scan of the body.
     effect: OnceLock<Effect>,
+    pub(super) names: OnceLock<Box<Names>>,
+    /// Shared with the parts of the call that have the same body.
+    outline: OnceLock<Arc<Outline>>,
 }
 
 /// Lets whoever owns a call note each send somewhere that outlasts the process.
@@ -207,6 +210,8 @@ impl Call {
             pool,
             trace: None,
             effect: OnceLock::new(),
+            names: OnceLock::new(),
+            outline: OnceLock::new(),
         }
     }
 
@@ -248,6 +253,10 @@ impl Call {
         if self.is_of_pool() {
             self.pool_charge = origin.pool_charge.clone();
         }
+        let body = |call: &Self| call.payload.bytes().map(|bytes| bytes.as_ptr_range());
+        if let Some(outline) = origin.outline().filter(|_| body(self) == body(origin)) {
+            self.outline = Arc::clone(outline).into();
+        }
         self.is_part = true;
         self.part_is_unanswered =
             origin.part_is_unanswered.get_or_init(Arc::default).clone().into();
@@ -257,13 +266,19 @@ impl Call {
     /// The call's time starts when its body is in: a slow upload is not the provider's doing.
     pub(super) fn set_payload(&mut self, payload: ReplayBody) {
         self.payload = payload;
-        self.effect.take();
+        (self.effect, self.names, self.outline) = Default::default();
         self.began = Instant::now();
     }
 
     pub fn view(&self) -> RequestView<'_> {
         let body = self.payload.bytes().map(|bytes| &bytes[..]);
         RequestView::new(&self.route.policy, &self.method, &self.target, &self.headers, body)
+            .with_outline(self.outline().map(Arc::as_ref))
+    }
+
+    fn outline(&self) -> Option<&Arc<Outline>> {
+        let body = self.payload.bytes().filter(|bytes| !bytes.is_empty());
+        body.map(|_| self.outline.get_or_init(Arc::default))
     }
 
     /// Whose call this is or may be, to which address and by which method. Answers that seawall keeps are

@@ -4,6 +4,8 @@
 
 use std::{borrow::Cow, sync::Arc};
 
+use http::Response;
+
 use super::{
     Body, Call, LiveRoute,
     admission::{Admission, Charge},
@@ -57,6 +59,11 @@ impl<'c> PendingUsage<'c> {
         let (Some(policy), Some(attempt)) = (self.policy.take(), attempt) else { return };
         let (call, has_succeeded) = (self.call, attempt.verdict.class == Class::Success);
         let prompt = || call.view().prompt_tokens();
+        let decoded = attempt.decoded.take();
+        let of_whole = |response: &Response<Body>, prompt: &dyn Fn() -> u32| match &decoded {
+            Some(plain) => Usage::of_body(policy, &plain.headers, &plain.body, prompt),
+            None => Usage::of_body(policy, response.headers(), response.body().in_hand(), prompt),
+        };
         let usage = match &mut attempt.result {
             _ if attempt.injected => Usage::NONE,
             Err(_) if attempt.verdict.processed => return self.count_unanswered(policy),
@@ -65,12 +72,11 @@ impl<'c> PendingUsage<'c> {
                     let reader = UsageReader::for_body(response.headers());
                     return self.leave_to(response.body_mut(), reader, policy);
                 }
-                Usage::of_body(policy, response.headers(), response.body().in_hand(), prompt)
+                of_whole(response, &prompt)
             }
             // A refusal inside a 2xx may be billed, and then says so.
             Ok(response) if response.status().is_success() => {
-                let (headers, body) = (response.headers(), response.body().in_hand());
-                let usage = Usage::of_body(policy, headers, body, || 0);
+                let usage = of_whole(response, &|| 0);
                 if usage.is_exact { usage } else { Usage::NONE }
             }
             _ => Usage::NONE,
@@ -133,7 +139,7 @@ pub(super) fn known_series(route: &LiveRoute, view: &RequestView) -> Option<Arc<
 
 fn labels<'l, 'v: 'l>(policy: &'l UsagePolicy, view: &RequestView<'v>) -> TokenLabels<'l> {
     let mut labels = TokenLabels::new();
-    labels.push(("model", policy.model_from.iter().find_map(|part| view.get(part))));
+    labels.push(("model", view.billed_model()));
     policy.by.iter().for_each(|(name, part)| labels.push((name, view.get(part))));
     labels
 }

@@ -64,13 +64,13 @@ proptest! {
     #[test]
     fn json_agrees_with_serde(value in any_json(), paths in prop::collection::vec(any_path(), 20)) {
         let (text, pretty) = (value.to_string(), format!("{value:#}"));
-        let mut document = json::Document::new(text.as_bytes());
+        let outline = json::Outline::default();
         for path in paths {
             let expected = expected(&value, &path);
             prop_assert_eq!(&found(text.as_bytes(), &path).0, &expected);
             prop_assert_eq!(found(pretty.as_bytes(), &path).0.len(), expected.len());
             let mut remembered = Vec::new();
-            document.find(&path, &mut |value| remembered.push(value.into_owned()));
+            outline.find(text.as_bytes(), &path, &mut |value| remembered.push(value.into_owned()));
             prop_assert_eq!(remembered, expected);
         }
     }
@@ -104,7 +104,7 @@ proptest! {
         let mut longest = 0;
         let mut note = |value: std::borrow::Cow<[u8]>| longest = longest.max(value.len());
         json::find(junk.as_bytes(), &path, &mut note);
-        json::Document::new(junk.as_bytes()).find(&path, &mut note);
+        json::Outline::default().find(junk.as_bytes(), &path, &mut note);
         xml::find(format!("<a>{junk}").as_bytes(), &path, &mut note);
         form::in_pairs(junk.as_bytes(), "a", &mut note);
         prop_assert!(longest <= junk.len());
@@ -119,10 +119,10 @@ fn an_escaped_key_is_the_same_key() {
 #[test]
 fn a_document_with_many_keys_still_finds_the_last() {
     let text = Value::from_iter((0..200).map(|key| (format!("k{key}"), key))).to_string();
-    let mut document = json::Document::new(text.as_bytes());
+    let outline = json::Outline::default();
     let mut values = Vec::new();
     for key in ["k199", "none", "k3"] {
-        document.find(&keys(key), &mut |value| values.push(value.into_owned()));
+        outline.find(text.as_bytes(), &keys(key), &mut |value| values.push(value.into_owned()));
     }
     assert_eq!(values, [&b"199"[..], b"3"]);
 }

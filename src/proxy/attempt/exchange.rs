@@ -8,13 +8,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use http::{Method, Response, StatusCode, header::CONTENT_LENGTH, response::Parts};
+use http::{HeaderMap, Method, Response, StatusCode, header::CONTENT_LENGTH, response::Parts};
 use http_body::Body as _;
 use tokio::time::Instant;
 
 use super::{first_content, send};
 use crate::{
-    classify::{self, ResponseView, Verdict},
+    classify::{self, Decoded, ResponseView, Verdict},
     policy::{Class, Route},
     proxy::{Body, Call, FailedAttempt, Source, headers, report, streaming_body::StreamingBody},
     upstream::{Delivery, Fault, Freshness, ResponseBody, SendError},
@@ -32,6 +32,8 @@ pub struct Attempt {
     pub result: Result<Response<Body>, SendError>,
     pub verdict: Verdict,
     pub injected: bool,
+    /// Of a small compressed answer that is read both for its verdict and for its usage.
+    pub decoded: Option<Box<Decoded>>,
 }
 
 impl Attempt {
@@ -76,8 +78,15 @@ impl Attempt {
     }
 
     pub fn answered(head: Parts, body: Body, route: &Route) -> Self {
-        let verdict = judge(route, &head, body.in_hand());
-        Self { result: Ok(Response::from_parts(head, body)), verdict, injected: false }
+        let is_read_twice = head.status.is_success()
+            && route.spends_tokens().is_some()
+            && matches!(&body, Body::Whole(bytes) if bytes.len() as u64 <= SMALL_BODY);
+        let decoded = is_read_twice.then(|| Decoded::of(&head.headers, body.in_hand())).flatten();
+        let verdict = match &decoded {
+            Some(plain) => judge(route, head.status, &plain.headers, &plain.body),
+            None => judge(route, head.status, &head.headers, body.in_hand()),
+        };
+        Self { result: Ok(Response::from_parts(head, body)), verdict, injected: false, decoded }
     }
 
     pub fn broken(error: SendError) -> Self {
@@ -91,7 +100,7 @@ impl Attempt {
             retryable: !callers_fault,
             message: None,
         };
-        Self { result: Err(error), verdict, injected: false }
+        Self { result: Err(error), verdict, injected: false, decoded: None }
     }
 }
 
@@ -217,14 +226,15 @@ async fn open_stream(
         first_content::wait(call, &mut head, &mut flow).await;
     }
     let failure = flow.events().filter(|it| !it.has_content()).and_then(|it| it.failure());
-    let verdict = failure.cloned().unwrap_or_else(|| judge(route, &head, &[]));
+    let verdict = failure.cloned().unwrap_or_else(|| judge(route, head.status, &head.headers, &[]));
     let is_shown = |flow: &StreamingBody| {
         flow.events().is_some_and(|it| it.has_content())
             || first_content::must_show_preamble(call, flow)
     };
     match flow.into_body(is_shown) {
         Ok(body) => {
-            Attempt { result: Ok(Response::from_parts(head, body)), verdict, injected: false }
+            let result = Ok(Response::from_parts(head, body));
+            Attempt { result, verdict, injected: false, decoded: None }
         }
         Err(error) => Attempt::broken(error),
     }
@@ -240,15 +250,11 @@ fn hold_until(call: &Call, longest: Duration) -> Instant {
 
 /// A failure's head still says what kind it was; a success without its body is no success.
 pub fn broken_body(route: &Route, head: &Parts, error: SendError) -> Attempt {
-    let by_head = judge(route, head, &[]);
+    let by_head = judge(route, head.status, &head.headers, &[]);
     let broken = Attempt::broken(error);
     if by_head.class == Class::Success { broken } else { Attempt { verdict: by_head, ..broken } }
 }
 
-fn judge(route: &Route, head: &Parts, body: &[u8]) -> Verdict {
-    classify::classify(
-        route,
-        &ResponseView { status: head.status, headers: &head.headers, body },
-        SystemTime::now,
-    )
+fn judge(route: &Route, status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Verdict {
+    classify::classify(route, &ResponseView { status, headers, body }, SystemTime::now)
 }

@@ -30,7 +30,7 @@ pub async fn deliver(proxy: &Proxy, call: &Call, pool: &PoolPolicy) -> Outcome {
     own.charge_pool(call);
     let names = Names::of(call);
     let mut outcome = match names.are_binding() {
-        true => at_holder(proxy, call, pool, &names).await,
+        true => at_holder(proxy, call, pool, names).await,
         false => Dispatch::new(proxy, call, pool).until_settled().await,
     };
     if let Ok(Body::Streaming(flow)) = outcome.result.as_mut().map(|answer| answer.body_mut()) {
@@ -47,7 +47,7 @@ pub fn at_members(proxy: &Proxy, call: &Call) -> impl Iterator<Item = Call> {
 
 /// The call at one member, chosen with no regard to load or health.
 pub fn at_first_member(proxy: &Proxy, call: &Call, pool: &PoolPolicy) -> Option<Call> {
-    let members = holder_first(pool, proxy.holders.find(call, &Names::of(call)).as_ref());
+    let members = holder_first(pool, proxy.holders.find(call, Names::of(call)).as_ref());
     members.into_iter().find_map(|(number, _)| relay::at_member(proxy, call, number))
 }
 

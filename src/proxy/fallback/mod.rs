@@ -14,8 +14,8 @@ use crate::policy::{Class, Effect, Fallback};
 pub async fn deliver(proxy: &Arc<Proxy>, call: &Call) -> Outcome {
     let fallbacks = &call.route.policy.fallbacks;
     let has_spare = fallbacks.iter().any(|fallback| fallback.spare().is_some());
-    let names = if has_spare { Names::of(call) } else { Names::default() };
-    let mut outcome = failover::at_holder(proxy, call, &names).await;
+    let names = if has_spare { Names::of(call) } else { &Names::default() };
+    let mut outcome = failover::at_holder(proxy, call, names).await;
     if fallbacks.iter().any(|fallback| matches!(fallback, Fallback::Stale(_))) {
         proxy.last_good.learn(call, &mut outcome);
     }
@@ -32,7 +32,7 @@ pub async fn deliver(proxy: &Arc<Proxy>, call: &Call) -> Outcome {
             {
                 Some((answer.clone(), Source::Default))
             }
-            Fallback::Upstream(spare) if !failover::spare_is_apart(spare, &names) => {
+            Fallback::Upstream(spare) if !failover::spare_is_apart(spare, names) => {
                 outcome = failover::run(proxy, call, spare, outcome).await;
                 None
             }

@@ -76,7 +76,11 @@ impl Holders {
 }
 
 impl Names {
-    pub fn of(call: &Call) -> Self {
+    pub fn of(call: &Call) -> &Self {
+        call.names.get_or_init(|| Self::find(call).into())
+    }
+
+    fn find(call: &Call) -> Self {
         let Some(affinity) = &call.route.policy.affinity else { return Self::default() };
         let (view, mut names) = (call.view(), Self::default());
         let mut note = |value: &[u8]| {

@@ -108,8 +108,7 @@ fn of_outcome(call: &Call, outcome: &Outcome) -> Failure {
 }
 
 fn model(call: &Call) -> Option<Box<str>> {
-    let (view, usage) = (call.view(), call.route.policy.spends_tokens()?);
-    let model = usage.model_from.iter().find_map(|part| view.get(part))?;
+    let model = call.view().billed_model()?;
     str::from_utf8(&model).ok().filter(|model| model.len() <= MAX_ID).map(Into::into)
 }
 
