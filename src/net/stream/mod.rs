@@ -19,7 +19,7 @@ use std::{
 use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
 pub use turn::{runtime, send_held, unheld};
@@ -27,7 +27,11 @@ pub use turn::{runtime, send_held, unheld};
 use crate::util::memory;
 
 /// hyper doubles a connection's buffer, of 8 KiB at first, each time that a read fills it.
-const SMALL_READ: usize = (8 << 10) - 1;
+const SMALL_READ: u64 = (8 << 10) - 1;
+/// A read takes at most this, or else one part in `READS_A_RUN` of what has come since the last write.
+/// So only a long body grows its connection's buffer, of which hyper holds two during a call.
+const USUAL_READ: u64 = (16 << 10) - 1;
+const READS_A_RUN: u64 = 8;
 /// Up to this size, copying the pieces together for `send` is cheaper than `writev`.
 const MAX_JOINED: usize = 8 << 10;
 
@@ -44,11 +48,14 @@ struct StreamState {
     /// The first write error. The kernel reports a reset only once, and the reader must not take it
     /// for a clean end.
     broken: Option<ErrorKind>,
+    /// Bytes read since the last write.
+    run: u64,
 }
 
 impl Stream {
     pub fn new(socket: TcpStream) -> Self {
-        let shared = StreamState { socket, unsent: Vec::new(), held_for: None, broken: None };
+        let shared =
+            StreamState { socket, unsent: Vec::new(), held_for: None, broken: None, run: 0 };
         Self(Arc::new(Mutex::new(shared)))
     }
 
@@ -102,14 +109,7 @@ pub fn poll_read(
     buf: &mut ReadBuf<'_>,
     is_frugal: bool,
 ) -> Poll<io::Result<()>> {
-    if !is_frugal || buf.remaining() <= SMALL_READ {
-        return Pin::new(source).poll_read(cx, buf);
-    }
-    let mut part = ReadBuf::new(buf.initialize_unfilled_to(SMALL_READ));
-    ready!(Pin::new(source).poll_read(cx, &mut part))?;
-    let length = part.filled().len();
-    buf.advance(length);
-    Poll::Ready(Ok(()))
+    Pin::new(&mut source.take(if is_frugal { SMALL_READ } else { u64::MAX })).poll_read(cx, buf)
 }
 
 impl AsyncRead for Stream {
@@ -124,7 +124,9 @@ impl AsyncRead for Stream {
             let _ = shared.poll_send(cx);
         }
         let room = buf.remaining();
-        ready!(poll_read(&mut shared.socket, cx, buf, memory::is_frugal()))?;
+        let most = USUAL_READ.max(shared.run / READS_A_RUN);
+        ready!(poll_read(&mut (&mut shared.socket).take(most), cx, buf, memory::is_frugal()))?;
+        shared.run += (room - buf.remaining()) as u64;
         memory::note_read(room - buf.remaining());
         Poll::Ready(if buf.remaining() == room { shared.check() } else { Ok(()) })
     }
@@ -146,6 +148,7 @@ impl AsyncWrite for Stream {
     ) -> Poll<io::Result<usize>> {
         turn::make_room();
         let mut shared = self.0.lock();
+        shared.run = 0;
         let length = pieces.iter().map(|piece| piece.len()).sum();
         if shared.held_for.is_none() || shared.unsent.len() + length > MAX_JOINED {
             ready!(shared.poll_send(cx))?;

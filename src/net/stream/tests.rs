@@ -159,3 +159,22 @@ fn a_reset_that_a_held_write_finds_is_no_clean_end_for_the_reader() {
         assert_eq!(stream.read(&mut [0]).await.unwrap_err().kind(), ErrorKind::ConnectionReset);
     });
 }
+
+#[test]
+fn only_a_long_run_is_read_in_large_pieces() {
+    on_a_worker(async {
+        let (mut stream, mut peer) = connect().await;
+        let sent = Vec::from_iter((0..4 << 20).map(|at: usize| (at % 251) as u8));
+        let copy = sent.clone();
+        thread::spawn(move || std::io::Write::write_all(&mut peer, &copy).map(|()| peer));
+        let (mut read, mut buffer) = (Vec::new(), vec![0; 1 << 20]);
+        while read.len() < sent.len() {
+            let length = stream.read(&mut buffer).await.unwrap();
+            assert!(
+                (1..=USUAL_READ.max(read.len() as u64 / READS_A_RUN)).contains(&(length as u64))
+            );
+            read.extend_from_slice(&buffer[..length]);
+        }
+        assert!(read == sent);
+    });
+}
