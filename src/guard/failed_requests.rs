@@ -85,9 +85,9 @@ impl FailedRequests {
         began: Instant,
         now: Instant,
     ) -> bool {
-        let claimed = self.change_failed(key, now, |request| {
-            let is_retry = request.awaited > 0
-                && (request.since..request.until).contains(&began)
+        let is_awaited = |request: &FailedRequest| request.awaited > 0;
+        let claimed = self.change_if(key, now, is_awaited, |request| {
+            let is_retry = (request.since..request.until).contains(&began)
                 && request.failures > u32::from(request.recurs_until > Some(now))
                 && request.retries < request.failures.saturating_mul(MAX_RETRIES);
             if is_retry {
@@ -129,19 +129,23 @@ impl FailedRequests {
     }
 
     pub fn succeeded(&self, key: RequestKey<impl FnOnce() -> Digest>, now: Instant) {
-        self.change_failed(key, now, |it| *it = FailedRequest::none(now, Some(now + MAX_WINDOW)));
+        let has_failed = |request: &FailedRequest| request.failures > 0;
+        self.change_if(key, now, has_failed, |it| {
+            *it = FailedRequest::none(now, Some(now + MAX_WINDOW))
+        });
     }
 
-    fn change_failed<T>(
+    fn change_if<T>(
         &self,
         RequestKey { outline, digest }: RequestKey<impl FnOnce() -> Digest>,
         now: Instant,
+        applies: fn(&FailedRequest) -> bool,
         change: impl FnOnce(&mut FailedRequest) -> T,
     ) -> Option<T> {
         let alike = (outline, Digest(0))..=(outline, Digest(u128::MAX));
-        self.lock(now).requests.range(alike).find(|(_, it)| it.failures > 0)?;
+        self.lock(now).requests.range(alike).find(|(_, it)| applies(it))?;
         let key = (outline, digest());
-        self.table.lock().requests.get_mut(&key).filter(|it| it.failures > 0).map(change)
+        self.table.lock().requests.get_mut(&key).filter(|it| applies(it)).map(change)
     }
 
     fn lock(&self, now: Instant) -> parking_lot::MutexGuard<'_, FailureTable> {
