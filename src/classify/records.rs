@@ -20,6 +20,8 @@ use crate::{
 
 /// Of a number, since a phone number may be written with or without its prefix.
 const DIGITS_COMPARED: usize = 8;
+/// Of a text, since every write pays for the comparison and only a lost one gains by it.
+const LETTERS_COMPARED: usize = 2048;
 
 /// A coarse hash of where a write is listed, and of each field by which it is matched. It has no
 /// personal data to keep, and errs towards calling two writes alike: a provider may tidy a text.
@@ -62,10 +64,10 @@ impl Likeness {
     }
 }
 
-/// Of the ASCII letters and digits, or for a number its last `digits`. Never zero.
+/// Of the first ASCII letters and digits, or for a number its last `digits`. Never zero.
 fn coarse_hash(salt: u32, text: &str, digits: usize) -> u32 {
     let kept = text.bytes().filter(u8::is_ascii_alphanumeric).map(|it| it.to_ascii_lowercase());
-    let kept = Vec::from_iter(kept);
+    let kept = Vec::from_iter(kept.take(LETTERS_COMPARED));
     let is_number = kept.iter().all(u8::is_ascii_digit);
     let mut hasher = SipHasher13::new_with_keys(salt.into(), 0);
     hasher.write(&kept[if is_number { kept.len().saturating_sub(digits) } else { 0 }..]);
