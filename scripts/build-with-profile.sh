@@ -1,17 +1,23 @@
 #!/usr/bin/env bash
-# Builds seawall twice: once to count which code the benchmark's scenes run, and again to lay that
-# code out for speed. Prints the binary's path. docs/performance.md says what it gains.
+# Builds seawall with profile-guided optimisation: once to count which code a mix of calls runs, and
+# again to lay that code out for speed. Prints the binary's path. docs/performance.md has the gain.
 #
-# Needs what benches/cost needs, and an llvm-profdata of rustc's own LLVM version.
+# Needs Python 3.11, openssl and `rustup component add llvm-tools`, or another llvm-profdata of
+# rustc's own LLVM version on the PATH.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 host=$(rustc --print host-tuple)
 work=$PWD/target/profiled
 binary=$work/$host/release/seawall
-# Where `rustup component add llvm-tools` puts it.
+# Where rustup puts it.
 PATH=$(rustc --print target-libdir)/../bin:$PATH
-llvm-profdata --version >&2
+
+llvm=$(rustc -vV | sed -n 's/^LLVM version: \([0-9]*\).*/\1/p')
+if [[ $(llvm-profdata --version 2>&1) != *"version $llvm."* ]]; then
+  echo "There is no llvm-profdata of LLVM $llvm. Run: rustup component add llvm-tools" >&2
+  exit 1
+fi
 
 # Naming the target keeps the flag from build scripts and macros.
 build() {
@@ -20,10 +26,9 @@ build() {
 
 build "-Cprofile-generate=$work/counts"
 rm -rf "$work/counts"
-python3 benches/cost chat chat-tls prompt-100kb download streams open-breaker remembered \
-  error-flood --binary "$binary" --peers --rounds 1 --seconds 1 >&2
+python3 benches/cost/training.py "$binary" >&2
 
-# Without --sparse, code that no scene ran, such as HTTP/2, would be compiled for size.
+# Without --sparse, code that the training never ran, such as Redis's, would be compiled for size.
 llvm-profdata merge --sparse --output "$work/seawall.profdata" "$work/counts"
 build "-Cprofile-use=$work/seawall.profdata"
 echo "$binary"

@@ -44,7 +44,7 @@ jobs:
           - { runner: ubuntu-24.04, arch: amd64 }
           - { runner: ubuntu-24.04-arm, arch: arm64 }
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 30
+    timeout-minutes: 45
     env:
       IMAGE: seawall:${{ matrix.arch }}
     steps:
@@ -76,21 +76,24 @@ jobs:
           - { runner: macos-15, container: "", target: aarch64-apple-darwin }
     runs-on: ${{ matrix.runner }}
     container: ${{ matrix.container }}
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
         with: { persist-credentials: false }
-      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - run: cargo build --release --locked
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component llvm-tools
+      - name: Build it with a profile
+        run: |
+          binary=$(scripts/build-with-profile.sh)
+          cp "$binary" seawall
       - name: Check that glibc 2.35, as in Ubuntu 22.04, is enough
         if: runner.os == 'Linux'
         run: |
-          needed=$(objdump -T target/release/seawall | grep -oP 'GLIBC_\K[0-9.]+' | sort -V | tail -n 1)
+          needed=$(objdump -T seawall | grep -oP 'GLIBC_\K[0-9.]+' | sort -V | tail -n 1)
           dpkg --compare-versions "$needed" le-nl 2.35
       - name: Pack it, if it is the version that the tag names
         run: |
-          test "$(target/release/seawall --version)" = "seawall ${GITHUB_REF_NAME#v}"
-          tar -czf "seawall-$GITHUB_REF_NAME-${{ matrix.target }}.tar.gz" LICENSE -C target/release seawall
+          test "$(./seawall --version)" = "seawall ${GITHUB_REF_NAME#v}"
+          tar -czf "seawall-$GITHUB_REF_NAME-${{ matrix.target }}.tar.gz" LICENSE seawall
       - uses: actions/upload-artifact@v4
         with:
           name: binary-${{ matrix.target }}

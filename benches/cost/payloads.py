@@ -1,6 +1,8 @@
 """What is sent and answered, in the shape of OpenAI's chat API."""
 
 import json
+import random
+import string
 
 PATH = "/openai/v1/chat/completions"
 KEY = "Bearer sk-proj-" + "0123456789abcdef" * 3
@@ -32,7 +34,7 @@ REPLY_HEADERS = {
 }
 
 
-def _json(value: object) -> bytes:
+def compact(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
@@ -40,15 +42,23 @@ def _prose(size: int, sentence: str) -> str:
     return (sentence * (size // len(sentence) + 1))[:size]
 
 
+def varied_prose(size: int) -> str:
+    """Made-up words, which compress about as well as English does."""
+    chance = random.Random(size)
+    words = ["".join(chance.choices(string.ascii_lowercase, k=2 + n % 7)) for n in range(2000)]
+    ranks = [1 / rank for rank in range(1, len(words) + 1)]
+    return " ".join(chance.choices([*words[:-1], '"so".\n'], ranks, k=size // 3))[:size]
+
+
 def chat_request(size: int = 1000, *, stream: bool = False) -> bytes:
     """About `size` bytes. `model` follows the prompt, as the Python SDK orders them."""
     paragraph = 'The "north" gauge read 4.2 m at dawn, and the wall held. ' * 3 + "\n"
-    prompt = _prose((size - 170) * len(paragraph) // len(_json(paragraph)), paragraph)
+    prompt = _prose((size - 170) * len(paragraph) // len(compact(paragraph)), paragraph)
     messages = [
         {"role": "system", "content": "Summarise the report."},
         {"role": "user", "content": prompt},
     ]
-    return _json({"messages": messages, "model": "gpt-4o", "max_tokens": 200, "stream": stream})
+    return compact({"messages": messages, "model": "gpt-4o", "max_tokens": 200, "stream": stream})
 
 
 def request_with_tools(count: int) -> bytes:
@@ -57,24 +67,29 @@ def request_with_tools(count: int) -> bytes:
     parameters = {"type": "object", "properties": properties, "required": ["p0"]}
     function = {"description": "Looks up a thing", "parameters": parameters}
     tools = [{"type": "function", "function": {"name": f"f{n}", **function}} for n in range(count)]
-    return _json(
+    return compact(
         {"messages": [{"role": "user", "content": "Hi"}], "model": "gpt-4o", "tools": tools}
     )
 
 
 _COMPLETION = {"id": "chatcmpl-1", "created": 1767225600, "model": "gpt-4o"}
-_MESSAGE = {"role": "assistant", "content": _prose(740, "The tide was high and the wall held. ")}
 
-CHAT_REPLY = _json(
-    {
-        **_COMPLETION,
-        "object": "chat.completion",
-        "choices": [{"index": 0, "message": _MESSAGE, "finish_reason": "stop"}],
-        "usage": {"prompt_tokens": 230, "completion_tokens": 180, "total_tokens": 410},
-    }
-)
 
-CHAT_EVENT = b"data: %b\n\n" % _json(
+def chat_reply(content: str) -> bytes:
+    message = {"role": "assistant", "content": content}
+    return compact(
+        {
+            **_COMPLETION,
+            "object": "chat.completion",
+            "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+            "usage": {"prompt_tokens": 230, "completion_tokens": 180, "total_tokens": 410},
+        }
+    )
+
+
+CHAT_REPLY = chat_reply(_prose(740, "The tide was high and the wall held. "))
+
+CHAT_EVENT = b"data: %b\n\n" % compact(
     {
         **_COMPLETION,
         "object": "chat.completion.chunk",
@@ -84,4 +99,4 @@ CHAT_EVENT = b"data: %b\n\n" % _json(
 
 
 def error_reply(kind: str, code: str) -> bytes:
-    return _json({"error": {"message": "It failed.", "type": kind, "param": None, "code": code}})
+    return compact({"error": {"message": "It failed.", "type": kind, "param": None, "code": code}})

@@ -11,6 +11,7 @@ from machine import require
 from payloads import CHAT_EVENT, REPLY_HEADERS, chat_request
 from proxies import Plan
 from rig import Bench, Figures
+from wire import chunk
 
 STREAMS = 5000
 #: Events in flight at once, to match the connections of the other scenes.
@@ -18,7 +19,7 @@ BATCH = 64
 
 _HEADERS = {**REPLY_HEADERS, "content-type": "text/event-stream", "transfer-encoding": "chunked"}
 _HEAD = "HTTP/1.1 200 OK\r\n" + "".join(f"{k}: {v}\r\n" for k, v in _HEADERS.items()) + "\r\n"
-_CHUNK = b"%x\r\n%b\r\n" % (len(CHAT_EVENT), CHAT_EVENT)
+_CHUNK = chunk(CHAT_EVENT)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ class Answer:
     body: bytes = CHAT_REPLY
     #: Left alone, nginx answers on seeing the head, while a long request is still on its way.
     after_whole_request: bool = False
+    content_type: str = "application/json"
+    encoding: str = ""
 
 
 class Upstream(Server):
@@ -27,19 +29,21 @@ class Upstream(Server):
         folder = folder / "upstream"
         folder.mkdir()
         port, self._status_port = free_port(), free_port()
-        self.ca_file = _make_certificate(folder) if tls else None
+        self.ca_file = make_certificate(folder) if tls else None
         tls_settings = """
             ssl_certificate cert.pem;
             ssl_certificate_key key.pem;
             ssl_protocols TLSv1.3;
             ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256;
         """
-        headers = (f"add_header {name} {value} always;" for name, value in REPLY_HEADERS.items())
+        # nginx leaves out a header whose value is empty.
+        added = {**REPLY_HEADERS, "content-encoding": answer.encoding}
+        headers = (f"add_header {name} '{value}' always;" for name, value in added.items())
         http = f"""
             server {{
                 listen 127.0.0.1:{port} backlog=4096 {"ssl" if tls else ""};
                 {tls_settings if tls else ""}
-                default_type application/json;
+                default_type {answer.content_type};
                 {" ".join(headers)}
                 {_locations(folder, answer)}
             }}
@@ -61,13 +65,14 @@ class Upstream(Server):
 
 
 def _locations(folder: Path, answer: Answer) -> str:
-    if len(answer.body) > MAX_INLINE:
+    if len(answer.body) > MAX_INLINE or answer.encoding or b"\\" in answer.body:
         (folder / "answer").write_bytes(answer.body)
         return f"""location / {{
-            default_type application/octet-stream;
             sendfile on;
             root {folder};
             try_files /answer =404;
+            # A file is not served to a POST, but is to the GET that this makes of it.
+            error_page 405 =200 /answer;
         }}"""
     reply = f"return {answer.status} '{answer.body.decode()}';"
     if not answer.after_whole_request:
@@ -83,7 +88,7 @@ def _locations(folder: Path, answer: Answer) -> str:
     """
 
 
-def _make_certificate(folder: Path) -> Path:
+def make_certificate(folder: Path) -> Path:
     command = """
         openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1
         -keyout key.pem -out cert.pem -subj /CN=localhost
