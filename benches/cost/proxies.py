@@ -12,6 +12,8 @@ from pathlib import Path
 from machine import free_port
 
 Command = list[str | Path]
+#: The keys of each upstream, by its name.
+Upstreams = dict[str, dict[str, object]]
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Plan:
     connections: int = 64
     unbuffered: bool = False
     #: seawall only: upstreams beside `openai`, each with that preset and these further keys.
-    more_upstreams: dict[str, dict[str, object]] = field(default_factory=dict)
+    more_upstreams: Upstreams = field(default_factory=dict)
     port: int = field(default_factory=free_port)
     admin_port: int = field(default_factory=free_port)
 
@@ -38,12 +40,15 @@ class Plan:
 
 def write_policy(plan: Plan) -> Path:
     scheme = "https" if plan.ca_file else "http"
-    shared = {
+    shared: dict[str, object] = {
         "provider": "openai",
         "url": f"{scheme}://127.0.0.1:{plan.upstream_port}",
         **({"tls": {"ca_file": str(plan.ca_file)}} if plan.ca_file else {}),
     }
-    more = {name: {**shared, **keys} for name, keys in plan.more_upstreams.items()}
+    more = {
+        name: keys if "pool" in keys else shared | keys
+        for name, keys in plan.more_upstreams.items()
+    }
     policy = {
         "listen": f"127.0.0.1:{plan.port}",
         "admin": {"listen": f"127.0.0.1:{plan.admin_port}"},

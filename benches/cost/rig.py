@@ -7,7 +7,7 @@ from pathlib import Path
 
 from load import Load, Tally, call, flood
 from machine import Cpu, Server, require
-from proxies import KINDS, Plan
+from proxies import KINDS, Plan, Upstreams
 from upstream import Answer, Upstream
 
 #: A measurement's results by column heading.
@@ -23,6 +23,12 @@ class Bench:
     core: int
     seconds: int
     folder: Path
+
+    def within(self, name: str) -> "Bench":
+        """For one of a scene's several rigs."""
+        folder = self.folder / name.replace(" ", "-")
+        folder.mkdir()
+        return replace(self, folder=folder)
 
     def start_proxy(self, plan: Plan) -> Server:
         command = [self.programs[self.proxy], *KINDS[self.proxy].arguments(plan)]
@@ -81,7 +87,7 @@ def rigged(
     answer: Answer,
     *,
     tls: bool = False,
-    more_upstreams: dict[str, dict[str, object]] | None = None,
+    more_upstreams: Upstreams | None = None,
 ) -> Iterator[Rig]:
     with Upstream(bench.programs["nginx"], bench.folder, answer, tls=tls) as upstream:
         plan = Plan(

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
+import features
 from load import Load, Tally, call
 from machine import require, wait_until
 from payloads import KEY, PATH, chat_request, error_reply, request_with_tools
-from proxies import write_policy
+from proxies import Upstreams, write_policy
 from rig import Bench, Figures, Rig, rigged
 from streams import streams
 from upstream import Answer
@@ -71,7 +72,8 @@ def tool_schemas(bench: Bench) -> Figures:
 
 def download(bench: Bench) -> Figures:
     load = Load("GET", b"", targets=[("/openai/v1/files/file-1/content", KEY)], connections=4)
-    return _cost_of_a_byte(bench, load, Answer(body=bytes(50_000_000)))
+    answer = Answer(body=bytes(50_000_000), content_type="application/octet-stream")
+    return _cost_of_a_byte(bench, load, answer)
 
 
 def open_breaker(bench: Bench) -> Figures:
@@ -90,7 +92,7 @@ def error_flood(bench: Bench) -> Figures:
         return _cost_of_a_call(rig, Load())
 
 
-def _large_policy() -> tuple[dict[str, dict[str, object]], Load]:
+def _large_policy() -> tuple[Upstreams, Load]:
     """Upstreams, and a load that visits every route of each."""
     routes = [
         {"name": f"task-{r}", "match": f"POST /v1/teams/{{team}}/task-{r}", "effect": "none"}
@@ -227,4 +229,18 @@ SCENES = {
         with_peers=False,
     ),
     "footprint": Scene("Footprint on one core, 64 connections", footprint),
+    "pool": Scene("A pool of two, by size of prompt", features.pool, with_peers=False),
+    "hedge": Scene(
+        "Hedging that is never due, by size of prompt", features.hedge, with_peers=False
+    ),
+    "observe": Scene("Observing, by size of prompt", features.observe, with_peers=False),
+    "usage": Scene("Counting tokens, by size of answer", features.usage, with_peers=False),
+    "usage-gzip": Scene("The same in gzipped answers", features.zipped_usage, with_peers=False),
+    "settle": Scene("Texts that could be settled, by size", features.settle, with_peers=False),
+    "intercept": Scene("Interception, one call at a time", features.intercept, with_peers=False),
+    "commands": Scene(
+        "`report` and `exec`, with one upstream and with the large policy",
+        lambda bench: features.commands(bench, large=_large_policy()),
+        with_peers=False,
+    ),
 }
