@@ -36,7 +36,7 @@ pub use hedge::{HedgeBudget, LatencyHistogram, LatencyTail, MIN_HEDGE_DELAY};
 pub use limiter::Limiter;
 pub use meter::{Allowance, Blocked, Cost, Meter};
 pub use negative_cache::{NegativeCache, RefusalRun};
-pub use overload::{AdaptiveLimit, Flight, FlightEnd, Triage};
+pub use overload::{AdaptiveLimit, Flight, FlightEnd, Slowdowns, Triage};
 pub use pacer::{Learned, Pacer, Sent, Throttle, seconds, seconds_between};
 pub use pause::PauseMeter;
 pub use repeat_holds::{RepeatHold, RepeatHolds};

@@ -1,6 +1,7 @@
 //! A family of scenes in which nothing fails, but the provider is overloaded or slow for a spell.
 
 use std::{
+    iter::repeat_with,
     ops::Range,
     sync::{
         Arc,
@@ -17,7 +18,8 @@ use tokio::{
 
 use crate::scene::{Call, Fault, FaultKind, Load, Part, Scene, log_uniform, pick};
 
-const DEFAULT_SEEDS: &str = "0..20";
+/// The single ones slow down steadily or scale out just as the load rises.
+const DEFAULT_SEEDS: &str = "0..20,1035,1076,6102,7084,7116,7250";
 /// Keeps these scenes apart from the usual ones of the same seed.
 const SALT: u64 = 0x0e10 << 32;
 /// What [`Scene::roll`] is asked for, apart from the numbers of faults.
@@ -155,10 +157,39 @@ fn scene(seed: u64) -> Scene {
     Scene { load, faults, calls, has_soft_headers: false, patience, ..Scene::random(seed) }
 }
 
+/// One endpoint or model is overloaded. Other calls come beside its own, and may always be slower.
+fn beside_healthy_calls(seed: u64) -> Scene {
+    let rng = &mut Rng::with_seed(!seed ^ SALT);
+    let mut scene = repeat_with(|| scene(rng.u64(..))).find(binds).unwrap();
+    let part = pick(rng, &[Part::Endpoint, Part::Model]);
+    let share = log_uniform(rng, 0.02, 1.0);
+    let mut calls = Vec::new();
+    for mut call in scene.calls {
+        for value in 0..=usize::from(rng.f64() < share) {
+            (call.number, call.values[part as usize]) = (calls.len(), value);
+            calls.push(call);
+        }
+    }
+    let overloaded = Fault { only: Some(part), ..scene.faults[0].clone() };
+    let kind = SlownessKind::Step(pick(rng, &[0.3, 1.0, 3.0, 6.0]));
+    let kind =
+        FaultKind::Slow(Slowness { kind, spell: 0.0..f64::INFINITY, is_uneven: rng.u8(..3) == 0 });
+    let others = Fault { kind, only: None, ..overloaded };
+    (scene.calls, scene.faults) = (calls, vec![overloaded, others]);
+    scene
+}
+
+fn binds(scene: &Scene) -> bool {
+    matches!(&scene.faults[0].kind, FaultKind::Slow(it) if it.is_true_limit())
+}
+
+#[test]
+fn healthy_calls_are_not_held_with_overloaded_ones() {
+    crate::judge_all("0..4,18,36,82,103", beside_healthy_calls, binds);
+}
+
 #[test]
 fn a_slow_provider_is_not_held_back_and_an_overloaded_one_serves_more() {
-    let binds =
-        |scene: &Scene| matches!(&scene.faults[0].kind, FaultKind::Slow(it) if it.is_true_limit());
     let [plain, seawall] = crate::judge_all(DEFAULT_SEEDS, scene, binds);
     assert!(seawall < plain || seawall == 0);
 }

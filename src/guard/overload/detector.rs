@@ -18,8 +18,10 @@ const MAX_GAIN: f64 = 1.08;
 const SURGE: f64 = 1.35;
 /// In standard deviations of a Poisson count.
 const CHANCE: f64 = 3.5;
-/// Calls in one queue wait alike. Calls that are merely long and uneven end in order of length,
-/// which also looks like a rising latency.
+/// Calls in one queue wait alike, so the variation of their latencies falls to this share of the
+/// usual, within these bounds. A service that slows down stretches all calls, and keeps it.
+const ALIKE: f64 = 0.5;
+const MIN_VARIATION: f64 = 0.1;
 const MAX_VARIATION: f64 = 0.35;
 const NEARLY_ALL: f64 = 0.87;
 /// The base latency rises over about this many seconds, so that a slowly growing queue stands out.
@@ -36,6 +38,7 @@ pub struct Detector {
     /// Answers a second, while there was no queue.
     pub usual_rate: f64,
     usual_concurrency: f64,
+    usual_variation: f64,
     windows: f64,
     rise: Option<Rise>,
 }
@@ -69,6 +72,10 @@ impl Detector {
         self.rise.is_some()
     }
 
+    pub fn is_crowded(&self, in_flight: u32) -> bool {
+        f64::from(in_flight) >= MIN_IN_FLIGHT.max(GROWTH * self.usual_concurrency)
+    }
+
     pub fn forget_rise(&mut self) {
         self.rise = None;
     }
@@ -80,6 +87,7 @@ impl Detector {
         }
         // A service that has become slower for good is not suspect for ever.
         self.base += (window.latency() - self.base) * drift(now, window).min(MAX_DRIFT_IN_A_RISE);
+        let is_crowded = self.is_crowded(in_flight);
         let Some(rise) = &mut self.rise else {
             self.rise = Some(Rise::after(now, window));
             return None;
@@ -98,7 +106,7 @@ impl Detector {
             }
         }
         // Long polls are slow and are given up, but there are no more of them than usual.
-        if f64::from(in_flight) < MIN_IN_FLIGHT.max(GROWTH * self.usual_concurrency) {
+        if !is_crowded {
             return None;
         }
         // If calls leave as fast as they come, no patient caller is waiting for a slow answer.
@@ -115,7 +123,8 @@ impl Detector {
         // A service that answers fewer calls than it used to may just have slowed down.
         let is_surge = rise.is_saturated
             && window.is_answered()
-            && window.variation() <= MAX_VARIATION
+            && window.variation()
+                <= (ALIKE * self.usual_variation).clamp(MIN_VARIATION, MAX_VARIATION)
             && self.windows >= MIN_WINDOWS
             && is_loaded
             && rise.finished >= usual
@@ -132,6 +141,7 @@ impl Detector {
         self.base += (latency - self.base) * if is_trusted { weight } else { drift(now, window) };
         self.usual_rate += (window.count / span - self.usual_rate) * weight;
         self.usual_concurrency += (window.concurrency() - self.usual_concurrency) * weight;
+        self.usual_variation += (window.variation() - self.usual_variation) * weight;
     }
 }
 

@@ -3,8 +3,10 @@
 //! undone if throughput falls with it. A queue of abandoned calls is first drained, as in BBR's
 //! ProbeRTT.
 
+use std::collections::VecDeque;
+
 use super::{
-    AdaptiveLimit,
+    AdaptiveLimit, Flight,
     detector::Detector,
     window::{MIN_SAMPLES, Sample, Window},
 };
@@ -30,18 +32,21 @@ const IDLE_LATENCIES: f64 = 10.0;
 /// After holding back did not help, it is not tried for so many latencies, doubled each time.
 const REST_LATENCIES: f64 = 8.0;
 const MAX_DOUBLINGS: i32 = 6;
+const EWMA_WEIGHT: f64 = 0.25;
 
 #[derive(Debug)]
 pub struct Hold {
-    limit: f64,
+    pub limit: f64,
     phase: Phase,
     /// Sends from before this say nothing about the phase.
     since: f64,
     last_held: f64,
-    last_lost: f64,
+    /// Sends that were given up keep their places, since the service is probably still at work on
+    /// them. For each, when it was sent and when its answer was due.
+    abandoned: VecDeque<(f64, f64)>,
     /// Calls a second. Zero until holding back has been seen to work.
     pub throughput: f64,
-    /// What the slower of the latest answers took: an EWMA that rises faster than it falls.
+    /// An EWMA of what the latest answers took.
     pub latency: f64,
 }
 
@@ -69,7 +74,8 @@ impl AdaptiveLimit {
     pub(super) fn check_limit(&mut self, now: f64) -> Result<(), f64> {
         self.expire(now);
         let Some(hold) = &mut self.hold else { return Ok(()) };
-        let in_flight = f64::from(self.in_flight);
+        while hold.abandoned.pop_front_if(|&mut (_, due)| due <= now).is_some() {}
+        let in_flight = f64::from(self.in_flight + hold.abandoned());
         if in_flight + 2.0 > hold.limit || matches!(hold.phase, Phase::Draining { .. }) {
             hold.last_held = now;
         }
@@ -77,10 +83,12 @@ impl AdaptiveLimit {
         match &mut hold.phase {
             Phase::Draining { next_probe, .. } if now < *next_probe => Err(next_probe.min(ends)),
             Phase::Draining { next_probe, .. } => {
-                *next_probe = now + self.detector.slow_after();
+                *next_probe = now + self.detector.slow_after() / 2.0;
                 Ok(())
             }
-            _ if in_flight + 1.0 > hold.limit => Err(ends),
+            _ if in_flight + 1.0 > hold.limit => {
+                Err(hold.abandoned.front().map_or(ends, |&(_, due)| due.min(ends)))
+            }
             _ => Ok(()),
         }
     }
@@ -101,16 +109,24 @@ impl AdaptiveLimit {
         self.halve(now, before);
     }
 
-    pub(super) fn steer(&mut self, now: f64, sent: f64, sample: Sample) {
+    pub(super) fn steer(&mut self, now: f64, flight: Flight, mut sample: Sample) {
         let Some(hold) = &mut self.hold else { return };
-        if sample.is_lost {
-            hold.last_lost = now;
-        } else if let Phase::Draining { stuck, .. } = hold.phase
-            && sample.latency < DRAINED * stuck
-        {
-            return self.enter(now, Phase::Restarting { stuck });
+        match hold.phase {
+            Phase::Draining { stuck, .. }
+                if !sample.is_lost && sample.latency < DRAINED * stuck =>
+            {
+                return self.enter(now, Phase::Restarting { stuck });
+            }
+            Phase::Trial { .. } | Phase::Growing if sample.is_lost => {
+                sample.latency = sample.latency.max(hold.abandon(now, flight));
+                sample.is_slow = sample.latency > self.detector.slow_after();
+            }
+            // The queue has passed all that were sent before this one.
+            _ => {
+                while hold.abandoned.pop_front_if(|&mut (sent, _)| sent <= flight.sent).is_some() {}
+            }
         }
-        if sent >= hold.since && sample.is_telling() {
+        if flight.sent >= hold.since && sample.is_telling() {
             self.window.add(sample);
             hold.grow(sample, self.in_flight, &self.detector);
             self.advance(now, sample);
@@ -131,15 +147,14 @@ impl AdaptiveLimit {
                 self.give_up(now, stuck);
             }
             Phase::Trial { .. } | Phase::Growing if has_evidence && window.is_wasted() => {
-                self.drain(now, self.patience.get().unwrap_or(window.latency()));
+                match self.patience.get().unwrap_or(window.latency()) {
+                    stuck if window.latency() > MAX_PATIENCE_USED * stuck => self.drain(now, stuck),
+                    // They had spent their time in the line, so the service's queue is not to blame.
+                    _ => self.enter(now, Phase::Growing),
+                }
             }
             &mut Phase::Trial { before, .. } if has_evidence && window.is_slower_than(&before) => {
-                // A call that was left is no longer counted, but the service is still at work on it.
-                if hold.throughput > 0.0 && hold.last_lost > window.began - hold.latency {
-                    self.window = Window::starting(now);
-                } else {
-                    self.undo(now, &before);
-                }
+                self.undo(now, &before);
             }
             Phase::Trial { .. } if window.count < TRIAL_ROUNDS * window.concurrency() => {}
             _ if is_full => {
@@ -168,7 +183,7 @@ impl AdaptiveLimit {
     }
 
     pub(super) fn drain(&mut self, now: f64, stuck: f64) {
-        let usual = self.detector.usual_rate * self.detector.slow_after();
+        let usual = self.detector.usual_rate * CEILING * self.detector.slow_after();
         let limit = self.hold.as_ref().map_or(usual, |hold| usual.min(hold.limit / 2.0));
         self.hold = Some(Hold::new(now, limit.max(MIN_LIMIT), stuck));
         self.enter(now, Phase::Draining { stuck, next_probe: now, ends: f64::INFINITY });
@@ -211,7 +226,7 @@ impl Hold {
             phase: Phase::Growing,
             since: now,
             last_held: now,
-            last_lost: f64::MIN,
+            abandoned: VecDeque::new(),
             throughput: 0.0,
             latency,
         }
@@ -219,6 +234,20 @@ impl Hold {
 
     pub fn limit(&self) -> u32 {
         if matches!(self.phase, Phase::Draining { .. }) { 1 } else { self.limit as u32 }
+    }
+
+    pub fn abandoned(&self) -> u32 {
+        self.abandoned.len() as u32
+    }
+
+    /// Gives the latency that the send would have had.
+    fn abandon(&mut self, now: f64, Flight { sent, in_flight }: Flight) -> f64 {
+        let latency = self.latency * f64::from(in_flight) / self.limit;
+        // The other places go to new calls, whose answers show whether the service has recovered.
+        if sent + latency > now && f64::from(self.abandoned()) < self.limit / 2.0 {
+            self.abandoned.push_back((sent, sent + latency));
+        }
+        latency
     }
 
     /// For a probe that was not sent after all.
@@ -230,7 +259,7 @@ impl Hold {
 
     fn grow(&mut self, sample: Sample, in_flight: u32, detector: &Detector) {
         let rise = sample.latency - self.latency;
-        self.latency += rise * if rise > 0.0 { 0.3 } else { 0.1 };
+        self.latency += EWMA_WEIGHT * if sample.is_lost { rise.max(0.0) } else { rise };
         if !sample.is_lost && f64::from(in_flight) >= self.limit / 2.0 {
             self.limit += match self.phase {
                 _ if sample.latency < QUICK * detector.slow_after() => FAST_GROWTH,

@@ -9,6 +9,7 @@
 mod detector;
 mod hold;
 mod patience;
+mod slowdowns;
 #[cfg(test)]
 mod tests;
 mod triage;
@@ -17,6 +18,7 @@ mod window;
 use detector::{Detector, Finding};
 use hold::Hold;
 use patience::Patience;
+pub use slowdowns::Slowdowns;
 pub use triage::Triage;
 use window::{Sample, Window};
 
@@ -58,10 +60,10 @@ impl AdaptiveLimit {
         }
         self.in_flight += 1;
         self.window.sent += 1.0;
+        let in_flight = self.in_flight + self.hold.as_ref().map_or(0, Hold::abandoned);
         // Answers come in bunches, and those in line are about to fill the places that one left.
-        let filled =
-            self.limit(now).unwrap_or(0).min(self.in_flight + self.waiting.saturating_sub(1));
-        Ok(Flight { sent: now, in_flight: self.in_flight.max(filled) })
+        let filled = self.limit(now).unwrap_or(0).min(in_flight + self.waiting.saturating_sub(1));
+        Ok(Flight { sent: now, in_flight: in_flight.max(filled) })
     }
 
     /// Takes back a place that its call did not use.
@@ -91,7 +93,7 @@ impl AdaptiveLimit {
         };
         let sample = Sample { latency, in_flight: flight.in_flight, is_slow, is_lost };
         if self.hold.is_some() {
-            self.steer(now, flight.sent, sample);
+            self.steer(now, flight, sample);
         } else if sample.is_telling() {
             self.window.add(sample);
             if self.window.is_full(now) {
@@ -109,6 +111,11 @@ impl AdaptiveLimit {
     /// Whether the service seems to have a queue.
     pub fn is_suspicious(&self) -> bool {
         self.hold.is_some() || self.detector.is_rising()
+    }
+
+    /// Whether the send seems to have met no queue.
+    pub fn was_calm(&self, flight: Flight) -> bool {
+        !self.is_suspicious() && !self.detector.is_crowded(flight.in_flight)
     }
 
     pub fn is_idle(&self) -> bool {

@@ -13,6 +13,8 @@ const SENTINEL: u32 = 8;
 pub struct Patience {
     /// The ages at which the latest calls were left in flight, newest first.
     ages: [f64; DEPARTURES],
+    /// In flight or in the line.
+    pub lost: f64,
     dropped_out: u32,
     /// Those of them that had been set aside, and so were given the chance to outlive the patience.
     left_in_time: u32,
@@ -26,12 +28,14 @@ impl Patience {
     pub fn note_departure(&mut self, age: f64) {
         self.ages.rotate_right(1);
         self.ages[0] = age;
+        self.lost += 1.0;
     }
 
     pub fn note_dropout(&mut self, now: f64, was_set_aside: bool) {
         if self.left_in_time == 0 {
             self.first_left = now;
         }
+        self.lost += 1.0;
         self.dropped_out = self.dropped_out.saturating_add(1);
         self.left_in_time = self.left_in_time.saturating_add(was_set_aside.into());
     }

@@ -8,7 +8,11 @@ const SLACK: f64 = 1.4;
 /// the latest.
 const MAX_PATIENCE_USED: f64 = 0.95;
 const LATENCY_MARGIN: f64 = 1.1;
-/// However slow the answers are, a call is fresh for this share of the patience.
+/// Setting a call aside is a bet that the service stays slow. So the latency counts in full only
+/// once so many times the limit have been lost: with no proxy, the service would then be behind too.
+const LOST_ROUNDS: f64 = 3.0;
+/// However slow the answers are, a call is fresh for this share of the patience. One that is set
+/// aside is judged again after as long, since the service may have become quicker.
 const FRESH: f64 = 0.1;
 
 /// What becomes of a call that has to wait.
@@ -65,8 +69,10 @@ impl AdaptiveLimit {
 
     fn set_aside_until(&self, age: f64, age_when_sent: f64) -> Option<f64> {
         let (hold, patience) = (self.hold.as_ref()?, self.patience.get()?);
-        let last_start = MAX_PATIENCE_USED * patience - LATENCY_MARGIN * hold.latency;
+        let margin = LATENCY_MARGIN.min(self.patience.lost / (LOST_ROUNDS * hold.limit));
+        let last_start = MAX_PATIENCE_USED * patience - margin * hold.latency;
         let is_stale = age_when_sent > last_start.max(FRESH * patience);
-        self.patience.outlived_at().filter(|&until| is_stale && age < until)
+        let outlived = self.patience.outlived_at().filter(|&it| is_stale && age < it)?;
+        Some(outlived.min(age + FRESH * patience))
     }
 }

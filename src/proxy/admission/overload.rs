@@ -14,8 +14,8 @@ use tokio::time::{Instant, timeout_at};
 use super::{Candidate, Denied, Gate, Passage, Permit, Priority, traits};
 use crate::{
     guard::{
-        AdaptiveLimit, Blocked, Cost, Flight, FlightEnd, Footprint, Meter, Trait, Traits, Triage,
-        seconds, seconds_between,
+        AdaptiveLimit, Blocked, Cost, Flight, FlightEnd, Footprint, Meter, Slowdowns, Trait,
+        Traits, Triage, seconds, seconds_between,
     },
     policy::{Class, Effect},
     proxy::{Call, LiveRoute, attempt::Attempt},
@@ -25,6 +25,11 @@ use crate::{
 /// The limit is for calls like the slower half of the latest so many slow ones.
 const MAX_SLOW_CALLS: usize = 64;
 const MIN_MODELS_READ: usize = 12;
+/// To learn a call's model costs a read of its body. So while all is well, reads are paced by
+/// GCRA: one in this time for each so many bytes, with a burst for calls that come together.
+const SAMPLE_GAP: Duration = Duration::from_millis(5);
+const SAMPLE_BYTES: usize = 4096;
+const SAMPLE_BURST: Duration = Duration::from_millis(100);
 /// Calls that are set aside count as joining the line this far ahead, less their time of arrival.
 const FAR_AHEAD: Duration = Duration::from_hours(50 * 365 * 24);
 
@@ -37,6 +42,9 @@ pub struct OverloadMeter {
     footprint: Footprint,
     /// Whether enough of those had their bodies read. If not, the footprint is drawn again.
     knows_models: bool,
+    /// As they were when the limit was set.
+    slowdowns: Slowdowns,
+    next_sample: Instant,
 }
 
 /// An attempt's place among those that await their answer.
@@ -57,6 +65,8 @@ impl OverloadMeter {
             slow_calls: VecDeque::new(),
             footprint: Footprint::ALL,
             knows_models: false,
+            slowdowns: Slowdowns::default(),
+            next_sample: epoch,
         }
     }
 
@@ -70,20 +80,36 @@ impl OverloadMeter {
     }
 
     fn counts(&self, now: Instant, traits: &Traits) -> bool {
-        self.limit(now).is_none() || self.footprint.covers(traits)
+        self.limit(now).is_none() || self.footprint.covers(traits) && !self.slowdowns.spares(traits)
+    }
+
+    /// Whether to learn the model of a call with a body of this size.
+    fn reads(&mut self, now: Instant, size: usize) -> bool {
+        let is_due = now + SAMPLE_BURST >= self.next_sample;
+        if is_due {
+            self.next_sample =
+                self.next_sample.max(now) + SAMPLE_GAP * (1 + size / SAMPLE_BYTES) as u32;
+        }
+        is_due || self.limit.is_suspicious()
     }
 
     fn finish(&mut self, now: Instant, place: &Place, end: FlightEnd) {
         let had_limit = self.limit(now).is_some();
+        let latency = self.time(now) - place.flight.sent;
+        if !had_limit && place.traits.get(Trait::Model).is_some() && !matches!(end, FlightEnd::Void)
+        {
+            self.slowdowns.note(place.traits, latency, self.limit.was_calm(place.flight));
+        }
         if self.limit.finish(self.time(now), place.flight, end) {
             self.slow_calls.truncate(MAX_SLOW_CALLS - 1);
-            self.slow_calls.push_front((self.time(now) - place.flight.sent, place.traits));
+            self.slow_calls.push_front((latency, place.traits));
         } else if !self.limit.is_suspicious() {
             self.slow_calls.clear();
         }
         if !(had_limit && self.knows_models) && self.limit(now).is_some() {
             // A healthy call may count as slow, but hardly among the slower half.
             let mut slowest = Vec::from_iter(self.slow_calls.iter().copied());
+            slowest.retain(|(_, traits)| !self.slowdowns.spares(traits));
             slowest.sort_by(|a, b| b.0.total_cmp(&a.0));
             let slowest = slowest.iter().take(slowest.len().div_ceil(2)).map(|(_, traits)| *traits);
             let read = slowest.clone().filter(|it| it.get(Trait::Model).is_some());
@@ -129,8 +155,9 @@ impl Passage<'_> {
         let Some(gate) = call.route.gates.overload.as_deref().filter(|_| is_telling) else {
             return Ok(None);
         };
+        let size = call.payload.bytes().map_or(0, |body| body.len());
         let mut flight =
-            gate.update(|it| (!it.limit.is_suspicious()).then(|| it.take(now, cost).ok())?);
+            gate.update(|it| (!it.reads(now, size)).then(|| it.take(now, cost).ok())?);
         if flight.is_none() {
             traits::add_body(&mut traits, call);
             if !gate.read(|meter| meter.counts(now, &traits)) {
