@@ -1,22 +1,23 @@
-"""Measures seawall's peak resident memory under three heavy loads, on loopback. Linux only.
+"""Measures seawall's peak memory under heavy loads, on loopback. Linux only.
 
-python3 benches/memory.py [--binary PATH] [--memory 128MiB] [--scale N] [LOAD...]
-
-It fails if a call fails, a write is sent twice, or the peak is above `--memory`.
+It fails if a call fails, a write is sent twice, or the peak is above `--cap` or `--memory`.
 """
 
 import argparse
 import asyncio
 import json
 import math
+import os
 import resource
+import ssl
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +27,12 @@ ANSWER = bytes(2 * MIB)
 #: At any scale, no more connections than this are open, to stay within the usual limit on files.
 MAX_OPEN = 15_000
 PAUSE_SECONDS = 10
+STREAM_SECONDS = 10
+#: Of an SDK's pool, with `--via pool`.
+POOL_SIZE = 2000
+HOST = "api.example.invalid"
+
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 async def read_body(reader: asyncio.StreamReader, head: bytes) -> int:
@@ -56,6 +63,9 @@ class Provider:
                 await read_body(reader, head)
                 path = head.split()[1]
                 self.seen[path] += 1
+                if path == b"/stream":
+                    await stream(writer)
+                    continue
                 wait = math.ceil(self.throttles_until - time.monotonic())
                 status = f"429 X\r\nretry-after: {wait}" if wait > 0 else "200 OK"
                 body = ANSWER if path == b"/keyed" else b""
@@ -70,44 +80,61 @@ async def send(writer: asyncio.StreamWriter, pieces: Iterable[bytes]) -> None:
         await writer.drain()
 
 
+async def stream(writer: asyncio.StreamWriter) -> None:
+    writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")
+    for _ in range(STREAM_SECONDS):
+        await send(writer, [b"1\r\n.\r\n"])
+        await asyncio.sleep(1)
+    await send(writer, [b"0\r\n\r\n"])
+
+
 @dataclass
 class Caller:
     port: int
     provider: Provider
+    prefix: str
+    open: asyncio.Semaphore
+    #: What to trust inside a tunnel, if calls go through one.
+    tls: ssl.SSLContext | None = None
+    #: Open connections, if they are kept.
+    idle: list[Connection] | None = None
     results: Counter[str] = field(default_factory=Counter)
-    open: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_OPEN))
 
-    async def call(self, path: str, headers: str, body: Iterable[bytes]) -> tuple[int, int]:
-        """The answer's status and size."""
+    async def connect(self) -> Connection:
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        if self.tls:
+            writer.write(f"CONNECT {HOST}:443 HTTP/1.1\r\n\r\n".encode())
+            if b" 200 " not in await reader.readuntil(b"\r\n\r\n"):
+                raise ConnectionRefusedError
+            await writer.start_tls(self.tls, server_hostname=HOST)
+        return reader, writer
+
+    async def call(self, path: str, headers: str, body: Iterable[bytes], size: int = 0) -> str:
+        """Says "ok" for a 200 of that size, or else what came."""
         async with self.open:
-            reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-            try:
-                request = f"POST /api{path} HTTP/1.1\r\nhost: localhost\r\n{headers}\r\n\r\n"
-                writer.write(request.encode())
-                await send(writer, body)
-                head = await reader.readuntil(b"\r\n\r\n")
-                return int(head.split()[1]), await read_body(reader, head)
-            finally:
+            reader, writer = self.idle.pop() if self.idle else await self.connect()
+            request = f"POST {self.prefix}{path} HTTP/1.1\r\nhost: localhost\r\n{headers}\r\n\r\n"
+            writer.write(request.encode())
+            await send(writer, body)
+            head = await reader.readuntil(b"\r\n\r\n")
+            answer = (int(head.split()[1]), await read_body(reader, head))
+            if self.idle is None or b"connection: close" in head:
                 writer.close()
+            else:
+                self.idle.append((reader, writer))
+        stopped = head.partition(b"seawall-stopped: ")[2].split(b"\r")[0].decode()
+        return "ok" if answer == (200, size) else f"{answer} {stopped}"
 
-    async def expect(self, size: int, call: Awaitable[tuple[int, int]]) -> None:
-        try:
-            answer = await call
-            self.results["ok" if answer == (200, size) else str(answer)] += 1
-        except (OSError, asyncio.IncompleteReadError) as error:
-            self.results[type(error).__name__] += 1
+    async def expect(self, calls: Iterable[Awaitable[str]]) -> None:
+        for result in await asyncio.gather(*calls, return_exceptions=True):
+            self.results[result if isinstance(result, str) else type(result).__name__] += 1
 
 
 async def keyed(caller: Caller, scale: int) -> None:
-    """200 keyed writes at once, each answered with 2 MiB. Then 200 repeats, one by one."""
-
-    def write(number: int) -> Awaitable[None]:
-        headers = f"idempotency-key: write-{number}\r\ncontent-length: 2"
-        return caller.expect(len(ANSWER), caller.call("/keyed", headers, [b"{}"]))
-
-    await asyncio.gather(*map(write, range(200 * scale)))
-    for number in range(0, 200 * scale, scale):
-        await write(number)
+    """200 keyed writes at once, each answered with 2 MiB. Then all their repeats at once."""
+    for _ in range(2):
+        keys = (f"idempotency-key: write-{n}\r\ncontent-length: 2" for n in range(200 * scale))
+        await caller.expect(caller.call("/keyed", key, [b"{}"], len(ANSWER)) for key in keys)
     if caller.provider.seen[b"/keyed"] > 200 * scale:
         caller.results["sent twice"] += 1
 
@@ -118,72 +145,180 @@ async def paused(caller: Caller, scale: int) -> None:
     for _ in range(5):
         await caller.call("/prompt", "seawall-timeout: 1s", [])
     headers, body = "content-length: 100000", [PIECE, PIECE]
-    calls = (caller.call("/prompt", headers, body) for _ in range(12_000 * scale))
-    await asyncio.gather(*(caller.expect(0, call) for call in calls))
+    await caller.expect(caller.call("/prompt", headers, body) for _ in range(12_000 * scale))
 
 
 async def uploads(caller: Caller, scale: int) -> None:
     """30 chunked uploads of 17 MiB at once."""
     body = [b"10000\r\n" + bytes(1 << 16) + b"\r\n"] * (17 * 16) + [b"0\r\n\r\n"]
-    calls = (caller.call("/upload", "transfer-encoding: chunked", body) for _ in range(30 * scale))
-    await asyncio.gather(*(caller.expect(0, call) for call in calls))
+    headers = "transfer-encoding: chunked"
+    await caller.expect(caller.call("/upload", headers, body) for _ in range(30 * scale))
+
+
+async def streams(caller: Caller, scale: int) -> None:
+    """100 answers at once that each last 10 s. None need wait, so long as they fit."""
+    headers = "content-length: 2"
+    calls = (caller.call("/stream", headers, [b"{}"], STREAM_SECONDS) for _ in range(100 * scale))
+    await caller.expect(calls)
 
 
 Load = Callable[[Caller, int], Awaitable[None]]
-LOADS: dict[str, Load] = {"keyed": keyed, "paused": paused, "uploads": uploads}
+LOADS: dict[str, Load] = {"keyed": keyed, "paused": paused, "uploads": uploads, "streams": streams}
+
+
+@dataclass
+class Cgroup:
+    folder: Path
+
+    def charge(self) -> int:
+        """What the kernel cannot reclaim, which is all but the page cache."""
+        stat = dict(line.split() for line in (self.folder / "memory.stat").read_text().splitlines())
+        if "anon" in stat:
+            return sum(int(stat[key]) for key in ("anon", "kernel", "sock"))
+        kernel = (self.folder / f"memory.{it}.usage_in_bytes" for it in ("kmem", "kmem.tcp"))
+        return int(stat["rss"]) + sum(int(file.read_text()) for file in kernel)
+
+    @contextmanager
+    def sampled(self) -> Iterator[list[int]]:
+        charges, done = [self.charge()], threading.Event()
+
+        def sample() -> None:
+            while not done.wait(0.02):
+                charges.append(self.charge())
+
+        sampler = threading.Thread(target=sample)
+        sampler.start()
+        try:
+            yield charges
+        finally:
+            done.set()
+            sampler.join()
+
+
+def own_cgroup() -> Path:
+    paths = dict(it.split(":", 2)[1:] for it in Path("/proc/self/cgroup").read_text().splitlines())
+    return Path(
+        "/sys/fs/cgroup" + ("/memory" + paths["memory"] if "memory" in paths else paths[""])
+    )
 
 
 @contextmanager
-def seawall(binary: Path, memory: str | None, upstream: int) -> Iterator[tuple[int, int]]:
-    """Its process id and port."""
-    with tempfile.TemporaryDirectory() as folder:
-        policy, log = Path(folder, "policy.yaml"), Path(folder, "log")
-        settings = {
-            "listen": 0,
-            "admin": {"listen": 0},
-            "store": {"path": f"{folder}/store", "max_size": "16GiB"},
-            "upstreams": {"api": {"url": f"http://127.0.0.1:{upstream}", "idempotency": "on"}},
-        }
-        limits = {"limits": {"memory": memory}} if memory else {}
-        policy.write_text(json.dumps(settings | limits))
-        with log.open("w") as errors:
-            command = [str(binary), "run", str(policy)]
-            process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+def capped(parent: Path, size: int, count_sockets: bool) -> Iterator[Cgroup]:
+    """Makes a child of `parent`, and writes to no other cgroup."""
+    folder = parent / f"seawall-bench-{os.getpid()}"
+    limits = ["memory.max"]
+    if not (parent / "cgroup.controllers").exists():
+        limits = ["memory.limit_in_bytes", *["memory.kmem.tcp.limit_in_bytes"] * count_sockets]
+    with ExitStack() as stack:
         try:
-            while not (ready := [it for it in log.read_text().splitlines() if '"ready"' in it]):
-                if process.poll() is not None:
-                    sys.exit(log.read_text())
-                time.sleep(0.05)
-            yield process.pid, int(json.loads(ready[0])["listen"].split(":")[1])
-        finally:
-            process.kill()
-            process.wait()
+            folder.mkdir()
+            stack.callback(folder.rmdir)
+            for name in limits:
+                with (folder / name).open("r+") as limit:
+                    limit.write(str(size))
+        except OSError as error:
+            sys.exit(
+                f"cannot make the cap: {error}. It needs root, and under cgroup v2 a "
+                "--cap-under whose cgroup.subtree_control lists memory."
+            )
+        yield Cgroup(folder)
 
 
-async def measure(name: str, binary: Path, memory: str | None, scale: int) -> bool:
+@contextmanager
+def seawall(
+    args: argparse.Namespace, cgroup: Cgroup | None, upstream: int, folder: Path
+) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
+    """The process and its port."""
+    policy, log = folder / "policy.yaml", folder / "log"
+    api = {"url": f"http://127.0.0.1:{upstream}", "idempotency": "on"}
+    settings = {
+        "listen": 0,
+        "admin": {"listen": 0},
+        "store": {"path": f"{folder}/store", "max_size": "16GiB"},
+        "limits": {"memory": args.memory or "auto"},
+        "upstreams": {"api": api | ({"intercept": [HOST]} if args.via == "tunnel" else {})},
+    }
+    policy.write_text(json.dumps(settings))
+    command = [str(args.binary), "run", str(policy)]
+    if cgroup:
+        enter = 'echo $$ >"$0/cgroup.procs" && exec "$@"'
+        command = ["sh", "-c", enter, str(cgroup.folder), *command]
+    with log.open("w") as errors:
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+    try:
+        while not (ready := [it for it in log.read_text().splitlines() if '"ready"' in it]):
+            if process.poll() is not None:
+                sys.exit(f"seawall did not start: {log.read_text()}")
+            time.sleep(0.05)
+        yield process, int(json.loads(ready[0])["listen"].split(":")[1])
+    finally:
+        process.kill()
+        process.wait()
+
+
+async def caller_of(via: str, port: int, provider: Provider, folder: Path) -> Caller:
+    most = asyncio.Semaphore(MAX_OPEN)
+    if via == "tunnel":
+        trust = ssl.create_default_context(cafile=folder / "store/ca/ca.pem")
+        return Caller(port, provider, "", most, tls=trust)
+    if via != "pool":
+        return Caller(port, provider, "" if via == "none" else "/api", most)
+    caller = Caller(port, provider, "/api", asyncio.Semaphore(POOL_SIZE), idle=[])
+    await asyncio.gather(*(caller.call("/", "content-length: 0", []) for _ in range(POOL_SIZE)))
+    return caller
+
+
+def size_of(text: str) -> int:
+    return int(text.removesuffix("MiB")) * MIB
+
+
+async def measure(name: str, args: argparse.Namespace, cgroup: Cgroup | None) -> bool:
     provider = Provider()
     server = await asyncio.start_server(provider.serve, "127.0.0.1", 0, backlog=4096)
-    with seawall(binary, memory, server.sockets[0].getsockname()[1]) as (pid, port):
-        caller, began = Caller(port, provider), time.monotonic()
-        await LOADS[name](caller, scale)
-        peak = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
-    server.close()
-    print(f"{name} x{scale}: {peak} MiB, {time.monotonic() - began:.0f} s, {dict(caller.results)}")
-    fits = memory is None or peak <= int(memory.removesuffix("MiB"))
+    upstream = server.sockets[0].getsockname()[1]
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        process, port = stack.enter_context(seawall(args, cgroup, upstream, folder))
+        charges = stack.enter_context(cgroup.sampled()) if cgroup else []
+        port = upstream if args.via == "none" else port
+        caller, began = await caller_of(args.via, port, provider, folder), time.monotonic()
+        await LOADS[name](caller, args.scale)
+        server.close()
+        took = time.monotonic() - began
+        if process.poll() is not None:
+            print(f"{name} x{args.scale}: seawall ended with {process.returncode}")
+            return False
+        status = Path(f"/proc/{process.pid}/status").read_text()
+    resident = int(status.split("VmHWM:")[1].split()[0]) << 10
+    charged = f", {max(charges) // MIB} charged" if cgroup else ""
+    figures = f"{resident // MIB} MiB resident{charged}, {took:.1f} s, {dict(caller.results)}"
+    print(f"{name} x{args.scale}: {figures}", flush=True)
+    peaks = [(args.memory, resident), (args.cap, max(charges, default=0))]
+    fits = all(peak <= size_of(limit) for limit, peak in peaks if limit)
     return fits and set(caller.results) == {"ok"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, default=Path("target/release/seawall"))
-    parser.add_argument("--memory", help="limits.memory in MiB, such as 128MiB; else unset")
-    parser.add_argument("--scale", type=int, default=1)
-    parser.add_argument("loads", nargs="*", metavar="LOAD", help=", ".join(LOADS))
+    option = parser.add_argument
+    option("--binary", type=Path, default=Path("target/release/seawall"))
+    option("--cap", help="run seawall in a new cgroup with this limit, such as 128MiB; needs root")
+    option("--cap-under", type=Path, help="that cgroup's parent; by default, this process's own")
+    option("--count-sockets", action="store_true", help="have cgroup v1 count buffers, as v2 does")
+    option("--memory", help="write this as limits.memory, in MiB")
+    ways = "a connection for each call, open connections, HTTPS_PROXY, or no proxy"
+    option("--via", choices=["new", "pool", "tunnel", "none"], default="new", help=ways)
+    option("--scale", type=int, default=1)
+    option("loads", nargs="*", metavar="LOAD", help=", ".join(LOADS))
     args = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    runs = (measure(name, args.binary, args.memory, args.scale) for name in args.loads or LOADS)
-    passed = [asyncio.run(run) for run in runs]
+    with ExitStack() as stack:
+        cgroup = None
+        if args.cap:
+            parent = args.cap_under or own_cgroup()
+            cgroup = stack.enter_context(capped(parent, size_of(args.cap), args.count_sockets))
+        passed = [asyncio.run(measure(name, args, cgroup)) for name in args.loads or LOADS]
     sys.exit(not all(passed))
 
 

@@ -58,7 +58,7 @@ extraVolumeMounts: []
 
 resources:
   requests: { cpu: 50m, memory: 64Mi }
-  limits: { memory: 512Mi } # the policy's limits.memory follows this
+  limits: { memory: 128Mi } # the policy's limits.memory follows this
 
 securityContext:
   runAsNonRoot: true

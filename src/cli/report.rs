@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, DirBuilder},
-    io::{self, Write},
+    io,
     os::unix::fs::DirBuilderExt,
     path::PathBuf,
     sync::Arc,
@@ -20,7 +20,7 @@ use crate::{
     policy::UpstreamMode,
     server::Server,
     store,
-    util::words::counted,
+    util::{file, words::counted},
 };
 
 const SAVED: &str = "last-report.json";
@@ -79,9 +79,7 @@ pub(super) fn save(server: &Server) -> anyhow::Result<()> {
     let folder = path.with_file_name("");
     let write = || -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
-        draft.write_all(&serde_json::to_vec(&report)?)?;
-        Ok(draft.persist(&path).map(drop)?)
+        file::replace(&path, serde_json::to_vec(&report)?, 0o600)
     };
     write().with_context(|| format!("cannot save the report in {}", path.display()))
 }

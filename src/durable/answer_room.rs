@@ -1,4 +1,4 @@
-//! The memory in which answers are copied for the store.
+//! The memory in which answers are copied for the store, or read back from it.
 //!
 //! An answer that finds no room is not read further until there is some. One answer of each
 //! upstream may always go on, so copies that hold part of the room cannot block each other for good.
@@ -18,18 +18,24 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{policy::Limits, util::memory};
+use crate::{
+    policy::Limits,
+    util::{
+        WaitLine,
+        memory::{self, Watermark},
+    },
+};
 
 /// A copy of up to this size is not counted, and never waits.
 const UNCOUNTED: usize = 16 << 10;
 /// After this, slow providers or callers must be holding the room, and any free memory is used.
 const PATIENCE: Duration = Duration::from_secs(3);
-const CHECK_EVERY: Duration = Duration::from_millis(100);
 
 pub struct AnswerRoom {
     free: Arc<Semaphore>,
     /// What copies hold beyond the room.
     overdraft: AtomicUsize,
+    overdrawing: WaitLine,
     /// By upstream, held by the copy that goes on without room.
     turns: parking_lot::Mutex<HashMap<Arc<str>, Arc<Mutex<()>>>>,
 }
@@ -49,7 +55,12 @@ pub struct AnswerCopy {
 impl AnswerRoom {
     pub fn new(limits: &Limits) -> Arc<Self> {
         let free = Semaphore::new(limits.share(8, 64 << 20)).into();
-        Arc::new(Self { free, overdraft: 0.into(), turns: Default::default() })
+        Arc::new(Self {
+            free,
+            overdraft: 0.into(),
+            overdrawing: WaitLine::default(),
+            turns: Default::default(),
+        })
     }
 
     /// Someone is reading a stream as it comes, so that waits only if memory is short.
@@ -71,10 +82,8 @@ impl AnswerRoom {
             sleep(patience).await;
         }
         // What is promised but not yet filled is in no measurement.
-        let add = |owed: usize| Some(owed + bytes).filter(|&owed| owed < memory::until_short());
-        while self.overdraft.fetch_update(Relaxed, Relaxed, add).is_err() {
-            sleep(CHECK_EVERY).await;
-        }
+        let add = |owed| Some(owed + bytes).filter(|&it| it < memory::room_below(Watermark::Short));
+        self.overdrawing.wait(|| self.overdraft.fetch_update(Relaxed, Relaxed, add).ok()).await;
     }
 
     async fn turn(&self, upstream: &Arc<str>) -> OwnedMutexGuard<()> {
@@ -96,7 +105,13 @@ impl AnswerCopy {
         self.bytes.extend_from_slice(piece);
     }
 
-    async fn make_room(&mut self, more: usize) {
+    /// Holds the room for `bytes` that were read elsewhere, in place of a copy.
+    pub fn adopt(mut self, bytes: Bytes) -> Bytes {
+        self.bytes = bytes.into();
+        self.into()
+    }
+
+    pub async fn make_room(&mut self, more: usize) {
         let permits = more.try_into().unwrap_or(u32::MAX);
         tokio::select! {
             biased;
@@ -128,6 +143,7 @@ impl Drop for AnswerCopy {
     fn drop(&mut self) {
         if self.overdraft > 0 {
             self.room.overdraft.fetch_sub(self.overdraft, Relaxed);
+            self.room.overdrawing.wake();
         }
     }
 }

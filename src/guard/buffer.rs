@@ -57,6 +57,11 @@ impl BufferLimits {
 }
 
 impl Reserved {
+    /// Known only if room was short when it began.
+    pub fn credential(&self) -> Option<Digest> {
+        self.holding.map(|(credential, _)| credential)
+    }
+
     pub fn bytes(&self) -> usize {
         self.own + self.common
     }
@@ -70,8 +75,12 @@ impl BufferShare {
 
     /// An empty reservation. While there is plenty of room, nobody asks whose it is.
     pub fn begin(&self, limits: BufferLimits, credential: impl FnOnce() -> Digest) -> Reserved {
-        let is_short = self.own_bytes() > limits.own / 2;
-        Reserved { holding: is_short.then(|| (credential(), 0)), ..Reserved::default() }
+        let holding = self.is_short(limits).then(|| (credential(), 0));
+        Reserved { holding, ..Reserved::default() }
+    }
+
+    pub fn is_short(&self, limits: BufferLimits) -> bool {
+        self.own_bytes() > limits.own / 2
     }
 
     /// Adds `bytes` to `held`, or changes nothing.

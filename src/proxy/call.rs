@@ -450,7 +450,7 @@ impl Call {
 
     /// Waits for something, or gives `None` as soon as the call is abandoned.
     pub async fn wait_for<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
-        let _waiting = self.route.state.waiting.count();
+        let _waiting = (self.route.state.waiting.count(), self.payload.count_as_held_up(self));
         match &self.abandoned {
             Some(token) => token.run_until_cancelled(wait).await,
             None => Some(wait.await),

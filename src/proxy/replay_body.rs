@@ -24,6 +24,7 @@ use super::{
 use crate::{
     policy::{Handler, Limits},
     upstream::{Fault, RequestBody, SendError},
+    util::Ticket,
 };
 
 /// A refused request's body is read and dropped for this long at most.
@@ -36,7 +37,7 @@ const MAX_OPENING_MESSAGE: usize = 64 << 10;
 pub struct ReplayBody(Content);
 
 enum Content {
-    Kept { bytes: Bytes, trailers: Option<Box<HeaderMap>>, _reservation: Option<Reservation> },
+    Kept { bytes: Bytes, trailers: Option<Box<HeaderMap>>, reservation: Option<Reservation> },
     Streamed(Arc<SharedUpload>),
 }
 
@@ -61,7 +62,7 @@ impl From<Bytes> for ReplayBody {
 impl ReplayBody {
     pub fn new(bytes: Bytes, trailers: Option<Box<HeaderMap>>) -> Self {
         let trailers = trailers.filter(|it| !it.is_empty());
-        Self(Content::Kept { bytes, trailers, _reservation: None })
+        Self(Content::Kept { bytes, trailers, reservation: None })
     }
 
     pub(super) async fn read(
@@ -81,11 +82,12 @@ impl ReplayBody {
         loop {
             let size = announced.max(upload.copy.len());
             upload.not_kept = upload.reservation.grow_to(size).err();
-            if matches!(upload.not_kept, Some(Stop::BufferFull))
-                && !call.is_observed()
-                && may_be_stored(call)
-            {
-                upload.not_kept = Box::pin(upload.reservation.wait_to_grow(size, call)).await.err();
+            if matches!(upload.not_kept, Some(Stop::BufferFull)) && !call.is_observed() {
+                let must_be_kept = may_be_stored(call);
+                if must_be_kept || call.route.policy.retry.attempts > 1 {
+                    let room = upload.reservation.wait_to_grow(size, call, must_be_kept);
+                    upload.not_kept = Box::pin(room).await.err();
+                }
             }
             if upload.not_kept.is_some() {
                 break;
@@ -110,8 +112,8 @@ impl ReplayBody {
                 }
                 None => upload.copy.into(),
             };
-            let (trailers, _reservation) = (upload.trailers, Some(upload.reservation));
-            return Ok(Self(Content::Kept { bytes, trailers, _reservation }));
+            let (trailers, reservation) = (upload.trailers, Some(upload.reservation));
+            return Ok(Self(Content::Kept { bytes, trailers, reservation }));
         }
         let shared = SharedUpload { upload: upload.into(), whole: Default::default() };
         Ok(Self(Content::Streamed(Arc::new(shared))))
@@ -128,13 +130,21 @@ impl ReplayBody {
     /// The same body, for a second call. It stays counted against the first.
     pub(super) fn share(&self) -> Self {
         Self(match &self.0 {
-            Content::Kept { bytes, trailers, .. } => Content::Kept {
+            Content::Kept { bytes, trailers, reservation } => Content::Kept {
                 bytes: bytes.clone(),
                 trailers: trailers.clone(),
-                _reservation: None,
+                reservation: reservation.as_ref().and_then(Reservation::share),
             },
             Content::Streamed(shared) => Content::Streamed(Arc::clone(shared)),
         })
+    }
+
+    /// For as long as its call waits to be sent, or sent again.
+    pub(super) fn count_as_held_up(&self, call: &Call) -> Option<Ticket> {
+        match &self.0 {
+            Content::Kept { reservation, .. } => reservation.as_ref()?.count_as_held_up(call),
+            Content::Streamed(_) => None,
+        }
     }
 
     /// Why the body was not kept, if it was not.

@@ -13,15 +13,25 @@ use http::HeaderMap;
 use http_body::{Body, Frame};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::{Call, Code, LiveRoute, ProxyError, Stop, headers};
-use crate::guard::Reserved;
+use crate::{
+    guard::Reserved,
+    util::{
+        Digest, Ticket, WaitLine,
+        memory::{self, Watermark},
+    },
+};
 
 /// The most of the copy that a send is given at once while the copy may still grow.
 const PIECE: usize = 64 << 10;
-const FIRST_CHECK: Duration = Duration::from_millis(5);
-const MAX_CHECK: Duration = Duration::from_millis(500);
+/// With the buffer full and no sign of trouble, a call waits this long before it streams through.
+const GRACE_IF_ANSWERING: Duration = Duration::from_millis(250);
+/// The same while none of its credential's calls has ended. Failing to connect can take this long.
+const GRACE_IF_SILENT: Duration = Duration::from_secs(5);
+/// Up to this size, a body is part of what its call was admitted for.
+const ADMITTED_SIZE: usize = 128 << 10;
 
 pub(super) struct Upload {
     /// What has been read, until it turns out not to fit and is sent.
@@ -47,6 +57,8 @@ pub(super) struct Reservation {
     route: Arc<LiveRoute>,
     held: Reserved,
     replay_limit: usize,
+    /// Its credential's, if room was short.
+    line: Option<Arc<WaitLine>>,
 }
 
 /// A copy that is no longer kept, but stays counted until it has been written.
@@ -123,9 +135,8 @@ impl Upload {
 
     /// Gives up the copy, and with it its room.
     fn take_copy(&mut self) -> Bytes {
-        let Reservation { route, held, replay_limit } = &mut self.reservation;
-        let (route, held) = (Arc::clone(route), std::mem::take(held));
-        let _reservation = Reservation { route, held, replay_limit: *replay_limit };
+        let mut _reservation = self.reservation.empty();
+        _reservation.held = std::mem::take(&mut self.reservation.held);
         Bytes::from_owner(SpentCopy { bytes: std::mem::take(&mut self.copy), _reservation })
     }
 }
@@ -212,7 +223,28 @@ impl Reservation {
     pub fn new(call: &Call, replay_limit: usize) -> Self {
         let route = Arc::clone(&call.route);
         let held = route.state.buffer.begin(route.buffer_limits, || call.view().credential());
-        Self { route, held, replay_limit }
+        let line = held.credential().map(|credential| line_of(&route, credential));
+        Self { route, held, replay_limit, line }
+    }
+
+    /// For another call with the same body, if there is a line that should know of its waits.
+    pub fn share(&self) -> Option<Self> {
+        self.line.as_ref().map(|_| self.empty())
+    }
+
+    fn empty(&self) -> Self {
+        let (route, line) = (Arc::clone(&self.route), self.line.clone());
+        Self { route, held: Reserved::default(), replay_limit: self.replay_limit, line }
+    }
+
+    pub fn count_as_held_up(&self, call: &Call) -> Option<Ticket> {
+        let is_short = self.route.state.buffer.is_short(self.route.buffer_limits)
+            || memory::is_above(Watermark::Short);
+        is_short.then(|| self.line(call).ticket())
+    }
+
+    fn line(&self, call: &Call) -> Arc<WaitLine> {
+        self.line.clone().unwrap_or_else(|| line_of(&self.route, call.view().credential()))
     }
 
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), Stop> {
@@ -221,36 +253,63 @@ impl Reservation {
         }
         let more = bytes.saturating_sub(self.held.bytes());
         let LiveRoute { state, buffer_limits, .. } = &*self.route;
-        if more > 0 && !state.buffer.try_reserve(&mut self.held, more, *buffer_limits) {
+        // An upstream's only body is kept even so, or a full memory would stop its keyed writes.
+        let is_too_much = bytes > ADMITTED_SIZE
+            && more > memory::room_below(Watermark::Full)
+            && state.buffer.own_bytes() > self.held.bytes();
+        if is_too_much
+            || more > 0 && !state.buffer.try_reserve(&mut self.held, more, *buffer_limits)
+        {
             return Err(Stop::BufferFull);
         }
         Ok(())
     }
 
-    /// As [`Self::grow_to`], but waits for room. Calls that each held a part could wait for each
-    /// other, so only one of them at an upstream does.
-    pub async fn wait_to_grow(&mut self, bytes: usize, call: &Call) -> Result<(), Stop> {
+    /// As [`Self::grow_to`], but waits for room if the call `must_be_kept` or is likely to need a
+    /// retry, which it is when its credential's other calls are held up. Otherwise the room is taken
+    /// by calls that are merely slow, and streaming through serves it sooner.
+    pub async fn wait_to_grow(
+        &mut self,
+        bytes: usize,
+        call: &Call,
+        must_be_kept: bool,
+    ) -> Result<(), Stop> {
+        // Calls that each held a part could wait for each other, so only one at an upstream does.
         let turn = (self.held.bytes() > 0).then(|| call.route.state.buffer_turn.try_lock());
         if bytes > self.route.buffer_limits.most() || matches!(turn, Some(Err(_))) {
             return Err(Stop::BufferFull);
         }
-        let (until, mut pause) = (call.wait_until(), FIRST_CHECK);
+        let line = self.line(call);
+        self.line = Some(Arc::clone(&line));
+        let (mark, began) = (line.mark(), Instant::now());
+        let take = || {
+            let grace = match line.was_woken_since(mark) {
+                true => GRACE_IF_ANSWERING,
+                false => GRACE_IF_SILENT,
+            };
+            let waits = must_be_kept || line.tickets_since(mark) > 0 || began.elapsed() < grace;
+            Some(self.grow_to(bytes)).filter(|result| result.is_ok() || !waits)
+        };
+        let room = async {
+            // The first in line may be waiting for the part that this call holds.
+            if turn.is_some() { line.wait_out_of_turn(take).await } else { line.wait(take).await }
+        };
         let _waiting = call.route.state.waiting.count();
-        loop {
-            sleep(pause).await;
-            pause = MAX_CHECK.min(pause * 2);
-            match self.grow_to(bytes) {
-                Err(_) if Instant::now() + pause < until => {}
-                result => return result,
-            }
-        }
+        // One that can stream through keeps half of its time for that.
+        let time = call.wait_until().duration_since(began) / if must_be_kept { 1 } else { 2 };
+        timeout(time, room).await.unwrap_or(Err(Stop::BufferFull))
     }
 
     fn release(&mut self) {
         if self.held.bytes() > 0 {
             self.route.state.buffer.release(std::mem::take(&mut self.held));
+            self.line.iter().for_each(|line| line.wake());
         }
     }
+}
+
+fn line_of(route: &LiveRoute, credential: Digest) -> Arc<WaitLine> {
+    route.state.buffer_lines.get_or_make(credential, Instant::now(), WaitLine::default)
 }
 
 impl Drop for Reservation {

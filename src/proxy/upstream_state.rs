@@ -25,7 +25,7 @@ use crate::{
         Limiter, Pacer, RepeatHolds,
     },
     telemetry::{SavingsMetrics, TokenMetrics, UpstreamMetrics},
-    util::Scopes,
+    util::{Scopes, WaitLine},
 };
 
 pub struct UpstreamState {
@@ -54,6 +54,9 @@ pub struct UpstreamState {
     pub(super) hedge_budgets: Scopes<Mutex<HedgeBudget>>,
     pub(super) latencies: Scopes<KindLatency>,
     pub(super) buffer: BufferShare,
+    /// By credential, those that wait for room in the buffer. The tickets are of calls that hold
+    /// some while they wait to be sent.
+    pub(super) buffer_lines: Scopes<WaitLine>,
     /// Held by the one call that may wait for more of the buffer while it holds some.
     pub(super) buffer_turn: tokio::sync::Mutex<()>,
     pub(super) remembering: RulesInUse,
@@ -104,6 +107,7 @@ impl UpstreamState {
             hedge_budgets: Scopes::default(),
             latencies: Scopes::default(),
             buffer: BufferShare::new(common_buffer),
+            buffer_lines: Scopes::default(),
             buffer_turn: Default::default(),
             remembering: RulesInUse::default(),
             peers,

@@ -12,7 +12,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket};
 
 use super::{Server, connection};
-use crate::proxy::Port;
+use crate::{proxy::Port, util::memory};
 
 const BACKLOG: u32 = 4096;
 /// Idle connections are never closed from our side, which could cross a call. This finds dead ones.
@@ -40,6 +40,7 @@ pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
 
 pub async fn run(server: Arc<Server>, listener: TcpListener, port: Port) {
     loop {
+        server.lobby.has_room().await;
         let stream = match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
             Ok(stream) => stream,
             Err(error) => {
@@ -50,16 +51,24 @@ pub async fn run(server: Arc<Server>, listener: TcpListener, port: Port) {
             }
         };
         let others = server.connections.fetch_add(1, Relaxed);
+        memory::note_connections(others + 1);
         let counted = CountedConnection(Arc::clone(&server));
         let limit = server.proxy.snapshot().policy.limits.connections;
         if others < limit.saturating_add(MAX_BEING_REFUSED) {
-            server.workers.spawn(connection::serve(counted, stream, port.clone(), others >= limit));
+            let (arrival, over_limit) = (server.lobby.arrive(), others >= limit);
+            server.workers.spawn(connection::serve(
+                counted,
+                arrival,
+                stream,
+                port.clone(),
+                over_limit,
+            ));
         }
     }
 }
 
 impl Drop for CountedConnection {
     fn drop(&mut self) {
-        self.0.connections.fetch_sub(1, Relaxed);
+        memory::note_connections(self.0.connections.fetch_sub(1, Relaxed) - 1);
     }
 }

@@ -26,7 +26,9 @@ use super::{
     ProxyService,
     accept::CountedConnection,
     forward::ForwardService,
-    lobby,
+    lobby::{self, Arrival, Entry},
+    seats::{self, Seat, TIME_TO_GROW},
+    service::Seated,
     unread::DroppedIfUnread,
     watchdog::{ConnectionState, OpenCall, Transport, Watchdog, WatchedSocket},
 };
@@ -35,26 +37,32 @@ use crate::{
     policy::Limits,
     proxy::{Body, Port},
     upstream::{MAX_HEADERS, SendError},
-    util::memory,
+    util::memory::{self, Watermark},
 };
 
 /// Bounds what a body that streams through holds in memory, in each direction.
 const BUFFER: usize = 128 << 10;
-const MAX_STREAMS: u32 = 1000;
-const STREAM_WINDOW: u32 = 256 << 10;
-const CONNECTION_WINDOW: u32 = 16 << 20;
 const PING_AFTER: Duration = Duration::from_secs(60);
 
 pub async fn serve(
     counted: CountedConnection,
+    arrival: Option<Arrival>,
     stream: std::net::TcpStream,
     port: Port,
     over_limit: bool,
 ) {
     let Ok(mut stream) = TcpStream::from_std(stream) else { return };
-    let Some(seat) = lobby::enter(&counted.0, &mut stream, &port, over_limit).await else { return };
+    let entry = match arrival {
+        Some(arrival) => lobby::enter(&counted.0, arrival, &mut stream, &port, over_limit).await,
+        None => Some(Entry::default()),
+    };
+    let Some(Entry { seat, promise }) = entry else { return };
     // Boxed, so that a connection in the lobby takes no room for it.
-    Box::pin(serve_entered(counted, stream, port, over_limit, seat.is_some())).await;
+    let serving = Box::pin(serve_entered(counted, stream, port, over_limit, seat.is_some()));
+    match promise {
+        Some(promise) => promise.during(TIME_TO_GROW, serving).await,
+        None => serving.await,
+    }
 }
 
 async fn serve_entered(
@@ -122,17 +130,19 @@ async fn serve_http(transport: Transport, caller: Arc<ConnectionState>, services
 fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
     // Room beyond the limit on heads lets seawall refuse most of them in its own words.
     let buffer = BUFFER.max(limits.head.saturating_mul(2));
+    let (streams, window) = (seats::max_streams(), seats::stream_window());
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().max_buf_size(buffer).max_headers(MAX_HEADERS);
     builder
         .http2()
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_AFTER)
-        .max_concurrent_streams(MAX_STREAMS)
+        .max_concurrent_streams(streams)
         .max_header_list_size(buffer.try_into().unwrap_or(u32::MAX))
         .max_send_buf_size(BUFFER)
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW);
+        .initial_stream_window_size(window)
+        // Streams that wait unread must leave the others their windows.
+        .initial_connection_window_size(window * streams);
     builder
 }
 
@@ -141,12 +151,16 @@ type Outgoing = Response<Either<Tracked, DroppedIfUnread<Tracked>>>;
 fn answer(
     Services { mut proxy, forward, over_limit, is_seated }: Services,
     caller: &Arc<ConnectionState>,
-    request: Request<Incoming>,
+    mut request: Request<Incoming>,
 ) -> impl Future<Output = Result<Outgoing, Infallible>> + use<> {
     let (call, is_head) = (caller.begin_call(request.version()), request.method() == Method::HEAD);
     let forward = forward.and_then(|forward| Some((forward.origin_of(&request)?, forward)));
     // Closing frees the connection's buffers, and sends its next call through the lobby.
-    let closes = over_limit || is_seated || forward.is_none() && memory::is_short();
+    let closes = over_limit
+        || (is_seated || memory::is_above(Watermark::Short)) && request.method() != Method::CONNECT;
+    if is_seated && request.version() != Version::HTTP_2 {
+        request.extensions_mut().insert(Seated);
+    }
     let response = match forward {
         Some((origin, forward)) => Box::pin(forward.answer(origin, request, over_limit).map(Ok)),
         None => proxy.call(request),
@@ -174,9 +188,13 @@ fn fit_to_connection(
     let holds_provider = !matches!(response.body(), Body::Whole(_));
     let patience = (holds_provider && version == Version::HTTP_2)
         .then(|| proxy.snapshot().policy.limits.slow_caller);
-    response.map(|body| match patience {
-        Some(patience) => Either::Right(DroppedIfUnread::new(Tracked { body, call }, patience)),
-        None => Either::Left(Tracked { body, call }),
+    let _seat = response.extensions_mut().remove();
+    response.map(|body| {
+        let body = Tracked { body, call, _seat };
+        match patience {
+            Some(patience) => Either::Right(DroppedIfUnread::new(body, patience)),
+            None => Either::Left(body),
+        }
     })
 }
 
@@ -184,6 +202,7 @@ fn fit_to_connection(
 struct Tracked {
     body: Body,
     call: OpenCall,
+    _seat: Option<Arc<Seat>>,
 }
 
 impl http_body::Body for Tracked {

@@ -1,172 +1,149 @@
-//! Where new connections wait, unread, while memory is short.
+//! Where new connections wait for a seat, unread, while memory is short.
 //!
-//! A connection costs next to nothing until hyper has it, so its head is only peeked at, to learn
-//! whose it is. Each credential of each upstream has its own line. They share what is left by a
-//! dynamic threshold, as they do the buffer, so calls that are stuck hold up only their own line.
+//! A connection costs little until hyper has it, so its head is only peeked at, to learn whose it
+//! is. When even that costs too much, connections stay in the listener's backlog.
 
 use std::{
     future::poll_fn,
+    pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use futures_util::FutureExt;
 use http::{Request, request::Parts};
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::{
     io::{Interest, ReadBuf},
     net::TcpStream,
     task::coop::unconstrained,
-    time::{Instant, sleep, timeout, timeout_at},
+    time::{Instant, timeout},
 };
 
-use super::{Server, refusal, service::too_many_connections};
+use super::{
+    Server, refusal,
+    seats::{self, Seat},
+    service::too_many_connections,
+};
 use crate::{
-    proxy::{Code, LiveRoute, Port, ProxyError, intake, response},
+    proxy::{LiveRoute, Port, ProxyError, intake, response},
     upstream::MAX_HEADERS,
-    util::{Digest, Forgettable, Scopes, memory},
+    util::{
+        Digest, Ticket, WaitLine,
+        memory::{self, Promise, Watermark},
+    },
 };
 
-/// What a call that is let in may come to hold.
-const CALL_SIZE: usize = 128 << 10;
-/// By then, what a call holds is taken to show in the measurements.
-const TIME_TO_GROW: Duration = Duration::from_secs(2);
-/// These are given even when memory is full, so that every line moves.
-const SPARE_SEATS_PER_CREDENTIAL: usize = 4;
-const SPARE_SEATS_PER_UPSTREAM: usize = 32;
 const MAX_PEEKED: usize = 16 << 10;
-const FIRST_CHECK: Duration = Duration::from_millis(2);
-const MAX_CHECK: Duration = Duration::from_millis(250);
-
-const NO_ROOM: &str = "seawall is near limits.memory, so this call was not sent. Try again later.";
+/// What a connection in the lobby takes of the process's own memory.
+const TASK_SIZE: usize = 2 << 10;
+/// The lobby may always take this much of the limit.
+const MIN_PERCENT: usize = 5;
+/// A connection that has been silent for this long is not about to fill its buffer.
+const TIME_TO_SEND: Duration = Duration::from_secs(3);
+/// The backlog holds everyone's calls, so a lobby that nobody leaves may not block it for longer.
+const MAX_ACCEPT_PAUSE: Duration = Duration::from_secs(15);
+/// For a connection that does not begin with a call, and so has no timeouts of its own.
+const MAX_WAIT: Duration = Duration::from_secs(60);
+/// A caller that has closed its side within this time has only finished sending.
+const MIN_PATIENCE: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Lobby {
-    lines: Scopes<Line>,
-    /// Since when, and how many, connections were let in without a seat.
-    newcomers: Mutex<Option<(Instant, usize)>>,
+    /// Its tickets are the connections in the lobby.
+    door: Arc<WaitLine>,
+    /// A pause has run out, and there has been no room since.
+    is_stuck: AtomicBool,
 }
 
+/// A connection that has been accepted and not yet looked at.
+pub struct Arrival {
+    _place: Ticket,
+    first_bytes: Promise,
+}
+
+/// What a connection takes with it from the lobby.
 #[derive(Default)]
-struct Line {
-    /// Held by the first in line.
-    turn: tokio::sync::Mutex<()>,
-    seats: AtomicUsize,
+pub struct Entry {
+    /// An HTTP/1 connection that has one serves a single call, which needs no other.
+    pub seat: Option<Seat>,
+    /// For a tunnel or the like, which grows before its first call can promise anything.
+    pub promise: Option<Promise>,
 }
 
-/// Counts a connection that was let in while memory was short. It serves one call.
-pub struct Seat {
-    credential: Arc<Line>,
-    /// Present if it is one of the upstream's spare seats.
-    upstream: Option<Arc<Line>>,
+impl Lobby {
+    /// Waits until another connection may be accepted.
+    pub async fn has_room(&self) {
+        let has_room = || {
+            self.door.tickets() * unread_size() < memory::share(MIN_PERCENT)
+                || memory::room_below(Watermark::High) > 0
+        };
+        memory::refresh();
+        while !has_room() {
+            if self.is_stuck.load(Relaxed) {
+                return;
+            }
+            let (mark, room) = (self.door.mark(), self.door.wait(|| has_room().then_some(())));
+            if timeout(MAX_ACCEPT_PAUSE, room).await.is_err() && !self.door.was_woken_since(mark) {
+                self.is_stuck.store(true, Relaxed);
+            }
+        }
+        self.is_stuck.store(false, Relaxed);
+    }
+
+    /// `None` with no limit, when there is no lobby to pass.
+    pub fn arrive(&self) -> Option<Arrival> {
+        memory::is_limited().then(|| Arrival {
+            _place: self.door.ticket(),
+            first_bytes: Promise::new(unread_size()),
+        })
+    }
+}
+
+fn unread_size() -> usize {
+    TASK_SIZE + memory::charge_for_unread()
 }
 
 /// `None` if the caller has been refused.
 pub async fn enter(
     server: &Server,
+    Arrival { _place, first_bytes }: Arrival,
     stream: &mut TcpStream,
     port: &Port,
     over_limit: bool,
-) -> Option<Option<Seat>> {
-    if !memory::is_limited() {
-        return Some(None);
-    }
+) -> Option<Entry> {
     let patience = server.proxy.snapshot().policy.limits.slow_caller;
-    if timeout(patience, stream.readable()).await.is_err() {
+    if first_bytes.during(TIME_TO_SEND, pin!(timeout(patience, stream.readable()))).await.is_err() {
         let _ = stream.try_write(&refusal::of_slow_head());
         return None;
     }
-    if server.lobby.has_room(Instant::now()) {
-        return Some(None);
-    }
-    let preview = peek_head(stream).and_then(|head| intake::preview(&server.proxy, port, head));
-    let Some(intake::Preview { route, credential, wait_until }) = preview else {
-        return Some(None);
+    let entry = |seat, is_call: bool| Entry { seat, promise: (!is_call).then(seats::promise_call) };
+    // In a block, so that a task that waits keeps no room for the head.
+    let (call, host) = {
+        let head = peek_head(stream);
+        let host = head.as_ref().and_then(|it| it.uri.host()).filter(|_| server.forward.is_some());
+        let host = host.map(|host| Digest::of([b"host", host.as_bytes()]));
+        if seats::has_room() {
+            return Some(entry(None, head.is_some() && host.is_none()));
+        }
+        let head = head.filter(|_| host.is_none());
+        (head.and_then(|head| intake::preview(&server.proxy, port, head)), host)
     };
-    let _work = server.proxy.workload.begin();
-    if over_limit {
-        Box::pin(refuse(stream, &route, too_many_connections())).await;
-        return None;
+    let (_work, began) = (server.proxy.workload.begin(), Instant::now());
+    let seat = match &call {
+        _ if over_limit => None,
+        Some(call) => seats::wait_as_call(call).await,
+        None => seats::wait(host.unwrap_or(Digest(0)), Digest(0), began + MAX_WAIT).await,
+    };
+    // A caller that gave up meanwhile may have repeated its call.
+    if let Some(seat) = seat.filter(|_| began.elapsed() < MIN_PATIENCE || !has_closed(stream)) {
+        return Some(entry(Some(seat), call.is_some()));
     }
-    let began = Instant::now();
-    match timeout_at(wait_until, server.lobby.seat(&route, credential)).await {
-        // A caller that gave up meanwhile may have repeated its call.
-        Ok(seat) if began.elapsed() < MAX_CHECK || !has_closed(stream) => Some(Some(seat)),
-        late => {
-            drop(late);
-            Box::pin(refuse(stream, &route, Code::Overloaded.because(NO_ROOM))).await;
-            None
-        }
-    }
-}
-
-impl Lobby {
-    /// Counts a connection in, unless memory is short or will be once a burst of calls has grown.
-    fn has_room(&self, now: Instant) -> bool {
-        let mut count = self.newcomers(now);
-        let has_room = *count * CALL_SIZE < memory::until_short();
-        *count += usize::from(has_room);
-        has_room
-    }
-
-    fn newcomers(&self, now: Instant) -> MappedMutexGuard<'_, usize> {
-        MutexGuard::map(self.newcomers.lock(), |newcomers| {
-            newcomers.take_if(|(since, _)| now >= *since + TIME_TO_GROW);
-            &mut newcomers.get_or_insert((now, 0)).1
-        })
-    }
-
-    async fn seat(&self, route: &LiveRoute, credential: Digest) -> Seat {
-        let line = |key| self.lines.get_or_make(key, Instant::now(), Line::default);
-        let name = Digest::of([route.upstream.name.as_bytes()]);
-        let (upstream, own) = (line(name), line(name.and(&credential.0.to_le_bytes())));
-        let _waiting = route.state.waiting.count();
-        let _turn = own.turn.lock().await;
-        let mut pause = FIRST_CHECK;
-        loop {
-            let seats = own.seats.load(Relaxed);
-            let newcomers = *self.newcomers(Instant::now());
-            if (seats + newcomers) * CALL_SIZE < memory::until_full() {
-                return Seat::new(&own, None);
-            }
-            if seats < SPARE_SEATS_PER_CREDENTIAL
-                && upstream.seats.load(Relaxed) < SPARE_SEATS_PER_UPSTREAM
-            {
-                return Seat::new(&own, Some(upstream));
-            }
-            sleep(pause).await;
-            pause = MAX_CHECK.min(pause * 2);
-            memory::note_wait(Instant::now());
-        }
-    }
-}
-
-impl Seat {
-    fn new(credential: &Arc<Line>, upstream: Option<Arc<Line>>) -> Self {
-        let seat = Self { credential: Arc::clone(credential), upstream };
-        seat.lines().for_each(|line| _ = line.seats.fetch_add(1, Relaxed));
-        seat
-    }
-
-    fn lines(&self) -> impl Iterator<Item = &Arc<Line>> {
-        self.upstream.iter().chain([&self.credential])
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        self.lines().for_each(|line| _ = line.seats.fetch_sub(1, Relaxed));
-    }
-}
-
-/// Whoever waits in a line or has a seat holds a reference to it.
-impl Forgettable for Line {
-    fn is_at_rest(&self, _: Instant) -> bool {
-        true
-    }
+    let error = if over_limit { too_many_connections() } else { seats::no_room() };
+    Box::pin(refuse(stream, call.as_ref().map(|call| &*call.route), error)).await;
+    None
 }
 
 /// `None` unless a whole HTTP/1 head has come.
@@ -188,9 +165,9 @@ fn has_closed(stream: &TcpStream) -> bool {
     ready.is_some_and(|ready| ready.map_or(true, |ready| ready.is_read_closed()))
 }
 
-async fn refuse(stream: &mut TcpStream, route: &LiveRoute, error: ProxyError) {
+async fn refuse(stream: &mut TcpStream, route: Option<&LiveRoute>, error: ProxyError) {
     let mut headers = peek_head(stream).map(|head| head.headers).unwrap_or_default();
-    let answer = refusal::encode(&response::error_response(Some(route), &mut headers, error));
+    let answer = refusal::encode(&response::error_response(route, &mut headers, error));
     drop(headers);
     refusal::write_and_drain(stream, answer).await;
 }

@@ -8,6 +8,7 @@ mod lasting_limits;
 mod lobby;
 mod refusal;
 mod reload;
+mod seats;
 mod service;
 mod shutdown;
 mod unread;
@@ -146,6 +147,7 @@ impl Server {
             lasting_limits,
             accepting: Default::default(),
         });
+        memory::note_idle_size();
         for (listener, upstream) in listeners {
             let port = Port { upstream, loopback: listener.local_addr()?.ip().is_loopback() };
             let accept = accept::run(Arc::clone(&server), listener, port);

@@ -2,25 +2,32 @@
 
 use std::{
     convert::Infallible,
+    pin::pin,
     sync::Arc,
     task::{Context, Poll},
 };
 
 use futures_util::future::BoxFuture;
-use http::{Request, Response, request::Parts};
+use http::{Request, Response, Version, request::Parts};
 use hyper::body::Incoming;
 
+use super::seats::{self, TIME_TO_GROW};
 use crate::{
     durable::{self, Durable, queue},
     proxy::{
         Body, Call, Code, EarlyHead, Port, ProxyError, browser, intake, observe, pipeline, repeats,
         report::HungUp, response::respond,
     },
+    util::memory::Promise,
 };
 
 /// Serves the requests of one connection. Dropping a call's future cancels the call.
 #[derive(Clone)]
 pub struct ProxyService(Arc<Endpoint>);
+
+/// Marks a request whose connection has a seat for it.
+#[derive(Clone)]
+pub(super) struct Seated;
 
 struct Endpoint {
     durable: Arc<Durable>,
@@ -55,7 +62,10 @@ impl tower::Service<Request<Incoming>> for ProxyService {
                 None if queue::is_status_path(head.uri.path()) => {
                     Box::pin(endpoint.durable.job_status(&endpoint.port, head)).await
                 }
-                None => endpoint.forward(head, body).await,
+                None if seats::is_plentiful(|| endpoint.durable.proxy.workload.open()) => {
+                    endpoint.forward(head, body, false).await
+                }
+                None => Box::pin(endpoint.forward_when_seated(head, body)).await,
             };
             if let Some(origin) = origin {
                 browser::add_cors_headers(response.headers_mut(), origin);
@@ -70,9 +80,38 @@ pub(super) fn too_many_connections() -> ProxyError {
 }
 
 impl Endpoint {
-    async fn forward(self: Arc<Self>, head: Parts, body: Incoming) -> Response<Body> {
+    /// The response carries any seat, for the connection to hold until the body has gone.
+    async fn forward_when_seated(self: Arc<Self>, head: Parts, body: Incoming) -> Response<Body> {
+        let (mut seat, mut is_refused) = (None, false);
+        if !self.over_limit
+            && head.extensions.get::<Seated>().is_none()
+            && !seats::has_room()
+            && let Some(call) = intake::preview(&self.durable.proxy, &self.port, head.clone())
+        {
+            // Over HTTP/2, part of its body comes whether or not it is read.
+            let unread = if head.version == Version::HTTP_2 { seats::stream_window() } else { 0 };
+            let waiting = pin!(seats::wait_as_call(&call));
+            seat = Promise::new(unread as usize).during(TIME_TO_GROW, waiting).await;
+            is_refused = seat.is_none();
+        }
+        let promise = (!is_refused).then(seats::promise_call);
+        let answer = Box::pin(self.forward(head, body, is_refused));
+        let Some(promise) = promise else { return answer.await };
+        let mut response = promise.during(TIME_TO_GROW, answer).await;
+        if let Some(seat) = seat {
+            response.extensions_mut().insert(Arc::new(seat));
+        }
+        response
+    }
+
+    async fn forward(
+        self: Arc<Self>,
+        head: Parts,
+        body: Incoming,
+        is_refused: bool,
+    ) -> Response<Body> {
         let Self { durable, port, over_limit } = &*self;
-        let no_room = over_limit.then(too_many_connections);
+        let no_room = over_limit.then(too_many_connections).or(is_refused.then(seats::no_room));
         let mut call = match intake::receive(&durable.proxy, port, head, body, no_room).await {
             Ok(call) => call,
             Err(response) => return response,

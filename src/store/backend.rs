@@ -160,6 +160,8 @@ pub struct KeyClaim {
     pub ticket: FencingToken,
     pub expires: Time,
     pub rivals: Rivals,
+    /// A larger result may be withheld.
+    pub max_result: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -175,6 +177,8 @@ pub enum KeyState {
     Pending,
     Unknown,
     Kept(Bytes),
+    /// A result of this size, which is over the claim's `max_result`.
+    Withheld(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -72,6 +72,7 @@ fn claim(name: u8, scope: u8) -> KeyClaim {
         ticket: FencingToken::random(),
         expires: at(TTL),
         rivals: Rivals::default(),
+        max_result: u32::MAX,
     }
 }
 
@@ -142,6 +143,8 @@ pub async fn a_key_is_pending_then_kept_then_free(site: &impl Site) {
     }
     let store = succeed(site, store).await;
     assert_eq!(store.claim(claim(1, 1), at(TTL - 1)).await, held(KeyState::Kept("result".into())));
+    let cramped = KeyClaim { max_result: 5, ..claim(1, 1) };
+    assert_eq!(store.claim(cramped, at(TTL - 1)).await, held(KeyState::Withheld(6)));
     assert_eq!(store.claim(claim(1, 1), at(TTL)).await, Ok(None));
 }
 

@@ -48,6 +48,8 @@ pub enum Claimed {
     Pending,
     Unknown,
     Kept(Kept),
+    /// What is kept takes this many bytes, which is more than was allowed for.
+    Withheld(u32),
     /// The key was used for this request, by a caller that may or may not be this one.
     InDoubt {
         is_unknown: bool,
@@ -75,6 +77,7 @@ impl Key {
             ticket,
             expires: now.plus(self.ttl),
             rivals: Rivals { former_scope: self.former_scope(), reach: self.reach },
+            max_result: u32::MAX,
         }
     }
 
@@ -108,9 +111,11 @@ impl Store {
         &self,
         key: &Key,
         ticket: FencingToken,
+        max_result: u32,
         now: Time,
     ) -> Result<Claimed, Error> {
-        let held = with_timeout(self.backend.claim(key.claim(ticket, now), now)).await;
+        let claim = KeyClaim { max_result, ..key.claim(ticket, now) };
+        let held = with_timeout(self.backend.claim(claim, now)).await;
         self.judge(Some(key), held)
     }
 
@@ -198,6 +203,7 @@ impl Store {
             KeyState::Pending => Claimed::Pending,
             state if !is_same_call => Claimed::InDoubt { is_unknown: state == KeyState::Unknown },
             KeyState::Unknown => Claimed::Unknown,
+            KeyState::Withheld(size) => Claimed::Withheld(size),
             KeyState::Kept(sealed) => {
                 let id = KeyId { scope: held.scope, ..key.id };
                 Claimed::Kept(Kept::open(&self.secret, &id.to_bytes(), sealed)?)

@@ -119,7 +119,7 @@ async fn fill(store: &Store) {
     for (text, outcome) in [(MARKER, KeyOutcome::Happened(answer())), ("lost", KeyOutcome::Unknown)]
     {
         let (key, ticket) = (key(store, text), FencingToken::random());
-        store.claim(&key, ticket, NOW).await.unwrap();
+        store.claim(&key, ticket, u32::MAX, NOW).await.unwrap();
         store.settle(&key, ticket, &outcome, NOW).await.unwrap();
     }
     store.insert(job(store, 1, JobState::Queued), Some(&key(store, "queued")), NOW).await.unwrap();
@@ -127,8 +127,9 @@ async fn fill(store: &Store) {
 }
 
 async fn assert_filled(store: &Store) {
-    let claim =
-        async |text| store.claim(&key(store, text), FencingToken::random(), NOW).await.unwrap();
+    let claim = async |text| {
+        store.claim(&key(store, text), FencingToken::random(), u32::MAX, NOW).await.unwrap()
+    };
     assert_eq!(claim(MARKER).await, Claimed::Kept(Kept::Answer(answer())));
     assert_eq!(claim("lost").await, Claimed::Unknown);
     assert_eq!(claim("queued").await, Claimed::Kept(Kept::Queued(JobId([1; 16]))));
@@ -205,10 +206,10 @@ async fn an_answer_with_no_room_is_kept_without_its_body() {
     let store = open(folder.path(), None).unwrap();
     let (key, ticket) = (key(&store, "large"), FencingToken::random());
     let mut large = StoredResponse { body: vec![0; 1 << 20].into(), ..answer() };
-    store.claim(&key, ticket, NOW).await.unwrap();
+    store.claim(&key, ticket, u32::MAX, NOW).await.unwrap();
     store.settle(&key, ticket, &KeyOutcome::Happened(large.clone()), NOW).await.unwrap();
 
     large.drop_body();
-    let repeat = store.claim(&key, FencingToken::random(), NOW).await;
+    let repeat = store.claim(&key, FencingToken::random(), u32::MAX, NOW).await;
     assert_eq!(repeat, Ok(Claimed::Kept(Kept::Answer(large))));
 }

@@ -21,7 +21,10 @@ use super::{
 };
 use crate::{
     policy::Target,
-    util::{Forgettable, memory},
+    util::{
+        Forgettable,
+        memory::{self, Watermark},
+    },
 };
 
 /// For each worker and target.
@@ -248,7 +251,8 @@ impl Pool {
 
     pub(super) fn keep(self: &Arc<Self>, connection: Box<Http1>) {
         let mut open = self.workers.get_or_default().open.lock();
-        let most = if memory::is_short() { MAX_IDLE_WHEN_MEMORY_IS_SHORT } else { MAX_IDLE };
+        let is_short = memory::is_above(Watermark::Short);
+        let most = if is_short { MAX_IDLE_WHEN_MEMORY_IS_SHORT } else { MAX_IDLE };
         if open.idle.len() < most {
             open.idle.push(connection);
             self.start_sweeping(&mut open);

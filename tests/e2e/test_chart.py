@@ -120,6 +120,12 @@ def test_by_default_one_replica_keeps_its_store_on_a_volume(tmp_path):
     assert_passes_check(rendered, tmp_path)
 
 
+def test_by_default_the_container_has_128_mib_and_the_policy_follows_it():
+    rendered = render()
+    assert pod_of(rendered)["spec"]["containers"][0]["resources"]["limits"] == {"memory": "128Mi"}
+    assert "limits" not in policy_of(rendered)
+
+
 def test_an_existing_claim_is_used():
     rendered = render(store={"volume": {"existingClaim": "mine"}})
     assert "PersistentVolumeClaim" not in rendered

@@ -31,7 +31,11 @@ use crate::{
 
 /// How often a repeat asks about a key that another replica holds.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A stored answer of up to this size is read without waiting for room.
+const SMALL_ANSWER: u32 = 64 << 10;
 
+const NO_ROOM_FOR_ANSWER: &str = "The provider has already carried out this call, and seawall has \
+    no memory for its stored answer just now. Repeat it under the same key.";
 const STILL_UNDER_WAY: &str =
     "The first call under this key is still under way. Repeat it later for its result.";
 const NO_TIME_LEFT: &str = "This call spent its time waiting for its key, so it was not sent. \
@@ -65,7 +69,7 @@ impl Durable {
             let (durable, call) = &owned;
             let store = durable.store.once_opened().await;
             let claim = Claim { durable, store, key, token: FencingToken::random() };
-            let offer = || store.claim(&key, claim.token, durable.now());
+            let offer = |max_result| store.claim(&key, claim.token, max_result, durable.now());
             match durable.acquire(call, &key, offer).await {
                 Ok(None) => claim.send(call, reply).await,
                 Ok(Some(earlier)) => drop(reply.send(earlier)),
@@ -82,19 +86,36 @@ impl Durable {
     }
 
     /// Offers a call until its key is ours, and then gives `None`, or an earlier call answers for it.
+    /// `offer` is told how large a stored answer there is room for.
     pub(super) async fn acquire<F: Future<Output = Result<Claimed, Error>>>(
         self: &Arc<Self>,
         call: &Call,
         key: &Key,
-        offer: impl Fn() -> F,
+        offer: impl Fn(u32) -> F,
     ) -> Result<Option<Outcome>, Error> {
         let store = self.store.get().await?;
         let refused =
             |error: ProxyError, unknown| Outcome { unknown, ..report::refused(call, error) };
+        let (mut max_result, mut room) = (SMALL_ANSWER, None);
         let outcome = loop {
-            break match offer().await? {
+            break match offer(max_result).await? {
                 Claimed::Ours => return Ok(None),
-                Claimed::Kept(Kept::Answer(answer)) => capture::replay(call, answer),
+                Claimed::Withheld(size) => {
+                    let room =
+                        room.insert(self.answer_room.begin(&call.route.upstream.name, false));
+                    let made = timeout_at(call.deadline(), room.make_room(size as usize));
+                    if let Some(Ok(())) = Box::pin(call.wait_for(made)).await {
+                        max_result = size;
+                        continue;
+                    }
+                    refused(Code::Overloaded.because(NO_ROOM_FOR_ANSWER), false)
+                }
+                Claimed::Kept(Kept::Answer(mut answer)) => {
+                    if let Some(room) = room {
+                        answer.body = room.adopt(answer.body);
+                    }
+                    capture::replay(call, answer)
+                }
                 Claimed::Kept(Kept::Queued(id)) => queue::replay(call, store.job(id, false).await?),
                 Claimed::Pending if self.claims.await_settlement(call, key.id).await => continue,
                 Claimed::Pending => refused(Code::UpstreamTimeout.because(STILL_UNDER_WAY), true),

@@ -41,10 +41,10 @@ impl Durable {
         let owned = (Arc::clone(self), Arc::clone(call));
         self.detached(move |reply| async move {
             let (durable, call) = &owned;
-            let add = || durable.add_job(job.clone(), key.as_ref());
+            let add = |_| durable.add_job(job.clone(), key.as_ref());
             let earlier = match &key {
                 Some(key) => durable.acquire(call, key, add).await,
-                None => add().await.map(|_| None),
+                None => add(0).await.map(|_| None),
             };
             drop(reply.send(match earlier {
                 Ok(Some(earlier)) => earlier,

@@ -27,10 +27,13 @@ use crate::{
         FencingToken, Job, JobHead, JobId, JobState, KeyOutcome, Store, StoredRequest, Time,
         retry_until_ok,
     },
+    util::memory::{self, Watermark},
 };
 
 /// No more jobs are taken while the bodies of those under way hold this much.
 const MAX_BYTES: usize = 16 << 20;
+/// The same, when memory is full.
+const MIN_BYTES: usize = 256 << 10;
 /// How long a job that seawall itself turned back keeps its place. Behind an open breaker, a long
 /// queue would otherwise be read and rewritten as fast as the disk allows.
 const TURNED_BACK_PAUSE: Duration = Duration::from_millis(100);
@@ -69,7 +72,8 @@ impl QueueWorker {
         let mut bytes = 0;
         while !self.durable.queue.stop.is_cancelled() {
             let mut next_due = None;
-            if sends.len() < PLACES && bytes < MAX_BYTES {
+            let most_bytes = memory::room_below(Watermark::Full).clamp(MIN_BYTES, MAX_BYTES);
+            if sends.len() < PLACES && bytes < most_bytes {
                 let (limit, ticket) = (PLACES - sends.len(), FencingToken::random());
                 let jobs;
                 (jobs, next_due) = retry_until_ok(|| {

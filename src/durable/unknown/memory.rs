@@ -2,9 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::store::{Job, JobId, Time};
+use crate::{
+    store::{Job, JobId, Time},
+    util::memory,
+};
 
 const MAX_BYTES: usize = 16 << 20;
+const MAX_PERCENT: usize = 5;
 /// What an entry takes beside its texts, roughly.
 const OVERHEAD: usize = 1536;
 const PER_HEADER: usize = 96;
@@ -28,7 +32,8 @@ impl MemoryList {
         let entries = self.upstreams.entry(job.head.upstream.clone()).or_default();
         entries.bytes += size(&job);
         entries.jobs.insert(job.head.id, job);
-        while self.upstreams.values().map(|it| it.bytes).sum::<usize>() > MAX_BYTES
+        let most = MAX_BYTES.min(memory::share(MAX_PERCENT));
+        while self.upstreams.values().map(|it| it.bytes).sum::<usize>() > most
             && let Some(largest) = self.upstreams.values_mut().max_by_key(|it| it.bytes)
             && let Some(Job { head, .. }) = largest.pop_oldest()
         {

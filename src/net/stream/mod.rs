@@ -10,6 +10,7 @@ mod turn;
 
 use std::{
     io::{self, ErrorKind, IoSlice},
+    mem,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, Waker, ready},
@@ -24,7 +25,7 @@ use tokio::{
 };
 pub use turn::{runtime, send_held, unheld};
 
-use crate::util::memory;
+use crate::util::memory::{self, Watermark};
 
 /// hyper doubles a connection's buffer, of 8 KiB at first, each time that a read fills it.
 const SMALL_READ: u64 = (8 << 10) - 1;
@@ -50,12 +51,19 @@ struct StreamState {
     broken: Option<ErrorKind>,
     /// Bytes read since the last write.
     run: u64,
+    is_capped: bool,
 }
 
 impl Stream {
     pub fn new(socket: TcpStream) -> Self {
-        let shared =
-            StreamState { socket, unsent: Vec::new(), held_for: None, broken: None, run: 0 };
+        let shared = StreamState {
+            socket,
+            unsent: Vec::new(),
+            held_for: None,
+            broken: None,
+            run: 0,
+            is_capped: false,
+        };
         Self(Arc::new(Mutex::new(shared)))
     }
 
@@ -97,6 +105,18 @@ impl StreamState {
         Poll::Ready(self.check())
     }
 
+    /// The kernel would grow them to megabytes each, at the container's cost.
+    fn cap_buffers_if_short(&mut self) {
+        if memory::is_above(Watermark::Short)
+            && !mem::replace(&mut self.is_capped, true)
+            && memory::counts_socket_buffers()
+        {
+            // Linux doubles what it is given.
+            let (socket, size) = (SockRef::from(&self.socket), memory::SOCKET_BUFFER / 2);
+            let _ = (socket.set_recv_buffer_size(size), socket.set_send_buffer_size(size));
+        }
+    }
+
     fn check(&self) -> io::Result<()> {
         self.broken.map_or(Ok(()), |kind| Err(kind.into()))
     }
@@ -124,10 +144,12 @@ impl AsyncRead for Stream {
             let _ = shared.poll_send(cx);
         }
         let room = buf.remaining();
+        shared.cap_buffers_if_short();
         let most = USUAL_READ.max(shared.run / READS_A_RUN);
-        ready!(poll_read(&mut (&mut shared.socket).take(most), cx, buf, memory::is_frugal()))?;
+        let is_frugal = memory::is_above(Watermark::Frugal);
+        ready!(poll_read(&mut (&mut shared.socket).take(most), cx, buf, is_frugal))?;
         shared.run += (room - buf.remaining()) as u64;
-        memory::note_read(room - buf.remaining());
+        memory::note_traffic(room - buf.remaining());
         Poll::Ready(if buf.remaining() == room { shared.check() } else { Ok(()) })
     }
 }
@@ -154,6 +176,8 @@ impl AsyncWrite for Stream {
             ready!(shared.poll_send(cx))?;
         }
         if length > MAX_JOINED {
+            memory::note_traffic(length);
+            shared.cap_buffers_if_short();
             let written = ready!(Pin::new(&mut shared.socket).poll_write_vectored(cx, pieces));
             shared.broken = written.as_ref().err().map(io::Error::kind);
             return Poll::Ready(written);

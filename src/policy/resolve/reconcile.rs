@@ -20,7 +20,7 @@ use crate::policy::{
     },
 };
 
-use crate::util::memory::container_limit;
+use crate::util::cgroup;
 
 /// Of `limits.memory`: what a connection takes while it waits unread, the kernel's part included.
 const MEMORY_PER_CONNECTION: u64 = 8 << 10;
@@ -138,7 +138,7 @@ fn waits(base: Delay, multiplier: f64, max: Delay) -> impl Iterator<Item = f64> 
 
 pub(super) fn memory(limits: &LimitsKeys) -> Option<u64> {
     let OrAuto(written) = &limits.memory.as_ref()?.value;
-    written.as_ref().map_or_else(container_limit, |size| size.0.map(|size| size.0))
+    written.as_ref().map_or_else(cgroup::memory_limit, |size| size.0.map(|size| size.0))
 }
 
 /// Lowers the limits that the user did not write to their shares of `memory`.

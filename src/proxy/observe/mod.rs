@@ -29,13 +29,20 @@ use crate::{
     guard::NegativeCache,
     policy::Timeout,
     upstream::{Delivery, Freshness, ResponseBody, SendError, SendFailure},
+    util::memory,
 };
 
 /// What the shadows of all upstreams remember.
-#[derive(Default)]
 pub(super) struct ShadowMemory {
     pub refusals: NegativeCache,
     writes: writes::RecentWrites,
+}
+
+impl Default for ShadowMemory {
+    fn default() -> Self {
+        let refusals = NegativeCache::new(NegativeCache::MAX_BYTES.min(memory::share(3)));
+        Self { refusals, writes: Default::default() }
+    }
 }
 
 /// Finds the key under which the store would have recorded a call.

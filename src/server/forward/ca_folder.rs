@@ -1,19 +1,19 @@
 //! Keeps the CA over restarts, and writes out what apps must trust.
 
 use std::{
-    fs::{self, DirBuilder, File, Permissions},
-    io::{self, Write},
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    fs::{self, DirBuilder, File},
+    io,
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::Context;
-use tempfile::NamedTempFile;
 
 use super::authority::{CertificateAuthority, bundle};
 use crate::{
     policy::{Policy, StoreLocation},
     store,
+    util::file::replace,
 };
 
 const KEYS: &str = "keys.json";
@@ -60,7 +60,7 @@ fn extend(folder: &Path, names: &[String]) -> anyhow::Result<CertificateAuthorit
         })?,
     };
     let ca = CertificateAuthority::covering(names, domains)?;
-    replace(&folder.join(KEYS), &serde_json::to_string(ca.domains())?, 0o600)?;
+    replace(&folder.join(KEYS), serde_json::to_string(ca.domains())?, 0o600)?;
     lock.sync_all()?;
     Ok(ca)
 }
@@ -75,7 +75,7 @@ impl TrustFiles {
         if system.is_empty() {
             tracing::warn!("the system has no root certificates, so apps will trust no other host");
         }
-        replace(&files.bundle, &bundle(roots, &system), 0o644)?;
+        replace(&files.bundle, bundle(roots, &system), 0o644)?;
         Ok(files)
     }
 
@@ -89,14 +89,4 @@ impl TrustFiles {
             ("AWS_CA_BUNDLE", &self.bundle),
         ]
     }
-}
-
-/// In one step, since a running app may read the file for each connection.
-fn replace(path: &Path, text: &str, mode: u32) -> io::Result<()> {
-    let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    draft.write_all(text.as_bytes())?;
-    draft.as_file().set_permissions(Permissions::from_mode(mode))?;
-    draft.as_file().sync_all()?;
-    draft.persist(path)?;
-    Ok(())
 }

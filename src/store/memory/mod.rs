@@ -105,7 +105,12 @@ impl Backend for MemoryBackend {
         let ours = self.stored_key(claim, KeyState::Pending, None);
         match self.write(KEYS, |data| data.claim(&claim, ours.clone(), self.max_size, now)).await? {
             (at, Ok(version)) => self.note_claim(at, &ours, version).map(|()| None),
-            (_, Err(held)) => Ok(Some(held)),
+            (_, Err(held)) => Ok(Some(match &held.state {
+                KeyState::Kept(result) if result.len() > claim.max_result as usize => {
+                    Held { state: KeyState::Withheld(result.len() as u32), ..held }
+                }
+                _ => held,
+            })),
         }
     }
 
@@ -133,7 +138,7 @@ impl Backend for MemoryBackend {
         self.run(KEYS, |data| {
             let stored = data.keys.get(&key.to_bytes())?;
             let state = match (data.state_of(stored, now)?, &stored.held.state) {
-                (KeyState::Kept(_), _) => return None,
+                (KeyState::Kept(_) | KeyState::Withheld(_), _) => return None,
                 (KeyState::Pending, _) => ClaimState::Pending,
                 (KeyState::Unknown, KeyState::Pending) => ClaimState::Orphaned,
                 (KeyState::Unknown, _) => ClaimState::Unknown,

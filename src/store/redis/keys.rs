@@ -35,6 +35,9 @@ struct KeyRecord {
     /// Only in a reply that says what holds a key.
     #[serde(default, skip_serializing)]
     scope: String,
+    /// Likewise: the size of a result that was left out.
+    #[serde(default, skip_serializing)]
+    withheld: Option<u32>,
     #[serde(skip_deserializing)]
     expires: i64,
     /// Until it is settled.
@@ -106,6 +109,7 @@ impl Redis {
             ticket: claim.ticket.0,
             fingerprint: hex::encode(claim.fingerprint),
             scope: String::new(),
+            withheld: None,
             expires: claim.expires.0,
             owner: enqueue.is_none().then(|| self.owner().into()),
             enqueue,
@@ -118,6 +122,7 @@ impl Redis {
             let allowance = self.parts.allowance(part, Room::NewWork);
             let args = json!({
                 "id": id(claim.key), "record": ours, "now": now.0, "dead": dead,
+                "max_result": claim.max_result,
                 "allowance": allowance, "former_scope": claim.rivals.former_scope.map(hex::encode),
                 "rivals": {
                     "reach": claim.rivals.reach, "most": MAX_NAMESAKES, "at_work": at_work,
@@ -140,7 +145,8 @@ impl Redis {
                 return Ok(KeyTaken::Ours(enqueue));
             }
             let (scope, fingerprint) = (read_hash(&record.scope)?, read_hash(&record.fingerprint)?);
-            let settled = kept.map_or(KeyState::Unknown, KeyState::Kept);
+            let withheld = record.withheld.map(KeyState::Withheld);
+            let settled = kept.map(KeyState::Kept).or(withheld).unwrap_or(KeyState::Unknown);
             let state = match (&record.owner, record.enqueue) {
                 (Some(owner), _) => {
                     dead.extend(self.dead_among(vec![owner.clone()]).await?);
@@ -284,6 +290,7 @@ pub fn image(
         ticket: ticket.0,
         fingerprint: hex::encode(held.fingerprint),
         scope: String::new(),
+        withheld: None,
         expires: held.expires.0,
         owner: (held.state == KeyState::Pending).then(|| owner.into()),
         enqueue: held.enqueue,

@@ -27,10 +27,11 @@ use self::{
     upkeep::{Health, UpkeepError},
 };
 use super::{Error, MasterKey, OpenError, Time, backend::*, rollback::Journal, seal::random};
+use crate::util::memory;
 
-/// See [`Journal::new`]. In all, the journal takes up to 64 MiB.
+/// See [`Journal::new`]. In all, the journal takes four times this, or its share of memory.
 const JOURNAL_OF_JOBS: usize = 16 << 20;
-const JOURNAL_OF_KEYS: usize = 1 << 20;
+const JOURNAL_PERCENT: usize = 12;
 
 pub struct Redis {
     link: Link,
@@ -45,7 +46,8 @@ pub struct Redis {
 impl Redis {
     /// Refuses a server that answers and is unfit. One that is away is checked when it comes.
     pub async fn open(link: Link, key: MasterKey, max_size: u64) -> Result<Self, OpenError> {
-        let limits = [JOURNAL_OF_JOBS].into_iter().chain([JOURNAL_OF_KEYS; KEY_PARTS]);
+        let of_jobs = JOURNAL_OF_JOBS.min(memory::share(JOURNAL_PERCENT) / 4);
+        let limits = [of_jobs].into_iter().chain([of_jobs / KEY_PARTS; KEY_PARTS]);
         let journal = Arc::new(Journal::new(hex::encode(random::<8>()), limits));
         let store = Self {
             parts: Parts::new(&link, &journal, max_size),

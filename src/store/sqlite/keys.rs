@@ -18,7 +18,7 @@ pub enum Lookup {
 }
 
 pub fn look_up(writer: &Writer, claim: &KeyClaim, now: Time) -> Result<Lookup, Error> {
-    let find = |scope| find(writer, KeyId { scope, ..claim.key }, now);
+    let find = |scope| find(writer, KeyId { scope, ..claim.key }, claim.max_result, now);
     let mut found = find(claim.key.scope)?;
     if let (None, Some(scope)) = (&found, claim.rivals.former_scope) {
         found = find(scope)?;
@@ -33,13 +33,19 @@ pub fn look_up(writer: &Writer, claim: &KeyClaim, now: Time) -> Result<Lookup, E
     })
 }
 
-fn find(writer: &Writer, key: KeyId, now: Time) -> Result<Option<(FencingToken, Held)>, Error> {
+fn find(
+    writer: &Writer,
+    key: KeyId,
+    max_result: u32,
+    now: Time,
+) -> Result<Option<(FencingToken, Held)>, Error> {
     let mut select = writer.db.prepare_cached(
-        "SELECT substr(id, 17), fingerprint, owner IS ?2, result, ticket FROM keys
-         WHERE id = ?1 AND (expires > ?3 OR owner IS ?2)",
+        "SELECT substr(id, 17), fingerprint, owner IS ?2, length(result),
+                iif(length(result) <= ?4, result, NULL), ticket
+         FROM keys WHERE id = ?1 AND (expires > ?3 OR owner IS ?2)",
     )?;
-    let found = select.query_row(params![key.to_bytes(), writer.owner, now.0], |row| {
-        Ok((FencingToken(row.get(4)?), held(row)?))
+    let found = select.query_row(params![key.to_bytes(), writer.owner, now.0, max_result], |row| {
+        Ok((FencingToken(row.get(5)?), held(row)?))
     });
     Ok(found.optional()?)
 }
@@ -47,7 +53,7 @@ fn find(writer: &Writer, key: KeyId, now: Time) -> Result<Option<(FencingToken, 
 /// Reads no results, which may be large.
 fn rival_scope(writer: &Writer, claim: &KeyClaim, now: Time) -> Result<Option<Hash>, Error> {
     let mut select = writer.db.prepare_cached(
-        "SELECT substr(id, 17), fingerprint, owner IS ?3, iif(result IS NULL, NULL, x'00')
+        "SELECT substr(id, 17), fingerprint, owner IS ?3, length(result), NULL
          FROM keys WHERE id BETWEEN ?1 AND ?2 AND (expires > ?4 OR owner IS ?3)",
     )?;
     let [first, last] = bounds(claim.key.name, None);
@@ -62,10 +68,11 @@ fn rival_scope(writer: &Writer, claim: &KeyClaim, now: Time) -> Result<Option<Ha
 }
 
 fn held(row: &Row) -> rusqlite::Result<Held> {
-    let state = match row.get::<_, Option<Vec<u8>>>(3)? {
-        Some(result) => KeyState::Kept(result.into()),
-        None if row.get(2)? => KeyState::Pending,
-        None => KeyState::Unknown,
+    let state = match (row.get(3)?, row.get::<_, Option<Vec<u8>>>(4)?) {
+        (_, Some(result)) => KeyState::Kept(result.into()),
+        (Some(size), None) => KeyState::Withheld(size),
+        _ if row.get(2)? => KeyState::Pending,
+        _ => KeyState::Unknown,
     };
     Ok(Held { scope: row.get(0)?, fingerprint: row.get(1)?, state })
 }

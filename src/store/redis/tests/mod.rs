@@ -39,6 +39,7 @@ fn claim() -> KeyClaim {
         ticket: FencingToken::random(),
         expires: NOW.plus(HOUR),
         rivals: Default::default(),
+        max_result: u32::MAX,
     }
 }
 

@@ -10,7 +10,10 @@ end
 local function holder(id, record)
   local hash, scope, result_field = place(id)
   record.scope = scope
-  return { cjson.encode(record), record.kept and call('HGET', hash, result_field) or false }
+  local size = record.kept and record.size - OVERHEAD
+  record.withheld = size and size > args.max_result and size or nil
+  local is_given = record.kept and not record.withheld
+  return { cjson.encode(record), is_given and call('HGET', hash, result_field) or false }
 end
 
 local at_work = {}
