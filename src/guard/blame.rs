@@ -8,15 +8,27 @@ use strum::{EnumCount as _, VariantArray as _};
 pub const MIN_RUN: u32 = 5;
 /// When so many different values of a trait have failed, the trait is not the cause.
 const MANY_VALUES: usize = 5;
-/// A value is pinned once it has failed so many times, and in one of so many failures.
+/// Explanations by two traits are made of the commonest values of each.
+const SUSPECTS_PER_TRAIT: usize = 4;
+/// A value is pinned once it has failed so many times, and so many standard errors too often.
 const MIN_PINNED: usize = 3;
-const PINNED_ONE_IN: usize = 4;
+const PINNED_Z: f64 = 3.0;
 /// Unless they have been seen to, sends are not thought to fail by chance more often than this.
 pub const MAX_PRESUMED_SHARE: f64 = 0.5;
 
 /// A way in which the calls to one upstream differ.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray, strum::EnumCount,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::VariantArray,
+    strum::EnumCount,
 )]
 #[serde(rename_all = "snake_case")]
 pub enum Trait {
@@ -35,19 +47,14 @@ pub enum Trait {
 pub struct Traits([u32; Trait::COUNT]);
 
 /// The calls that some failures speak for.
+///
+/// It keeps each narrow explanation of them: a few values of one trait, or one value of each of
+/// two, as when a tenant and an endpoint fail at once. A call is covered if it would fail whichever
+/// of these is true.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Footprint {
-    /// In each trait, the values that failed. A trait is left out once many have.
-    values: Vec<(Trait, Vec<u32>)>,
-    /// Two faults, such as a tenant's and an endpoint's, together fail many values of each trait.
-    /// So a call is spared unless others failed with no more of the commonest values than it has.
-    commonest: Traits,
-    /// A bit for each [`TraitSet`] of those values.
-    spared: u32,
-}
+pub struct Footprint(Vec<Vec<TraitValue>>);
 
-/// A bit for each [`Trait`].
-type TraitSet = u8;
+type TraitValue = (Trait, u32);
 
 impl Traits {
     pub fn with(mut self, which: Trait, hash: u64) -> Self {
@@ -69,65 +76,84 @@ impl Traits {
         self.may_share(pins, Trait::VARIANTS)
     }
 
-    /// Adds, for each trait that is left out, a value that is common among the `failed` that fit.
-    pub fn pin(&mut self, failed: impl Iterator<Item = Self> + Clone) {
+    /// Adds, for each trait that is left out, a value that is far commoner among the calls that
+    /// `failed` than among those that were `accepted`. Only calls that fit count.
+    pub fn pin(&mut self, failed: &[Self], accepted: &[Self]) {
         for &which in Trait::VARIANTS.iter().rev() {
             let pins = *self;
-            let tally = tally(failed.clone().filter(|it| it.fit(&pins)), which);
-            let all: usize = tally.iter().map(|(times, _)| times).sum();
-            if let (None, Some(&(times, value))) = (pins.get(which), tally.iter().max())
-                && times >= MIN_PINNED
-                && times * PINNED_ONE_IN >= all
-            {
+            let fits = |it: &&Self| it.fit(&pins);
+            let commonest = tally(failed.iter().filter(fits).copied(), which).into_iter().max();
+            let (None, Some((MIN_PINNED.., value))) = (pins.get(which), commonest) else {
+                continue;
+            };
+            let has_it = |calls: &[Self]| {
+                Vec::from_iter(
+                    calls.iter().filter(fits).map(|it| f64::from(it.get(which) == Some(value))),
+                )
+            };
+            if z_score(&has_it(failed), &has_it(accepted)) > PINNED_Z {
                 self.0[which as usize] = value;
             }
         }
     }
 
-    fn shared_with(&self, other: &Self) -> TraitSet {
-        let shared = Trait::VARIANTS.iter().filter(|&&which| self.may_share(other, &[which]));
-        shared.map(|&which| 1 << which as u8).sum()
+    /// The number of traits in which they differ.
+    pub fn distance(&self, other: &Self) -> usize {
+        Trait::VARIANTS.iter().filter(|&&which| !self.may_share(other, &[which])).count()
+    }
+
+    fn may_have_any(&self, values: &[TraitValue]) -> bool {
+        values.iter().any(|&(which, value)| self.get(which).is_none_or(|own| own == value))
     }
 }
 
 impl Footprint {
     /// Covers every call.
-    pub const ALL: Self =
-        Self { values: Vec::new(), commonest: Traits([0; Trait::COUNT]), spared: 0 };
+    pub const ALL: Self = Self(Vec::new());
 
-    /// `failed` holds one item for each failed send. A value that failed fewer than `min_times`
-    /// may have been unlucky, and is left out.
+    /// `failed` holds one item for each failed send. Fewer than `min_times` of them may have been
+    /// unlucky, and need no explanation.
     pub fn of(failed: impl Iterator<Item = Traits> + Clone, min_times: usize) -> Self {
-        let mut footprint = Self::ALL;
+        let (mut explanations, mut suspects) = (Vec::new(), Vec::new());
         for &which in Trait::VARIANTS {
-            let tally = tally(failed.clone(), which);
-            let Some(&(_, commonest)) = tally.iter().max() else { continue };
-            footprint.commonest.0[which as usize] = commonest;
-            if tally.len() < MANY_VALUES {
-                let blamed = tally.iter().filter(|(times, _)| *times >= min_times);
-                footprint.values.push((which, blamed.map(|(_, value)| *value).collect()));
+            let mut tally = tally(failed.clone(), which);
+            tally.sort_unstable_by(|a, b| b.cmp(a));
+            let blamed = tally.iter().filter(|(times, _)| *times >= min_times);
+            let blamed = blamed.map(|&(_, value)| (which, value));
+            if (1..MANY_VALUES).contains(&tally.len()) {
+                explanations.push(blamed.clone().collect());
+            }
+            if tally.len() > 1 {
+                suspects.extend(blamed.take(SUSPECTS_PER_TRAIT));
             }
         }
-        let sets = Vec::from_iter(failed.map(|call| call.shared_with(&footprint.commonest)));
-        let within = |set: TraitSet| sets.iter().filter(|&&it| it & !set == 0).count();
-        let spared = (0..1 << Trait::COUNT).filter(|&set| within(set) < min_times.min(sets.len()));
-        footprint.spared = spared.map(|set| 1 << set).sum();
-        footprint
+        let explains = |values: &Vec<TraitValue>| {
+            failed.clone().filter(|it| !it.may_have_any(values)).nth(min_times - 1).is_none()
+        };
+        let (alone, partly): (Vec<_>, Vec<_>) =
+            suspects.iter().map(|&it| vec![it]).partition(explains);
+        explanations.extend(alone);
+        for (index, first) in partly.iter().enumerate() {
+            let pairs = partly[..index].iter().map(|second| [&first[..], second].concat());
+            explanations.extend(pairs.filter(explains));
+        }
+        // So that equal footprints compare equal.
+        explanations.iter_mut().for_each(|values| values.sort_unstable());
+        explanations.sort_unstable();
+        explanations.dedup();
+        Self(explanations)
     }
 
     pub fn covers(&self, call: &Traits) -> bool {
-        let has =
-            |(which, values): &(_, Vec<_>)| call.get(*which).is_none_or(|it| values.contains(&it));
-        self.values.iter().all(has) && self.spared >> call.shared_with(&self.commonest) & 1 == 0
+        self.0.iter().all(|values| call.may_have_any(values))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.values.iter().any(|(_, values)| values.is_empty())
+        self.0.iter().any(Vec::is_empty)
     }
 
     pub fn without(mut self, which: Trait) -> Self {
-        self.values.retain(|(narrowed, _)| *narrowed != which);
-        self.commonest.0[which as usize] = 0;
+        self.0.retain(|values| values.iter().all(|(blamed, _)| *blamed != which));
         self
     }
 }
@@ -137,6 +163,16 @@ fn tally(calls: impl Iterator<Item = Traits>, which: Trait) -> Vec<(usize, u32)>
     let mut values = Vec::from_iter(calls.filter_map(|call| call.get(which)));
     values.sort_unstable();
     values.chunk_by(u32::eq).map(|equal| (equal.len(), equal[0])).collect()
+}
+
+/// The two-sample z-test: how far the mean of `these` is above that of `others`, in standard errors.
+pub fn z_score(these: &[f64], others: &[f64]) -> f64 {
+    let (a, b) = (these.len() as f64, others.len() as f64);
+    let [ours, theirs]: [f64; 2] = [these, others].map(|it| it.iter().sum());
+    let mean = (ours + theirs) / (a + b);
+    let squares: f64 = these.iter().chain(others).map(|it| (it - mean).powi(2)).sum();
+    let score = (ours / a - theirs / b) / (squares / (a * b)).sqrt();
+    if score.is_finite() { score } else { 0.0 }
 }
 
 /// The chance that `run` sends in a row fail, where `failed` of `sent` others did: Laplace's rule
@@ -177,9 +213,26 @@ mod tests {
     }
 
     #[test]
-    fn only_a_value_that_keeps_failing_is_pinned() {
+    fn a_value_that_fails_only_together_with_another_is_not_blamed() {
+        let call = |model, request| {
+            Traits::default().with(Trait::Model, model).with(Trait::Request, request)
+        };
+        let bad_model = (2..9).map(|request| call(1, request));
+        let footprint = Footprint::of(bad_model.chain([call(2, 1), call(3, 1)].repeat(8)), 2);
+        assert!(footprint.covers(&call(1, 20)) && footprint.covers(&call(3, 1)));
+        assert!(!footprint.covers(&call(2, 20)) && !footprint.covers(&call(3, 20)));
+    }
+
+    #[test]
+    fn only_a_value_that_fails_more_than_others_is_pinned() {
+        let of = |credentials: [u64; 3]| {
+            Vec::from_iter((0..12).map(|it| call(credentials[it % 3], it as u64 + 1)))
+        };
         let mut pins = Traits::default();
-        pins.pin((1..=8).map(|endpoint| call(1, endpoint)));
+        pins.pin(&of([1, 1, 2]), &[]);
+        pins.pin(&of([1, 1, 2]), &of([1, 1, 2]));
+        assert_eq!(pins, Traits::default());
+        pins.pin(&of([1, 1, 2]), &of([2, 2, 3]));
         assert!(call(1, 9).fit(&pins) && !call(2, 1).fit(&pins));
     }
 

@@ -22,6 +22,8 @@ const SUCCESS_EARNS: f64 = 3.0;
 const IN_FLIGHT_LENDS: f64 = 2.0;
 /// The failed retries by which `auto` tells which calls are hopeless.
 const SAMPLE: usize = 16;
+/// Fewer of them that are alike may have been unlucky.
+const MIN_BLAMED: usize = 3;
 
 #[derive(Debug)]
 pub struct Budget {
@@ -71,7 +73,7 @@ impl Budget {
             RetryBudget::Auto => {
                 let needed = if sends > 1 { RESERVE / 2.0 } else { 1.0 };
                 balance + IN_FLIGHT_LENDS * retries_in_flight as f64 >= needed
-                    || !Footprint::of(self.failed.iter().copied(), 1).covers(call)
+                    || !Footprint::of(self.failed.iter().copied(), MIN_BLAMED).covers(call)
             }
         }
     }

@@ -2,12 +2,13 @@
 //! `tests/judge` varies these at random.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
 use futures_util::future::join_all;
+use seawall::demo::{FakeLimiter, ProviderLimit, Shape};
 
 use crate::support::*;
 
@@ -18,7 +19,8 @@ async fn every(gap: Duration, calls: impl IntoIterator<Item = Call>) -> Vec<(u16
     let timed = calls.into_iter().zip(0..).map(async |(call, number)| {
         sleep(gap * number).await;
         let began = Instant::now();
-        (call.header("seawall-timeout", "20s").await.status, began.elapsed())
+        // Less than the test's own patience, so that the two cannot race.
+        (call.header("seawall-timeout", "19s").await.status, began.elapsed())
     });
     join_all(timed).await
 }
@@ -216,4 +218,62 @@ async fn calls_that_were_not_sent_spend_nothing_of_a_limit() {
     };
     assert_eq!(statuses(1).await, [200, 503, 503, 503, 503]);
     assert_eq!(statuses(100).await, [200, 200, 200, 200, 429]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_blip_that_retries_would_outlast_loses_no_call() {
+    for blip in [ms(60), ms(200)] {
+        let from = Instant::now() + ms(500);
+        let upstream =
+            failing_if(move |_| (from..from + blip).contains(&Instant::now()), status(503));
+        let seawall = InProcess::before(&upstream, "");
+        let results = every(ms(2), (0..600).map(|n| seawall.get(&format!("/api/x/{n}")))).await;
+        assert_eq!(results.iter().filter(|(status, _)| *status != 200).count(), 0, "{blip:?}");
+    }
+}
+
+/// Token buckets that report what is left, one for each value that `scope` gives.
+fn limited(rate: f64, burst: f64, scope: fn(&Seen) -> String) -> Upstream {
+    let (began, mut buckets) = (Instant::now(), HashMap::new());
+    let limit = ProviderLimit { rate, shape: Shape::Burst(burst), change: None };
+    Upstream::with(move |seen| {
+        let bucket = buckets.entry(scope(seen)).or_insert_with(|| FakeLimiter::new(limit));
+        bucket.advance(began.elapsed().as_secs_f64());
+        (if bucket.admit(1.0) { ok("{}") } else { status(429) })
+            .header("x-ratelimit-limit", burst)
+            .header("x-ratelimit-remaining", bucket.remaining() as u64)
+            .header("x-ratelimit-reset", bucket.until_full().ceil())
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_that_many_keys_share_is_found() {
+    let upstream = limited(50.0, 20.0, |_| String::new());
+    let seawall = InProcess::before(&upstream, "");
+    let calls = (0..800).map(|n| seawall.get("/api/x").bearer(&format!("key-{n}")));
+    let failed = every(ms(10), calls).await.iter().filter(|(status, _)| *status != 200).count();
+    // A plain client loses over 300, and sends over 1,800.
+    assert!(failed <= 8 && upstream.count() < 1000, "{failed} of {}", upstream.count());
+}
+
+#[tokio::test(start_paused = true)]
+async fn keys_that_are_over_their_own_limits_hold_up_no_other() {
+    let upstream = limited(10.0, 5.0, |seen| seen.header("authorization").unwrap().into());
+    let (seawall, mut rng) = (InProcess::before(&upstream, ""), fastrand::Rng::with_seed(1));
+    let key = |n: u32| if n % 20 == 0 { 100 + n } else { rng.u32(..6) };
+    let calls = (0..1000).map(key).map(|key| seawall.get("/api/x").bearer(&format!("key-{key}")));
+    let results = every(ms(10), calls).await;
+    assert_served_at_once(&Vec::from_iter(results.into_iter().step_by(20)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_with_a_small_burst_is_used_in_full() {
+    for burst in [2.0, 3.0, 5.0] {
+        let (upstream, began) = (limited(60.0, burst, |_| String::new()), Instant::now());
+        let seawall = InProcess::before(&upstream, "");
+        let results = every(ms(10), vec![seawall.get("/api/x"); 900]).await;
+        let served = results.iter().filter(|(status, _)| *status == 200).count();
+        let rate = served as f64 / began.elapsed().as_secs_f64();
+        assert!(served > 890 && rate > 0.85 * 60.0, "{served} at {rate} with {burst}");
+    }
 }

@@ -44,7 +44,8 @@ pub(super) struct Run {
     pub failed: u32,
     /// The traits of each failed send.
     pub sends: Vec<Traits>,
-    pub is_of_one_resource: bool,
+    /// It is of one resource or one request.
+    pub is_minor: bool,
     /// The share of sends that failed before it.
     pub noise: f64,
 }
@@ -142,7 +143,8 @@ impl Ledger {
         if later.any(|(_, entry)| entry.outcome == Some(BreakerOutcome::Success)) {
             return None;
         }
-        let mut run = Run { is_of_one_resource: scope.contains(&Trait::Resource), ..Run::of(call) };
+        let is_minor = scope.iter().any(|it| matches!(it, Trait::Resource | Trait::Request));
+        let mut run = Run { is_minor, ..Run::of(call) };
         for (index, entry) in members {
             run.first = run.first.min(self.front + index as u64);
             run.last = run.last.max(self.front + index as u64);

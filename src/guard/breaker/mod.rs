@@ -1,8 +1,8 @@
 //! The circuit breaker.
 //!
 //! It refuses only the calls that a run of failures speaks for: those of one credential, endpoint,
-//! model or resource, or all of them once many have failed. Each such belief is a [`Trip`], which
-//! one success ends. A written `failures` or `failure_rate` stays exact, and trips it for all.
+//! model, resource or request, or all of them once many have failed. Each such belief is a [`Trip`],
+//! which one success ends. A written `failures` or `failure_rate` stays exact, and trips it for all.
 //!
 //! A call counts once, however many attempts it makes, so one poison request cannot open it. But
 //! waiting for calls to run out of attempts would let seconds of traffic hit a dead upstream, and
@@ -29,13 +29,14 @@ use super::{Footprint, MIN_RUN, Trait, Traits, chance_of_run};
 use crate::policy::{BreakerPolicy, Failures};
 
 /// Where runs are looked for: among the calls that share these traits with one that failed.
-const SCOPES: [&[Trait]; 6] = [
+const SCOPES: [&[Trait]; 7] = [
     &[],
     &[Trait::Credential],
     &[Trait::Endpoint],
     &[Trait::Model],
     &[Trait::Credential, Trait::Endpoint],
     &[Trait::Endpoint, Trait::Resource],
+    &[Trait::Request],
 ];
 /// The chance, in all the calls of the ledger, below which a run is more than bad luck.
 const SIGNIFICANCE: f64 = 1e-3;
@@ -100,6 +101,8 @@ pub struct BreakerTicket {
     /// When its current attempt was admitted, until that has a result.
     sent: Option<Instant>,
     failing: bool,
+    /// It has been turned away, so asking again is no sign of more traffic.
+    was_stopped: bool,
     /// The trip that let its current attempt through as a probe.
     probe: Option<u64>,
 }
@@ -152,16 +155,23 @@ impl Breaker {
         (ticket.sent, ticket.probe) = (None, None);
         let mut trip = self.trips.iter_mut().find(|trip| trip.footprint.covers(&ticket.traits));
         let overdue = 2 * self.usual.unwrap_or_default() + OVERDUE_MARGIN;
-        let admit = |trip: &mut &mut Trip| trip.admit(now, ticket.call, overdue, policy.open_for);
+        let admit = |trip: &mut &mut Trip| trip.admit(now, ticket, overdue, policy.open_for);
         let admit = trip.as_mut().map_or(Admit::Go, admit);
+        ticket.was_stopped = admit != Admit::Go;
         if admit == Admit::Go {
             let min_calls = if let Failures::Exactly(count) = policy.failures { count } else { 0 };
             let call =
                 *ticket.call.get_or_insert_with(|| self.ledger.begin(ticket.traits, min_calls));
-            trip.iter_mut().for_each(|trip| trip.probed_by(call, now));
+            trip.iter_mut().for_each(|trip| trip.probed_by(call));
             (ticket.sent, ticket.probe) = (Some(now), trip.map(|trip| trip.id));
         }
         admit
+    }
+
+    /// For a call that was not admitted: when a send like it was last known to fail.
+    pub fn failing_as_of(&self, now: Instant, ticket: &BreakerTicket) -> Instant {
+        let trip = self.trips.iter().find(|trip| trip.footprint.covers(&ticket.traits));
+        trip.and_then(Trip::failing_as_of).unwrap_or(now)
     }
 
     /// Another replica's breaker has opened. The fault may be in that replica's network, so this
@@ -170,11 +180,15 @@ impl Breaker {
         self.warned_until = Some(now + WARNING_LASTS);
     }
 
-    /// Whether an admission still stands, for a call that has waited in line since.
-    pub fn still_admits(&self, now: Instant, ticket: &mut BreakerTicket) -> bool {
+    /// Whether an admission still stands. It is asked just before a probe is sent, or a call that
+    /// has waited in line.
+    pub fn still_admits(&mut self, now: Instant, ticket: &mut BreakerTicket) -> bool {
         ticket.sent = Some(now);
-        let trip = self.trips.iter().find(|trip| trip.footprint.covers(&ticket.traits));
-        trip.is_none_or(|trip| Some(trip.id) == ticket.probe)
+        let trip = self.trips.iter_mut().find(|trip| trip.footprint.covers(&ticket.traits));
+        trip.is_none_or(|trip| {
+            trip.probe_sent(ticket.call, now);
+            Some(trip.id) == ticket.probe
+        })
     }
 
     /// Every outcome but [`BreakerOutcome::Failing`] ends the ticket.
@@ -222,7 +236,10 @@ impl Breaker {
                 trip?.probe_said_nothing(now);
                 None
             }
-            (_, Some(index)) => self.confirm(index, now, policy, sent, outcome, probe),
+            (_, Some(index)) => {
+                sent.inspect(|&sent| self.trips[index].confirm(traits, sent, now));
+                self.confirm(index, now, policy, outcome, probe)
+            }
             _ if is_explained => None,
             _ => self.judge(now, policy, (call, traits), sent, outcome),
         }
@@ -263,12 +280,10 @@ impl Breaker {
         index: usize,
         now: Instant,
         policy: &BreakerPolicy,
-        sent: Option<Instant>,
         outcome: BreakerOutcome,
         probe: Option<u64>,
     ) -> Option<Transition> {
         let (min_calls, trip) = (self.min_calls(policy).unwrap_or(0), &mut self.trips[index]);
-        sent.inspect(|&sent| trip.confirm(sent, now));
         let reason = match &mut trip.phase {
             Phase::Suspect { failed } => {
                 *failed += u32::from(outcome == BreakerOutcome::Failed);
@@ -303,10 +318,9 @@ impl Breaker {
         self.ledger.explain(&footprint);
         self.trips_made += 1;
         let mut trip = Trip::new(self.trips_made, footprint, run.first, call, now);
-        (trip.phase, trip.is_minor) =
-            (Phase::Suspect { failed: run.failed }, run.is_of_one_resource);
+        (trip.phase, trip.is_minor) = (Phase::Suspect { failed: run.failed }, run.is_minor);
         trip.allow_for_noise(run.noise);
-        trip.confirm(sent.unwrap_or(now), now);
+        trip.confirm(traits, sent.unwrap_or(now), now);
         if self.trips.len() == MAX_TRIPS {
             self.trips.remove(0);
         }

@@ -37,7 +37,9 @@ impl Rig {
     }
 
     fn admit(&mut self, ticket: &mut BreakerTicket) -> Admit {
-        self.breaker.admit(self.now, &self.policy, ticket)
+        let admit = self.breaker.admit(self.now, &self.policy, ticket);
+        assert!(admit != Admit::Go || self.breaker.still_admits(self.now, ticket));
+        admit
     }
 
     fn knock(&mut self) -> Admit {
@@ -226,7 +228,7 @@ fn it_opens_when_enough_of_the_retrying_calls_have_failed() {
 
 #[test]
 fn heavy_traffic_gets_few_probes_and_thin_traffic_is_never_refused() {
-    for (gap, sent) in [(SECOND / 1000, 4), (SECOND / 10, 166), (SECOND * 3 / 4, 1000)] {
+    for (gap, sent) in [(SECOND / 1000, 5), (SECOND / 10, 145), (SECOND * 3 / 4, 1000)] {
         let mut rig = Rig::tripped(None);
         let probes = (0..1000).filter(|_| {
             rig.now += gap;
@@ -245,6 +247,35 @@ fn a_probe_that_outlives_the_failures_lets_calls_go_before_it_ends() {
     rig.now += SECOND / 4;
     assert_eq!([rig.knock(), rig.knock()], [Admit::Go; 2]);
     assert_eq!(rig.record(&mut slow, Success), Some(Transition::Closed));
+}
+
+#[test]
+fn a_probe_that_waits_in_a_line_outlives_nothing() {
+    let mut rig = Rig::tripped(None);
+    rig.now += SECOND / 4;
+    let mut waiting = BreakerTicket::new(rig.traits);
+    assert_eq!(rig.breaker.admit(rig.now, &rig.policy, &mut waiting), Admit::Go);
+    rig.now += SECOND / 5;
+    assert_ne!(rig.knock(), Admit::Go);
+}
+
+#[test]
+fn probes_begin_close_together_and_then_back_off() {
+    let (mut rig, mut probes) = (Rig::tripped(None), Vec::new());
+    for tick in 1..=60 {
+        rig.now += SECOND / 25;
+        probes.extend(rig.try_call(traits(1, 1), Failed).then_some(40 * tick));
+    }
+    assert_eq!(probes, [80, 160, 320, 640, 1280, 2000]);
+}
+
+#[test]
+fn a_call_unlike_the_last_failure_is_preferred_as_a_probe() {
+    let mut rig = Rig::new();
+    (1..=5).for_each(|credential| assert!(rig.try_call(traits(credential, 1), Failed)));
+    assert!(rig.refuses(traits(6, 1)));
+    rig.now += SECOND / 12;
+    assert!(rig.refuses(traits(5, 1)) && !rig.refuses(traits(6, 1)));
 }
 
 #[test]

@@ -4,23 +4,23 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Admit, BreakerState, TripReason};
-use crate::guard::Footprint;
+use super::{Admit, BreakerState, BreakerTicket, TripReason};
+use crate::guard::{Footprint, Traits};
 
 /// With `open_for: auto`, calls are refused for this long after one that failed was sent. Thin
 /// traffic is thus never refused, and a recovery is missed for no longer than this.
 const EVIDENCE_LASTS: Duration = Duration::from_secs(1);
 /// Short enough that a probe's failure renews the evidence before it lapses.
-const PROBE_GAP: Duration = Duration::from_millis(600);
-/// In heavy traffic one call in this many is a probe, but they stay `MIN_PROBE_GAP` apart.
+const PROBE_GAP: Duration = Duration::from_millis(700);
+/// In heavy traffic one call in this many is a probe, but they stay `BUSY_PROBE_GAP` apart.
 const PROBE_EVERY: u32 = 40;
-const MIN_PROBE_GAP: Duration = Duration::from_millis(250);
+const BUSY_PROBE_GAP: Duration = Duration::from_millis(250);
+/// Most trouble is brief, so the gap starts at this and doubles (exponential backoff).
+const FIRST_PROBE_GAP: Duration = Duration::from_millis(80);
 /// Where sends fail anyway, probes go in batches so large that all of one fail by no more than
 /// this chance.
 const BATCH_FAILS: f64 = 0.002;
 const MAX_BATCH: f64 = 32.0;
-/// A probe has outlived the failures after three times as long as they take, and this.
-const OUTLIVES_BY: Duration = Duration::from_millis(200);
 /// With `open_for: auto`, it is reported as half open this long after the last failure.
 const REPORTED_OPEN: Duration = Duration::from_secs(5);
 /// With `open_for` written, a probe with no result for this long is joined by another.
@@ -35,20 +35,23 @@ pub(super) struct Trip {
     pub phase: Phase,
     /// Calls to the same endpoint succeed, so it is no news of the upstream's health.
     pub is_minor: bool,
+    began: Instant,
     last_failure: Instant,
-    /// How long the last failure took to come.
+    /// How long the last failure took to come, and its call.
     failure_took: Duration,
+    last_failed: Traits,
     refuse_until: Instant,
     last_probe: Instant,
     /// The call that made the last probe.
     prober: Option<u64>,
-    /// The oldest probes that are known to be in flight, and when they were sent.
-    pending: Vec<(u64, Instant)>,
+    /// The oldest probes with no result yet, and when they were sent, unless they wait in a line.
+    pending: Vec<(u64, Option<Instant>)>,
     /// The probes in each batch, and those of the last that are yet to go.
     batch: usize,
     probes_left: usize,
-    /// Calls turned away since the last probe.
+    /// Calls turned away since the last probe, and how far the farthest was from `last_failed`.
     refused: u32,
+    farthest: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -74,8 +77,10 @@ impl Trip {
             first_call,
             phase: Phase::Suspect { failed: 0 },
             is_minor: false,
+            began: now,
             last_failure: now,
             failure_took: Duration::ZERO,
+            last_failed: Traits::default(),
             refuse_until: now,
             last_probe: now,
             prober: Some(prober),
@@ -83,6 +88,7 @@ impl Trip {
             batch: 1,
             probes_left: 0,
             refused: 0,
+            farthest: 0,
         }
     }
 
@@ -96,7 +102,7 @@ impl Trip {
     pub fn admit(
         &mut self,
         now: Instant,
-        call: Option<u64>,
+        &BreakerTicket { call, traits, was_stopped, .. }: &BreakerTicket,
         overdue: Duration,
         open_for: Option<Duration>,
     ) -> Admit {
@@ -108,7 +114,8 @@ impl Trip {
             return Admit::Go;
         }
         if let Some(&(_, sent)) = self.pending.first() {
-            if self.failure_took <= overdue && now > sent + 3 * self.failure_took + OUTLIVES_BY {
+            let outlived = sent.map(|sent| sent + 3 * self.failure_took + self.probe_gap() / 4);
+            if self.failure_took <= overdue && outlived.is_some_and(|at| now > at) {
                 // Failures come at once and successes do not, so this looks like one.
                 return Admit::Go;
             }
@@ -117,14 +124,18 @@ impl Trip {
                 self.renew(self.last_probe);
             }
         }
-        let is_suspect = matches!(self.phase, Phase::Suspect { .. });
-        if call.is_some() && call == self.prober && (is_suspect || self.refused == 0) {
+        if call.is_some() && call == self.prober && self.refused == 0 {
             // A lone caller keeps all its attempts, however short its backoff.
             return Admit::Go;
         }
-        let gap = if self.refused + 1 >= PROBE_EVERY { MIN_PROBE_GAP } else { PROBE_GAP };
+        let is_busy = self.refused + 1 >= PROBE_EVERY;
+        let gap = self.probe_gap().min(if is_busy { BUSY_PROBE_GAP } else { PROBE_GAP });
+        // A call like the last failure may fail for a reason of its own, so another is waited for.
+        let distance = traits.distance(&self.last_failed);
+        let gap = if distance < self.farthest { gap + gap / 4 } else { gap };
         if now >= self.last_probe + gap {
-            (self.last_probe, self.refused, self.probes_left) = (now, 0, self.batch);
+            (self.last_probe, self.probes_left) = (now, self.batch);
+            (self.refused, self.farthest) = (0, 0);
         }
         if self.probes_left > 0 {
             self.probes_left -= 1;
@@ -133,14 +144,38 @@ impl Trip {
         if now >= self.refuse_until {
             return Admit::Go;
         }
-        self.refused = self.refused.saturating_add(1);
-        if is_suspect { Admit::Hold } else { Admit::Refuse { until: self.last_probe + PROBE_GAP } }
+        self.refused = self.refused.saturating_add(u32::from(!was_stopped));
+        self.farthest = self.farthest.max(distance);
+        match self.phase {
+            Phase::Suspect { .. } => Admit::Hold,
+            _ => Admit::Refuse { until: self.next_probe() },
+        }
     }
 
-    pub fn probed_by(&mut self, call: u64, now: Instant) {
+    /// `None` if it is open for a time that the user wrote, whatever the evidence.
+    pub fn failing_as_of(&self) -> Option<Instant> {
+        let is_timed = matches!(self.phase, Phase::Timed { .. });
+        self.refuse_until.checked_sub(EVIDENCE_LASTS).filter(|_| !is_timed)
+    }
+
+    fn probe_gap(&self) -> Duration {
+        (self.last_probe - self.began).clamp(FIRST_PROBE_GAP, PROBE_GAP)
+    }
+
+    fn next_probe(&self) -> Instant {
+        self.last_probe + self.probe_gap()
+    }
+
+    pub fn probed_by(&mut self, call: u64) {
         self.prober = Some(call);
         if self.pending.len() < self.batch {
-            self.pending.push((call, now));
+            self.pending.push((call, None));
+        }
+    }
+
+    pub fn probe_sent(&mut self, call: Option<u64>, now: Instant) {
+        if let Some((_, sent)) = self.pending.iter_mut().find(|(probe, _)| Some(*probe) == call) {
+            *sent = Some(now);
         }
     }
 
@@ -149,8 +184,8 @@ impl Trip {
     }
 
     /// A send that it covers has failed.
-    pub fn confirm(&mut self, sent: Instant, now: Instant) {
-        (self.last_failure, self.failure_took) = (now, now - sent);
+    pub fn confirm(&mut self, call: Traits, sent: Instant, now: Instant) {
+        (self.last_failure, self.failure_took, self.last_failed) = (now, now - sent, call);
         self.renew(sent);
     }
 
@@ -189,7 +224,7 @@ impl Trip {
         match self.phase {
             _ if self.is_minor => None,
             Phase::Suspect { .. } => None,
-            Phase::Open(reason) => Some((reason, self.last_probe + PROBE_GAP)),
+            Phase::Open(reason) => Some((reason, self.next_probe())),
             Phase::Timed { reason, next_probe, .. } => Some((reason, next_probe)),
         }
     }

@@ -3,7 +3,7 @@
 //! A provider that is short of capacity throttles a share of calls whatever their rate, and
 //! holding calls back would only delay them. A limit leaves one of two marks that chance does not.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::RangeInclusive};
 
 use super::{Sent, Throttle, seconds_between};
 use crate::{
@@ -16,49 +16,77 @@ const MAX_THROTTLES: usize = 64;
 const SIGNIFICANCE: f64 = 1e-4;
 /// As the negative logarithm of a chance. It is tested at each throttle and for each length.
 const MIN_SURPRISE: f64 = 12.0;
-/// The throttles that must lie on one line.
-const LINE_POINTS: usize = 24;
+/// The latest throttles, which say which calls are to blame.
+const RECENT: usize = 24;
+/// The throttles that must lie on one line. The longer they go on, the likelier that is by chance.
+const LINE_POINTS: RangeInclusive<usize> = 24..=32;
+/// Fewer accepted sends show no rate.
+const MIN_ACCEPTED: f64 = 12.0;
 /// How far the time of a send may be from that of its arrival, in seconds.
 const JITTER: f64 = 0.002;
 
-/// In the order sent. A send between them counts as accepted, though its answer may be far off.
 #[derive(Debug, Default)]
-pub(super) struct Throttles(VecDeque<(Sent, Blamed)>);
+pub(super) struct Throttles {
+    /// In the order sent. A send between them counts as accepted, though its answer may be far off.
+    sends: VecDeque<(Sent, Blamed)>,
+    /// The latest sends that have not been throttled, by their serial numbers. One that failed in
+    /// another way has no traits.
+    others: VecDeque<(u64, Option<Traits>)>,
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Blamed {
     traits: Traits,
-    /// It is its call's first, and reports no spent limit.
-    is_unexplained: bool,
+    is_repeat: bool,
 }
 
 impl Throttles {
     pub fn add(&mut self, throttle: &Throttle) {
         let Throttle { sent, traits, is_repeat, .. } = *throttle;
-        let is_unexplained = !is_repeat && throttle.spent_limit().is_none();
-        let place = self.0.partition_point(|(earlier, _)| earlier.serial() < sent.serial());
-        self.0.insert(place, (sent, Blamed { traits, is_unexplained }));
-        if self.0.len() > MAX_THROTTLES {
-            self.0.pop_front();
+        self.others.retain(|(serial, _)| *serial != sent.serial());
+        let place = self.sends.partition_point(|(earlier, _)| earlier.serial() < sent.serial());
+        self.sends.insert(place, (sent, Blamed { traits, is_repeat }));
+        if self.sends.len() > MAX_THROTTLES {
+            self.sends.pop_front();
+        }
+    }
+
+    pub fn note_send(&mut self, sent: Sent, traits: Traits) {
+        self.others.truncate(MAX_THROTTLES - 1);
+        self.others.push_front((sent.serial(), Some(traits)));
+    }
+
+    pub fn note_failure(&mut self, sent: Sent) {
+        if let Some((_, traits)) = self.others.iter_mut().find(|it| it.0 == sent.serial()) {
+            *traits = None;
         }
     }
 
     /// Of the latest that fit `pins`.
     pub fn footprint(&self, pins: &Traits) -> Footprint {
-        let traits = self.0.iter().rev().map(|(_, blamed)| blamed.traits);
-        Footprint::of(traits.filter(|it| it.fit(pins)).take(LINE_POINTS), 1)
+        let traits = self.sends.iter().rev().map(|(_, blamed)| blamed.traits);
+        let latest = traits.filter(|it| it.fit(pins)).take(RECENT);
+        // Among so many, one may well be there by chance.
+        let min_times = if latest.clone().count() == RECENT { 2 } else { 1 };
+        Footprint::of(latest, min_times)
     }
 
-    /// The traits of the latest calls that were throttled with no limit reported spent, each once.
-    pub fn calls(&self) -> impl Iterator<Item = Traits> + Clone {
-        let firsts = self.0.iter().rev().filter(|(_, blamed)| blamed.is_unexplained);
-        firsts.map(|(_, blamed)| blamed.traits).take(LINE_POINTS)
+    /// Compares the latest calls that were throttled, each once, with the sends between them.
+    pub fn pin(&self, pins: &mut Traits) {
+        let firsts = self.sends.iter().rev().filter(|(_, it)| !it.is_repeat).take(RECENT);
+        let serial = |it: Option<&(Sent, _)>| it.map_or(0, |(sent, _)| sent.serial());
+        let span = serial(firsts.clone().last())..serial(self.sends.back());
+        let accepted = self.others.iter().filter(|(serial, _)| span.contains(serial));
+        pins.pin(
+            &Vec::from_iter(firsts.map(|(_, it)| it.traits)),
+            &Vec::from_iter(accepted.filter_map(|it| it.1)),
+        );
     }
 
     /// How many sends in a row were throttled, up to the latest that was.
     pub fn run(&self) -> usize {
-        let last = self.0.back().map_or(0, |(sent, _)| sent.serial());
-        self.0
+        let last = self.sends.back().map_or(0, |(sent, _)| sent.serial());
+        self.sends
             .iter()
             .rev()
             .zip(0..)
@@ -69,9 +97,9 @@ impl Throttles {
     /// The first mark: so many of the latest sends were throttled that chance is no explanation.
     /// Chance is thought to throttle half at most, or `noise` if it has been seen to do more.
     pub fn are_too_many(&self, noise: f64) -> bool {
-        let Some((last, _)) = self.0.back() else { return false };
+        let Some((last, _)) = self.sends.back() else { return false };
         let chance = noise.max(MAX_PRESUMED_SHARE);
-        self.0.iter().rev().zip(1..).any(|((first, _), throttled): (_, u32)| {
+        self.sends.iter().rev().zip(1..).any(|((first, _), throttled): (_, u32)| {
             let sent = (last.serial() - first.serial() + 1) as f64;
             let share = f64::from(throttled) / sent;
             // The Chernoff bound on a binomial tail.
@@ -80,7 +108,7 @@ impl Throttles {
             };
             let surprise = sent * (part(share, chance) + part(1.0 - share, 1.0 - chance));
             let is_first_run =
-                throttled as usize == self.0.len() && share == 1.0 && throttled >= MIN_RUN;
+                throttled as usize == self.sends.len() && share == 1.0 && throttled >= MIN_RUN;
             share > chance && surprise > MIN_SURPRISE
                 || is_first_run && chance_of_run(throttled, 0, first.serial()) < SIGNIFICANCE
         })
@@ -88,25 +116,31 @@ impl Throttles {
 
     /// The share of sends that were throttled of late, leaving out the last so many in a row.
     pub fn share(&self, but_for: usize) -> f64 {
-        let Some(((first, _), (last, _))) = self.0.front().zip(self.0.back()) else { return 0.0 };
+        let Some(((first, _), (last, _))) = self.sends.front().zip(self.sends.back()) else {
+            return 0.0;
+        };
         let sent = (last.serial() - first.serial() + 1) as usize;
-        (self.0.len() - but_for) as f64 / (sent - but_for).max(1) as f64
+        (self.sends.len() - but_for) as f64 / (sent - but_for).max(1) as f64
     }
 
     /// Calls a second among the throttles.
     pub fn accepted_rate(&self) -> Option<f64> {
-        let (&(first, _), &(last, _)) = self.0.front().zip(self.0.back())?;
-        let accepted = self.accepted(first, last, Unit::Requests) - 1.0;
-        Some(accepted / seconds_between(first.at, last.at).max(JITTER))
+        let (&(first, _), &(last, _)) = self.sends.front().zip(self.sends.back())?;
+        let failed =
+            self.others.iter().filter(|it| it.0 > first.serial() && it.1.is_none()).count();
+        let accepted = self.accepted(first, last, Unit::Requests) - 1.0 - failed as f64;
+        (accepted >= MIN_ACCEPTED)
+            .then(|| accepted / seconds_between(first.at, last.at).max(JITTER))
     }
 
     /// The second mark: a token bucket is empty at each throttle, so what it has accepted by then
     /// rises in a straight line with time.
     pub fn lie_on_a_line(&self) -> bool {
-        let Some(start) = self.0.len().checked_sub(LINE_POINTS) else { return false };
-        let first = self.0[start].0;
-        let points = (0..LINE_POINTS).map(|index| {
-            let sent = self.0[start + index].0;
+        let count = self.sends.len().clamp(*LINE_POINTS.start(), *LINE_POINTS.end());
+        let Some(start) = self.sends.len().checked_sub(count) else { return false };
+        let first = self.sends[start].0;
+        let points = (0..count).map(|index| {
+            let sent = self.sends[start + index].0;
             (
                 seconds_between(first.at, sent.at),
                 (sent.serial() - first.serial()) as f64 - index as f64,
@@ -118,13 +152,14 @@ impl Throttles {
             (low.min(accepted - rate * at), high.max(accepted - rate * at))
         });
         // Rare throttles cost too little to be worth a pace.
-        (4.0..100.0).contains(&accepted) && high - low <= 1.25 + (rate * JITTER).min(0.5)
+        (4.0..4.0 * count as f64).contains(&accepted)
+            && high - low <= 1.25 + (rate * JITTER).min(0.5)
     }
 
     /// What was accepted between two sends, in `unit`.
     pub fn accepted(&self, from: Sent, to: Sent, unit: Unit) -> f64 {
         let is_between = |sent: &&Sent| (from.serial()..to.serial()).contains(&sent.serial());
-        let throttled = self.0.iter().map(|(sent, _)| sent).filter(is_between);
+        let throttled = self.sends.iter().map(|(sent, _)| sent).filter(is_between);
         let throttled: u64 = throttled.map(|sent| sent.cost.measured_in(unit)).sum();
         let sent = to.before.measured_in(unit).saturating_sub(from.before.measured_in(unit));
         sent.saturating_sub(throttled) as f64

@@ -8,6 +8,7 @@
 mod cap;
 mod evidence;
 mod pace;
+mod sharing;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::Instant;
 
+pub use self::sharing::{PacerKey, Sharing};
 use self::{evidence::Throttles, pace::Pace};
 use super::{Allowance, Blocked, Cost, Footprint, MIN_RUN, Meter, Trait, Traits};
 use crate::policy::Unit;
@@ -130,6 +132,10 @@ impl Pacer {
         is_current && !pace.is_idle(now) && state.footprint.covers(call)
     }
 
+    pub fn has_pace(&self) -> bool {
+        self.pace().is_some()
+    }
+
     pub fn pins(&self, now: Instant) -> Traits {
         self.throttled.as_ref().filter(|it| !it.is_over(now)).map(|it| it.pins).unwrap_or_default()
     }
@@ -141,8 +147,12 @@ impl Pacer {
     /// The way of a healthy call, which needs no traits.
     pub fn send_unless_throttled(&mut self, now: Instant, cost: Cost) -> Option<Sent> {
         self.forget(now);
-        let is_free = |it: &Throttled| it.pace.is_none() && it.pins == Traits::default();
-        self.throttled.as_deref().is_none_or(is_free).then(|| self.send(now, cost))
+        self.throttled.is_none().then(|| self.send(now, cost))
+    }
+
+    /// For each other send, so that throttled calls can be compared with the rest.
+    pub fn note_send(&mut self, sent: Sent, traits: Traits) {
+        self.throttled.iter_mut().for_each(|state| state.throttles.note_send(sent, traits));
     }
 
     /// Counts a send. [`Self::finished`] must follow, however it ends.
@@ -162,14 +172,15 @@ impl Pacer {
         if let Some(limit) =
             allowances.iter().filter(|it| it.unit == pace.unit).min_by_key(|it| it.remaining)
         {
-            pace.read(sent, limit.remaining as f64, throttles);
+            pace.read(sent, limit, throttles);
         }
     }
 
     /// A send that failed in some other way shows neither room nor a limit.
     pub fn failed(&mut self, sent: Sent) {
-        if let Some(Throttled { pace: Some(pace), .. }) = self.throttled.as_deref_mut() {
-            pace.void(sent);
+        if let Some(Throttled { pace, throttles, .. }) = self.throttled.as_deref_mut() {
+            throttles.note_failure(sent);
+            pace.iter_mut().for_each(|pace| pace.void(sent));
         }
     }
 
@@ -182,6 +193,7 @@ impl Pacer {
     pub fn throttled(&mut self, now: Instant, throttle: &Throttle, learns: bool) -> bool {
         self.forget(now);
         self.peak = 0;
+        let is_latest = throttle.sent.serial() + 1 == self.total.requests;
         let (state, sent) = (self.state(now), throttle.sent);
         state.last_at = now;
         state.throttles.add(throttle);
@@ -204,20 +216,18 @@ impl Pacer {
                 state.throttles.share(run),
             ));
         }
-        let pins = state.pins;
-        if state.pace.is_some() {
-            state.pins.pin(state.throttles.calls());
-        }
+        let (pins, footprint) = (state.pins, state.footprint.clone());
+        state.throttles.pin(&mut state.pins);
         state.footprint = state.throttles.footprint(&state.pins);
         if spent.is_some() && state.pins.get(Trait::Request).is_none() {
             state.footprint = std::mem::take(&mut state.footprint).without(Trait::Request);
         }
-        if let Some(asked) =
-            throttle.asked.filter(|_| state.pace.as_ref().is_some_and(Pace::is_stalled))
-        {
+        let is_stalled = state.pace.as_ref().is_some_and(Pace::is_stalled);
+        if let Some(asked) = throttle.asked.filter(|_| is_stalled) {
             state.asked_until = state.asked_until.max(Some(now + seconds(asked.as_secs_f64())));
         }
-        state.pins != pins
+        // A line that does not move must let go of the calls that its probes no longer speak for.
+        state.pins != pins || is_stalled && is_latest && state.footprint != footprint
     }
 
     /// Joins a pause that another replica has evidence for.

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::{Sent, cap::FlightCap, evidence::Throttles, seconds, seconds_between};
 use crate::{
-    guard::{Blocked, Cost},
+    guard::{Allowance, Blocked, Cost},
     policy::Unit,
 };
 
@@ -227,10 +227,12 @@ impl Pace {
     }
 
     /// Follows a limit that the provider reports, so that it need not throttle to show the rate.
-    pub fn read(&mut self, sent: Sent, remaining: f64, throttles: &Throttles) {
-        /// Aims to keep room for so many calls, and to get there within so many.
+    pub fn read(&mut self, sent: Sent, limit: &Allowance, throttles: &Throttles) {
+        /// Aims to keep room for so many calls, if the bucket holds well over that, and to get
+        /// there within so many.
         const MARGIN: f64 = 4.0;
         const HORIZON: f64 = 30.0;
+        let remaining = limit.remaining as f64;
         let (earlier, before) = *self.reading.get_or_insert((sent, remaining));
         let (calls, span) =
             (sent.serial().saturating_sub(earlier.serial()), seconds_between(earlier.at, sent.at));
@@ -240,10 +242,13 @@ impl Pace {
         self.reading = Some((sent, remaining));
         let accepted = throttles.accepted(earlier, sent, self.unit);
         let (call, refill) = (accepted / calls as f64, (remaining - before + accepted) / span);
-        let spare = (remaining / call - MARGIN) / HORIZON;
+        let full = limit.limit.map_or(f64::INFINITY, |depth| depth as f64 / call - 1.0);
+        let spare = (remaining / call - MARGIN.min((full - 1.0) / 2.0)) / HORIZON;
         // A window's jump, a bucket that is full or a count that sticks at zero shows no rate.
-        let is_telling =
-            is_within(3.3, refill, self.rate) && spare < 3.0 && remaining.max(before) >= call;
+        let is_telling = is_within(3.3, refill, self.rate)
+            && spare < 3.0
+            && remaining.min(before) / call < full
+            && remaining.max(before) >= call;
         if is_telling && sent.serial() > self.cut.serial() {
             self.rate += 0.7 * (refill * (1.0 + spare) - self.rate);
             self.growth = Growth::Creeping(0.0);

@@ -118,21 +118,31 @@ impl BreakerPermit {
         if breaker.is_troubled() {
             MutexGuard::unlocked(&mut breaker, || traits::add_body(&mut self.ticket.traits, call));
         }
-        match breaker.admit(now, policy, &mut self.ticket) {
-            Admit::Go => Ok(()),
-            Admit::Hold => Err(Denied::Breaker { is_suspect: true, until: now }),
-            Admit::Refuse { until } => Err(Denied::Breaker { is_suspect: false, until }),
-        }
+        let (is_suspect, until) = match breaker.admit(now, policy, &mut self.ticket) {
+            Admit::Go => return Ok(()),
+            Admit::Hold => (true, now),
+            Admit::Refuse { until } => (false, until),
+        };
+        Err(Denied::Breaker { is_suspect, until, as_of: breaker.failing_as_of(now, &self.ticket) })
     }
 
-    /// For a call that has waited in line since it was admitted.
-    pub(super) fn confirm(&mut self, call: &Call, now: Instant) -> Result<(), Denied> {
-        let stands = self.route.state.switch.get() == Switch::Auto
-            && self
-                .scope
-                .as_ref()
-                .is_none_or(|scope| scope.breaker.lock().still_admits(now, &mut self.ticket));
-        if stands { Ok(()) } else { self.admit(call, now) }
+    /// The last step before a send.
+    pub(super) fn confirm(
+        &mut self,
+        call: &Call,
+        now: Instant,
+        waited: bool,
+    ) -> Result<(), Denied> {
+        if (waited || self.ticket.is_probe()) && !self.still_stands(now) {
+            self.admit(call, now)?;
+            self.still_stands(now);
+        }
+        Ok(())
+    }
+
+    fn still_stands(&mut self, now: Instant) -> bool {
+        let admits = |it: &ScopedBreaker| it.breaker.lock().still_admits(now, &mut self.ticket);
+        self.route.state.switch.get() == Switch::Auto && self.scope.as_deref().is_none_or(admits)
     }
 
     pub fn record(&mut self, class: Class, rule: Option<&Rule>, will_retry: bool) {

@@ -35,9 +35,8 @@ pub use traits::{account_scope, is_id};
 
 use super::{Call, Code, LiveRoute, ProxyError, SharedLimit, Stop, usage};
 use crate::{
-    guard::{Bulkhead, Cost, Meter, Pacer, Sent, Trait},
+    guard::{Bulkhead, Cost, Meter, Pacer, PacerKey, Sent, Trait},
     telemetry::TokenSeries,
-    util::Digest,
 };
 
 /// In one line for a pause or a limit.
@@ -50,6 +49,8 @@ pub enum Denied {
     Breaker {
         is_suspect: bool,
         until: Instant,
+        /// When the latest send was made that is known to have failed.
+        as_of: Instant,
     },
     Rate {
         until: Instant,
@@ -69,7 +70,7 @@ pub struct Admission {
     entered: usize,
     exited: usize,
     pacer: Option<Arc<Gate<Pacer>>>,
-    pacer_scope: Digest,
+    pacer_key: PacerKey,
     was_throttled: bool,
     /// The end of `throttle.max_wait`, once the pacer has held the call.
     owed_until: Option<Instant>,
@@ -91,6 +92,8 @@ struct PacedSend {
     sent: Sent,
     /// It had to keep to a pace.
     is_held: bool,
+    /// Its number among the sends to a throttled upstream.
+    number: Option<u64>,
 }
 
 impl Admission {
@@ -101,13 +104,12 @@ impl Admission {
             LimitGates::new(limit, salt.mix(view.digest(&limit.per)), state, now)
         });
         let traits = traits::of_head(call, &view);
-        let mut pacer_scope = gates.pacer_salt;
-        let pacer = policy.throttle.shared.then(|| {
-            // Providers limit endpoints apart. One limit over several is found by each of them.
-            let endpoint = Digest(traits.get(Trait::Endpoint).unwrap_or_default().into());
-            pacer_scope = pacer_scope.mix(view.digest(&policy.throttle.per)).mix(endpoint);
-            state.pacers.chain(pacer_scope, now).next()
-        });
+        let endpoint = traits.get(Trait::Endpoint).unwrap_or_default();
+        let pacer_key = [view.digest(&policy.throttle.per).0 as u64, endpoint.into()];
+        let pacer = policy
+            .throttle
+            .shared
+            .then(|| state.pacers.chain(gates.pacer_scope(pacer_key), now).next());
         let breaker_salt = match &call.host {
             Some(host) if *host != policy.target.authority => {
                 gates.breaker_salt.and(host.as_str().as_bytes())
@@ -121,7 +123,7 @@ impl Admission {
             entered: 0,
             exited: 0,
             pacer: pacer.flatten(),
-            pacer_scope,
+            pacer_key,
             was_throttled: false,
             owed_until: None,
             cost: limits::estimate(&call.route, &view),
@@ -129,8 +131,9 @@ impl Admission {
     }
 
     pub async fn admit(&mut self, call: &Call) -> Result<Permit, Denied> {
+        let mut patience = None;
         loop {
-            match self.pass_once(call).await {
+            match self.pass_once(call, &mut patience).await {
                 Err(Denied::Recalled) => {}
                 Err(Denied::Breaker { until, .. })
                     if let Some(at) = self.owed_probe(call, until) =>
@@ -150,13 +153,18 @@ impl Admission {
         (fits && call.route.policy.fallbacks.is_empty()).then_some(at)
     }
 
-    async fn pass_once(&mut self, call: &Call) -> Result<Permit, Denied> {
+    /// `patience` is set by the first pass, so that a recall does not lengthen the wait.
+    async fn pass_once(
+        &mut self,
+        call: &Call,
+        patience: &mut Option<Instant>,
+    ) -> Result<Permit, Denied> {
         if call.is_abandoned() {
             return Err(Denied::Abandoned);
         }
         let now = Instant::now();
         self.breaker.admit(call, now)?;
-        let patience = now + call.route.policy.throttle.max_wait;
+        let patience = *patience.get_or_insert(now + call.route.policy.throttle.max_wait);
         let mut passage =
             Passage { call, arrived: call.began, cost: self.cost, patience, now, waited: false };
         self.pass_all(&mut passage).await.inspect_err(|_| self.refund())
@@ -206,13 +214,11 @@ impl Admission {
                 passage.pass(&limit.exit).await?;
                 self.exited += 1;
             }
-            if passage.waited {
-                self.breaker.confirm(call, passage.now)?;
-                if self.is_paused(call, passage.now) {
-                    self.refund_exits();
-                    continue;
-                }
+            if passage.waited && self.is_paused(call, passage.now) {
+                self.refund_exits();
+                continue;
             }
+            self.breaker.confirm(call, passage.now, passage.waited)?;
             permit.start_flight(passage.now, passage.waited);
             return Ok(permit);
         }
@@ -256,7 +262,7 @@ impl Admission {
             if passage.now > before {
                 self.owed_until.get_or_insert(passage.patience);
             }
-            permit.paced = Some(PacedSend { gate: Arc::clone(gate), sent, is_held: true });
+            permit.paced = Some(self.noted_send(passage.call, gate, sent, true, passage.now));
         }
         permit.was_delayed |= self.owed_until.is_some();
         permit.place = passage.take_place(self.breaker.traits()).await?;

@@ -1,13 +1,18 @@
-//! An upstream's pacers. Each scope has a chain of them: a call belongs to the first that has not
-//! pinned itself to other calls, so that no kind of call waits for another's throttles.
+//! An upstream's pacers. Each throttle scope and endpoint has its own, unless several are found to
+//! share a limit. They form a chain: a call belongs to the first that has not pinned itself to
+//! other calls, so that no kind of call waits for another's throttles.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Gate;
 use crate::{
-    guard::Pacer,
+    guard::{Pacer, PacerKey, Sharing},
     util::{Digest, Scopes},
 };
 
@@ -15,17 +20,60 @@ use crate::{
 const MAX_CHAIN: u128 = 8;
 
 #[derive(Default)]
-pub struct Pacers(Scopes<Gate<Pacer>>);
+pub struct Pacers {
+    scopes: Scopes<Gate<Pacer>>,
+    /// Kept from when a limit is met until none has been for a while.
+    sharing: Mutex<Option<Sharing>>,
+    /// Whether there is one, so that a healthy call takes no lock.
+    is_throttled: AtomicBool,
+}
 
 impl Pacers {
     /// Makes each pacer as it is reached.
     pub fn chain(&self, scope: Digest, now: Instant) -> impl Iterator<Item = Arc<Gate<Pacer>>> {
         (0..MAX_CHAIN).map(move |link| {
-            self.0.get_or_make(Digest(scope.0 ^ link), now, || Gate::new(Pacer::default()))
+            self.scopes.get_or_make(Digest(scope.0 ^ link), now, || Gate::new(Pacer::default()))
         })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Arc<Gate<Pacer>>> {
-        self.0.iter()
+        self.scopes.iter()
+    }
+
+    pub fn is_throttled(&self) -> bool {
+        self.is_throttled.load(Relaxed)
+    }
+
+    pub fn widen(&self, key: PacerKey, now: Instant) -> PacerKey {
+        self.while_throttled(now, |sharing| sharing.widen(key)).unwrap_or(key)
+    }
+
+    pub fn note_send(&self, key: PacerKey, is_repeat: bool, now: Instant) -> Option<u64> {
+        self.while_throttled(now, |sharing| sharing.sent(key, is_repeat))
+    }
+
+    pub fn note_throttle(&self, send: Option<u64>, is_at_limit: bool, now: Instant) {
+        if !is_at_limit && !self.is_throttled() {
+            return;
+        }
+        let mut sharing = self.sharing.lock();
+        self.is_throttled.store(true, Relaxed);
+        let has_split =
+            sharing.get_or_insert_with(|| Sharing::new(now)).throttled(now, send, is_at_limit);
+        drop(sharing);
+        if has_split {
+            self.iter().for_each(|pacer| pacer.recall_all());
+        }
+    }
+
+    fn while_throttled<T>(&self, now: Instant, act: impl FnOnce(&mut Sharing) -> T) -> Option<T> {
+        if !self.is_throttled() {
+            return None;
+        }
+        let mut sharing = self.sharing.lock();
+        if sharing.take_if(|it| it.is_over(now)).is_some() {
+            self.is_throttled.store(false, Relaxed);
+        }
+        sharing.as_mut().map(act)
     }
 }

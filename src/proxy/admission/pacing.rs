@@ -11,9 +11,10 @@ use tokio::time::Instant;
 use super::{Admission, Gate, NarrowPauses, PacedSend, Permit};
 use crate::{
     classify,
-    guard::{Pacer, Throttle},
+    guard::{Pacer, Sent, Throttle},
     policy::{Class, Pause, Rule},
     proxy::{Call, attempt::Attempt},
+    util::Digest,
 };
 
 /// A pause that grows by less is not worth telling the other replicas.
@@ -26,23 +27,42 @@ const STRAIN_LASTS: Duration = Duration::from_secs(1);
 impl Admission {
     /// `None` if the call must wait at its pacer, or has none.
     pub(super) fn send_unless_held(&mut self, call: &Call, now: Instant) -> Option<PacedSend> {
-        let mut sent = self.pacer.as_ref()?.update(|it| it.send_unless_throttled(now, self.cost));
-        if sent.is_none() {
-            self.find_pacer(call, now);
-            let (gate, traits) = (self.pacer.as_ref()?, self.breaker.traits());
-            sent = gate.update(|it| {
-                (!it.holds(now, &traits, self.was_throttled)).then(|| it.send(now, self.cost))
-            });
+        let gate = self.pacer.as_ref()?;
+        if !call.route.state.pacers.is_throttled()
+            && let Some(sent) = gate.update(|it| it.send_unless_throttled(now, self.cost))
+        {
+            return Some(PacedSend { gate: Arc::clone(gate), sent, is_held: false, number: None });
         }
-        Some(PacedSend { gate: Arc::clone(self.pacer.as_ref()?), sent: sent?, is_held: false })
+        self.find_pacer(call, now);
+        let (gate, traits) = (self.pacer.as_ref()?, self.breaker.traits());
+        let sent = gate.update(|it| {
+            (!it.holds(now, &traits, self.was_throttled)).then(|| it.send(now, self.cost))
+        })?;
+        Some(self.noted_send(call, gate, sent, false, now))
     }
 
-    /// Reads the body, which may show that the call belongs to another pacer of the chain.
-    pub(super) fn find_pacer(&mut self, call: &Call, now: Instant) {
+    /// While there are throttles, each send is evidence of what they have in common.
+    pub(super) fn noted_send(
+        &self,
+        call: &Call,
+        gate: &Arc<Gate<Pacer>>,
+        sent: Sent,
+        is_held: bool,
+        now: Instant,
+    ) -> PacedSend {
+        gate.update(|pacer| pacer.note_send(sent, self.breaker.traits()));
+        let number = call.route.state.pacers.note_send(self.pacer_key, self.was_throttled, now);
+        PacedSend { gate: Arc::clone(gate), sent, is_held, number }
+    }
+
+    /// Reads the body, which may show that the call belongs to another pacer. Gives their scope.
+    pub(super) fn find_pacer(&mut self, call: &Call, now: Instant) -> Digest {
         self.breaker.read_body(call);
-        let (traits, mut chain) =
-            (self.breaker.traits(), call.route.state.pacers.chain(self.pacer_scope, now));
-        self.pacer = chain.find(|gate| gate.read(|pacer| traits.fit(&pacer.pins(now))));
+        let (traits, pacers) = (self.breaker.traits(), &call.route.state.pacers);
+        let scope = call.route.gates.pacer_scope(pacers.widen(self.pacer_key, now));
+        let is_owner = |gate: &Arc<Gate<Pacer>>| gate.read(|pacer| traits.fit(&pacer.pins(now)));
+        self.pacer = pacers.chain(scope, now).find(is_owner);
+        scope
     }
 
     pub fn learn(&mut self, call: &Call, permit: &mut Permit, attempt: &Attempt, now: Instant) {
@@ -59,7 +79,7 @@ impl Admission {
             _ => Default::default(),
         };
         if class != Class::Throttled {
-            if paced.is_held && class == Class::Transient {
+            if class == Class::Transient {
                 paced.gate.update(|pacer| pacer.failed(paced.sent));
             } else if paced.is_held {
                 let allowances = allowances();
@@ -86,9 +106,17 @@ impl Admission {
             }
         };
         report(&paced.gate, paced.sent);
+        if policy.throttle.learn {
+            let is_at_limit = paced.gate.read(Pacer::has_pace);
+            call.route.state.pacers.note_throttle(paced.number, is_at_limit, now);
+        }
         // A burst's throttles are news to the pacer that its retries will meet, too.
-        self.find_pacer(call, now);
-        if let Some(gate) = self.pacer.as_ref().filter(|&it| !Arc::ptr_eq(it, &paced.gate)) {
+        let scope = self.find_pacer(call, now);
+        let is_news = |gate: &&Arc<_>| {
+            !Arc::ptr_eq(gate, &paced.gate)
+                && !throttle.traits.fit(&paced.gate.read(|it| it.pins(now)))
+        };
+        if let Some(gate) = self.pacer.as_ref().filter(is_news) {
             report(gate, gate.update(|pacer| pacer.send(now, self.cost)));
             gate.update(Pacer::finished);
         }
@@ -96,7 +124,7 @@ impl Admission {
         if let Some(peers) = call.route.state.peers.as_ref().filter(|_| until > known) {
             let footprint =
                 self.pacer.as_ref().map(|it| it.read(Pacer::footprint)).unwrap_or_default();
-            peers.paused(&call.route.state.name, self.pacer_scope, until - now, footprint);
+            peers.paused(&call.route.state.name, scope, until - now, footprint);
         }
     }
 

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{Gate, OverloadMeter};
 use crate::{
-    guard::Bulkhead,
+    guard::{Bulkhead, PacerKey},
     policy::{Owned, RateLimit, Route, Unit},
     proxy::UpstreamState,
     util::Digest,
@@ -17,7 +17,7 @@ use crate::{
 
 pub struct RouteGates {
     pub(super) breaker_salt: Digest,
-    pub(super) pacer_salt: Digest,
+    pacer_salt: Digest,
     /// The narrowest first, so that a call which its own limit refuses takes nothing from a shared one.
     pub(super) limits: Vec<(Arc<RateLimit>, Digest)>,
     pub(super) bulkhead: Option<Arc<Gate<Bulkhead>>>,
@@ -56,6 +56,10 @@ impl RouteGates {
             overload,
             counts_tokens: configured.chain(reported.map(|h| h.counts)).any(|u| u == Unit::Tokens),
         }
+    }
+
+    pub(super) fn pacer_scope(&self, [scope, endpoint]: PacerKey) -> Digest {
+        self.pacer_salt.mix(Digest(u128::from(scope) << 64 | u128::from(endpoint)))
     }
 }
 

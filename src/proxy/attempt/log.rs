@@ -18,8 +18,12 @@ use crate::{
     upstream::{Fault, Freshness, SendError},
 };
 
-/// Calls that a limit throttled together are told the same wait. They come back over this much more.
-const MAX_SPREAD: Duration = Duration::from_millis(500);
+/// Calls that a limit throttled together are told the same wait. If it is so long that the pace
+/// will have lapsed, they come back over this much more.
+const MIN_SPREAD_WAIT: Duration = Duration::from_secs(2);
+const SPREAD: Duration = Duration::from_millis(500);
+
+const BREAKER_POLL: Duration = Duration::from_millis(50);
 
 pub enum Next {
     RetryAt(Instant),
@@ -33,6 +37,8 @@ pub struct AttemptLog {
     polls: u32,
     /// Turns in the backoff schedule on which the breaker let nothing through.
     skipped: u32,
+    /// When the breaker took the last of them.
+    last_turn: Option<Instant>,
     /// The last real result, which is worth more to the caller than a later refusal.
     pub last: Option<Box<Attempt>>,
     pub denied: Option<Denied>,
@@ -108,19 +114,33 @@ impl AttemptLog {
         next
     }
 
-    pub fn denied(&mut self, call: &Call, denied: Denied) -> Next {
+    /// When to ask again.
+    pub fn denied(&mut self, call: &Call, denied: Denied) -> Result<Instant, Stop> {
         self.denied = Some(denied);
         let under_way = self.sends + self.skipped > 0;
-        if matches!(denied, Denied::Breaker { is_suspect, .. } if is_suspect || under_way) {
+        let next = match denied {
+            Denied::Breaker { is_suspect, as_of, .. } if is_suspect || under_way => {
+                self.skip_turn(call, as_of)
+            }
+            _ => None,
+        };
+        next.filter(|&at| at < call.wait_until()).ok_or(denied.stop())
+    }
+
+    /// When a call that the breaker has stopped asks again. Its last turn might have succeeded, so
+    /// unless it has a fallback, it gives up only once a later send has failed.
+    fn skip_turn(&mut self, call: &Call, failed_at: Instant) -> Option<Instant> {
+        let now = Instant::now();
+        if self.last_turn.is_none() {
             self.skipped += 1;
-            let at = Instant::now() + self.backoff(call);
-            let has_turn =
-                self.sends - self.polls + self.skipped < call.route.policy.retry.attempts;
-            if has_turn && at < call.wait_until() {
-                return Next::RetryAt(at);
+            if self.sends - self.polls + self.skipped < call.route.policy.retry.attempts {
+                // Had it been sent, it would have been asked to wait as before.
+                let asked = self.last.as_ref().and_then(|last| last.wait()).unwrap_or_default();
+                return Some(now + self.backoff(call).max(asked));
             }
         }
-        Next::Stop(Some(denied.stop()))
+        let is_in_doubt = failed_at < *self.last_turn.get_or_insert(now);
+        (is_in_doubt && call.route.policy.fallbacks.is_empty()).then_some(now + BREAKER_POLL)
     }
 
     pub fn stopped(mut self, call: &Call, stop: Option<Stop>) -> Outcome {
@@ -168,8 +188,8 @@ impl AttemptLog {
             return stop(Stop::ClientRetry);
         }
         if verdict.class == Class::Throttled || poll.is_some() {
-            let room = (wait / 2).min(MAX_SPREAD).min((clock.time_left - wait) / 2);
-            let is_spread = verdict.wait.is_some() && is_held;
+            let room = SPREAD.min((clock.time_left - wait) / 2);
+            let is_spread = verdict.wait.is_some() && is_held && wait >= MIN_SPREAD_WAIT;
             return Next::RetryAt(
                 now + wait + room.mul_f64(if is_spread { fastrand::f64() } else { 0.0 }),
             );

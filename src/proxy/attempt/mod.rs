@@ -80,10 +80,7 @@ impl Attempts {
             }
             match self.admission.admit(call).await {
                 Ok(permit) => return Ok(permit),
-                Err(denied) => {
-                    let next = self.log.denied(call, denied);
-                    self.plan(call, next)?;
-                }
+                Err(denied) => self.resumes_at = Some(self.log.denied(call, denied)?),
             }
         }
     }
@@ -130,19 +127,15 @@ impl Attempts {
         admission.keep_charges();
         let next = log.failed(call, attempt, admission, now);
         after_send(call).await;
-        self.plan(call, next).err().map(Err)
-    }
-
-    fn plan(&mut self, call: &Call, next: Next) -> Result<(), Option<Stop>> {
         self.resumes_at = match next {
-            Next::Stop(stop) => return Err(stop),
+            Next::Stop(stop) => return Some(Err(stop)),
             // Waiting in the line keeps the call's place in it.
             Next::RetryAt(at) if self.admission.pauses_end(call, Instant::now()) >= Some(at) => {
                 None
             }
             Next::RetryAt(at) => Some(at),
         };
-        Ok(())
+        None
     }
 
     /// For a call that a pool has admitted, and that its members will send.

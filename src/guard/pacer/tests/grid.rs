@@ -1,5 +1,9 @@
 //! Whole incidents against simulated providers.
 //!
+//! Each plays a 20 s backlog against 24 seeded providers of one kind. The pacer was tuned with these
+//! in view, so they are a regression test and not an independent one. A kind's mean must meet the
+//! target, though single providers miss it: with no burst, time below the limit is never made up.
+//!
 //! `cargo test pacer::tests::grid -- --nocapture` prints the figures.
 
 use super::{
