@@ -132,10 +132,11 @@ pub async fn enter(
         (head.and_then(|head| intake::preview(&server.proxy, port, head)), host)
     };
     let (_work, began) = (server.proxy.workload.begin(), Instant::now());
+    let may_shed = server.lobby.is_stuck.load(Relaxed);
     let seat = match &call {
         _ if over_limit => None,
-        Some(call) => seats::wait_as_call(call).await,
-        None => seats::wait(host.unwrap_or(Digest(0)), Digest(0), began + MAX_WAIT).await,
+        Some(call) => seats::wait_as_call(call, may_shed).await,
+        None => seats::wait(host.unwrap_or(Digest(0)), Digest(0), began + MAX_WAIT, may_shed).await,
     };
     // A caller that gave up meanwhile may have repeated its call.
     if let Some(seat) = seat.filter(|_| began.elapsed() < MIN_PATIENCE || !has_closed(stream)) {

@@ -82,17 +82,26 @@ pub fn no_room() -> ProxyError {
 }
 
 /// `None` if the call is to be refused.
-pub async fn wait_as_call(call: &Preview) -> Option<Seat> {
+pub async fn wait_as_call(call: &Preview, may_shed: bool) -> Option<Seat> {
     let _waiting = call.route.state.waiting.count();
     let upstream = Digest::of([call.route.upstream.name.as_bytes()]);
-    wait(upstream, call.credential, call.wait_until).await
+    wait(upstream, call.credential, call.wait_until, may_shed).await
 }
 
-pub async fn wait(upstream: Digest, credential: Digest, until: Instant) -> Option<Seat> {
+/// `may_shed` says that nothing else bounds how many wait.
+pub async fn wait(
+    upstream: Digest,
+    credential: Digest,
+    until: Instant,
+    may_shed: bool,
+) -> Option<Seat> {
     let line = |key| SEATS.lines.get_or_make(key, Instant::now(), WaitLine::default);
     let (upstream, own) = (line(upstream), line(upstream.and(&credential.0.to_le_bytes())));
     // Waiting takes memory too.
-    if SEATS.waiting.tickets() >= MIN_WAITING && memory::room_below(Watermark::Critical) == 0 {
+    if may_shed
+        && SEATS.waiting.tickets() >= MIN_WAITING
+        && memory::room_below(Watermark::Critical) == 0
+    {
         return SEATS.try_seat(&own, &upstream);
     }
     let _waiting = SEATS.waiting.ticket();

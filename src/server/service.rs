@@ -90,7 +90,7 @@ impl Endpoint {
         {
             // Over HTTP/2, part of its body comes whether or not it is read.
             let unread = if head.version == Version::HTTP_2 { seats::stream_window() } else { 0 };
-            let waiting = pin!(seats::wait_as_call(&call));
+            let waiting = pin!(seats::wait_as_call(&call, true));
             seat = Promise::new(unread as usize).during(TIME_TO_GROW, waiting).await;
             is_refused = seat.is_none();
         }
