@@ -194,6 +194,9 @@ impl AttemptLog {
                 now + wait + room.mul_f64(if is_spread { fastrand::f64() } else { 0.0 }),
             );
         }
+        if self.last_turn.is_some() {
+            return stop(Stop::Attempts);
+        }
         let state = &call.route.state;
         let in_flight = state.retries_in_flight.get();
         let retry = (&admission.breaker.traits(), self.sends);
