@@ -18,7 +18,8 @@ use std::iter::zip;
 
 use scene::Scene;
 
-const DEFAULT_SEEDS: &str = "0..60";
+/// In the last, chance throttles under a true limit look like a cap on calls in flight.
+const DEFAULT_SEEDS: &str = "0..60,704916";
 
 fn seeds(default: &str) -> Vec<u64> {
     let seeds = std::env::var("SEAWALL_SCENES").unwrap_or(default.into());

@@ -16,6 +16,9 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(super) struct FlightCap {
     pub most: u32,
+    /// The number on which two throttles last agreed. Lone throttles may be chance, and would lower
+    /// the cap without end, so they take it only one below this.
+    agreed: u32,
     since: Instant,
     last_send: Instant,
     sends_at_cap: u32,
@@ -31,9 +34,11 @@ impl FlightCap {
         earlier: Sent,
     ) -> Option<Self> {
         let is_crowd = sent.in_flight >= 2.max(sent.peak) && sent.in_flight == earlier.in_flight;
-        let is_at_cap = known.as_ref().is_some_and(|cap| sent.in_flight + 1 >= cap.most);
-        (is_crowd || is_at_cap).then(|| Self {
+        let at_cap = known.as_ref().filter(|cap| sent.in_flight + 1 >= cap.most.max(cap.agreed));
+        let agreed = if is_crowd { sent.in_flight } else { at_cap?.agreed };
+        Some(Self {
             most: sent.in_flight.max(1),
+            agreed,
             since: known.map_or(now, |cap| cap.since),
             last_send: sent.at,
             sends_at_cap: 0,
