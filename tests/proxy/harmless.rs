@@ -260,7 +260,7 @@ async fn a_limit_that_many_keys_share_is_found() {
 async fn keys_that_are_over_their_own_limits_hold_up_no_other() {
     let upstream = limited(10.0, 5.0, |seen| seen.header("authorization").unwrap().into());
     let (seawall, mut rng) = (InProcess::before(&upstream, ""), fastrand::Rng::with_seed(1));
-    let key = |n: u32| if n % 20 == 0 { 100 + n } else { rng.u32(..6) };
+    let key = |n: u32| if n.is_multiple_of(20) { 100 + n } else { rng.u32(..6) };
     let calls = (0..1000).map(key).map(|key| seawall.get("/api/x").bearer(&format!("key-{key}")));
     let results = every(ms(10), calls).await;
     assert_served_at_once(&Vec::from_iter(results.into_iter().step_by(20)));
