@@ -27,7 +27,7 @@ pub mod in_process {
     pub use crate::{
         durable::Durable,
         policy::{Policy, Target, parse as parse_policy},
-        proxy::{Port, Proxy, UpstreamState},
+        proxy::{Commons, Port, Proxy, UpstreamState},
         server::ProxyService,
         store::{LazyStore, Time},
         upstream::{BoxError, Dial, Dialed, Protocols},

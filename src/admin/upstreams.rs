@@ -143,7 +143,7 @@ pub async fn forget(
         if let Some(fleet) = &server.fleet {
             forgotten.shared = Some(fleet.forget(&upstream.name).await);
         }
-        forgotten.holds = upstream.repeat_holds.clear(Instant::now()) as u64;
+        forgotten.holds = upstream.repeat_holds.clear() as u64;
         let name = Arc::clone(&upstream.name);
         let forget = move || server.proxy.negative_cache.forget(&name, Instant::now()) as u64;
         forgotten.refusals = off_thread(forget).await?;

@@ -131,7 +131,7 @@ impl PeerEvent {
             (PeerEventKind::RepeatsHeld { repeats }, Some(state)) => {
                 state.repeat_holds.insert(scope, RepeatHold { until, repeats, seen: now });
             }
-            (PeerEventKind::HoldLifted, Some(state)) => state.repeat_holds.lift(scope, now),
+            (PeerEventKind::HoldLifted, Some(state)) => state.repeat_holds.lift(scope),
             (PeerEventKind::Succeeded, Some(_)) => _ = proxy.negative_cache.succeeded(scope),
         }
     }

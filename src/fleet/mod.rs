@@ -7,6 +7,7 @@ mod decaying_sum;
 mod due_set;
 mod event;
 mod heartbeat;
+mod hold_log;
 mod lease;
 mod limits;
 mod outbox;
@@ -41,7 +42,7 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// Fetches the kill switches first, unless Redis is away. `state` is the proxy's peers.
+    /// Fetches the kill switches and the holds first, unless Redis is away. `state` is the proxy's peers.
     pub async fn join(
         proxy: &Arc<Proxy>,
         state: Arc<FleetState>,
@@ -58,7 +59,9 @@ impl Fleet {
             is_up: AtomicBool::new(true),
         });
         tokio::spawn(Arc::clone(&fleet).listen());
-        fleet.beat().await;
+        if fleet.beat().await.is_some() {
+            fleet.catch_up_on_holds().await;
+        }
         tokio::spawn(Arc::clone(&fleet).keep_beating());
         tokio::spawn(Arc::clone(&fleet).publish_events());
         tokio::spawn(Arc::clone(&fleet).renew_leases());

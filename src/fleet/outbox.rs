@@ -46,8 +46,11 @@ impl EventOutbox {
         self.filled.notify_one();
     }
 
-    pub fn drop_refusals(&self, upstream: &str) {
+    /// Drops the upstream's refusals and holds.
+    pub fn forget(&self, upstream: &str) {
         let pending = &mut *self.pending.lock();
+        let is_hold = |event: &PeerEvent| matches!(event.kind, PeerEventKind::RepeatsHeld { .. });
+        pending.urgent.retain(|_, (event, _)| event.upstream != upstream || !is_hold(event));
         pending.refusals.retain(|_, (event, _)| event.upstream != upstream);
         pending.reply_bytes = pending.refusals.values().map(|(event, _)| event.reply_bytes()).sum();
     }

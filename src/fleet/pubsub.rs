@@ -37,7 +37,7 @@ struct PubSubBatch<T> {
 impl Fleet {
     /// Has the others forget an upstream's refusals. False if they could not be told.
     pub async fn forget(&self, upstream: &str) -> bool {
-        self.state.outbox.drop_refusals(upstream);
+        self.state.outbox.forget(upstream);
         self.publish(vec![PubSubItem::Forget(upstream.into())]).await
     }
 
@@ -50,6 +50,8 @@ impl Fleet {
     }
 
     pub(super) async fn publish(&self, items: Vec<PubSubItem>) -> bool {
+        // First, so that a replica which subscribes meanwhile has it one way or the other.
+        self.log_holds(&items).await;
         let batch = PubSubBatch { from: self.id, items };
         let write = |text: &mut _| serde_json::to_writer(text, &batch).map_err(|_| Error::Damaged);
         let Ok(sealed) = self.key.seal(CHANNEL.as_bytes(), write) else { return false };
@@ -70,6 +72,7 @@ impl Fleet {
                     if std::mem::replace(&mut has_missed_events, true) {
                         self.forget_here(None).await;
                     }
+                    self.catch_up_on_holds().await;
                 }
             }
         }
@@ -101,13 +104,13 @@ impl Fleet {
 
     /// With no name, for every upstream.
     async fn forget_here(&self, upstream: Option<String>) {
-        upstream.iter().for_each(|upstream| self.state.outbox.drop_refusals(upstream));
+        upstream.iter().for_each(|upstream| self.state.outbox.forget(upstream));
         let proxy = Arc::clone(&self.proxy);
         let forget = move || match upstream {
             Some(upstream) => {
                 proxy.negative_cache.forget(&upstream, Instant::now());
                 if let Some(upstream) = proxy.snapshot().upstream(&upstream) {
-                    upstream.state.repeat_holds.clear(Instant::now());
+                    upstream.state.repeat_holds.clear();
                 }
             }
             None => proxy.negative_cache.clear(),

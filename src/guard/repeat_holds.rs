@@ -24,10 +24,10 @@ const MAX_LENGTHENINGS: u32 = 10;
 const GAP_FACTOR: u32 = 5;
 const MAX_LENGTHENING: Duration = Duration::from_secs(30 * 60);
 
-#[derive(Default)]
-pub struct RepeatHolds {
+/// Each hold has a copy, of type `C`, which is dropped when the hold changes or ends.
+pub struct RepeatHolds<C> {
     any: AtomicBool,
-    table: Mutex<HoldTable>,
+    table: Mutex<HoldTable<C>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -38,33 +38,45 @@ pub struct RepeatHold {
     pub seen: Instant,
 }
 
-#[derive(Default)]
-struct HoldTable {
-    holds: HashMap<Digest, RepeatHold>,
+struct HoldTable<C> {
+    holds: HashMap<Digest, (RepeatHold, C)>,
     by_end: BTreeSet<(Instant, Digest)>,
 }
 
-impl RepeatHolds {
+impl<C> Default for RepeatHolds<C> {
+    fn default() -> Self {
+        let (holds, by_end) = Default::default();
+        Self { any: false.into(), table: Mutex::new(HoldTable { holds, by_end }) }
+    }
+}
+
+impl<C> RepeatHolds<C> {
     /// If so, a write need not be looked up.
     pub fn is_empty(&self) -> bool {
         !self.any.load(Relaxed)
     }
 
     /// Begins a hold, or takes in another replica's. None is shortened.
-    pub fn insert(&self, write: Digest, hold: RepeatHold) {
-        self.change(hold.seen, |table| table.insert(write, hold));
+    pub fn insert(&self, write: Digest, hold: RepeatHold, copy: impl FnOnce(RepeatHold) -> C) {
+        self.change(hold.seen, |table| table.insert(write, hold, copy));
     }
 
     /// Counts a repeat, and gives the hold that refuses it.
-    pub fn repeat(&self, write: Digest, least: Duration, now: Instant) -> Option<RepeatHold> {
+    pub fn repeat(
+        &self,
+        write: Digest,
+        least: Duration,
+        now: Instant,
+        copy: impl FnOnce(RepeatHold) -> C,
+    ) -> Option<RepeatHold> {
         self.change(now, |table| {
-            let RepeatHold { mut until, repeats, seen } = *table.holds.get(&write)?;
+            let RepeatHold { mut until, repeats, seen } = table.holds.get(&write)?.0;
             if repeats < MAX_LENGTHENINGS {
                 until =
                     until.max(now + ((now - seen) * GAP_FACTOR).min(MAX_LENGTHENING).max(least));
             }
             let hold = RepeatHold { until, repeats: repeats.saturating_add(1), seen: now };
-            table.insert(write, hold);
+            table.insert(write, hold, copy);
             Some(hold)
         })
     }
@@ -72,7 +84,7 @@ impl RepeatHolds {
     /// Ends one hold, for a write that did not happen or whose caller now has its answer.
     pub fn lift(&self, write: Digest, now: Instant) {
         self.change(now, |table| {
-            if let Some(hold) = table.holds.remove(&write) {
+            if let Some((hold, _)) = table.holds.remove(&write) {
                 table.by_end.remove(&(hold.until, write));
             }
         });
@@ -80,10 +92,13 @@ impl RepeatHolds {
 
     /// Says how many there were.
     pub fn clear(&self, now: Instant) -> usize {
-        self.change(now, |table| std::mem::take(table).holds.len())
+        self.change(now, |table| {
+            table.by_end.clear();
+            std::mem::take(&mut table.holds).len()
+        })
     }
 
-    fn change<T>(&self, now: Instant, change: impl FnOnce(&mut HoldTable) -> T) -> T {
+    fn change<T>(&self, now: Instant, change: impl FnOnce(&mut HoldTable<C>) -> T) -> T {
         let mut table = self.table.lock();
         while let Some(&(until, write)) = table.by_end.first()
             && (until <= now || table.holds.len() > MAX_HOLDS)
@@ -97,14 +112,14 @@ impl RepeatHolds {
     }
 }
 
-impl HoldTable {
-    fn insert(&mut self, write: Digest, mut hold: RepeatHold) {
-        if let Some(old) = self.holds.get(&write) {
+impl<C> HoldTable<C> {
+    fn insert(&mut self, write: Digest, mut hold: RepeatHold, copy: impl FnOnce(RepeatHold) -> C) {
+        if let Some((old, _)) = self.holds.get(&write) {
             self.by_end.remove(&(old.until, write));
             hold.until = hold.until.max(old.until);
         }
         self.by_end.insert((hold.until, write));
-        self.holds.insert(write, hold);
+        self.holds.insert(write, (hold, copy(hold)));
     }
 }
 
@@ -122,10 +137,10 @@ mod tests {
     /// How many repeats, after these gaps in seconds, are refused before the first is let through.
     fn refused(gaps: impl IntoIterator<Item = f64>) -> usize {
         let (holds, mut now) = (RepeatHolds::default(), Instant::now());
-        holds.insert(WRITE, lost_at(now));
+        holds.insert(WRITE, lost_at(now), drop);
         let is_refused = |gap: &f64| {
             now += Duration::from_secs_f64(*gap);
-            holds.repeat(WRITE, LEAST, now).is_some()
+            holds.repeat(WRITE, LEAST, now, drop).is_some()
         };
         gaps.into_iter().take_while(is_refused).count()
     }
@@ -149,10 +164,11 @@ mod tests {
     #[test]
     fn the_holds_are_bounded_and_leave_nothing_behind() {
         let (holds, now) = (RepeatHolds::default(), Instant::now());
-        (0..MAX_HOLDS as u128 + 9).for_each(|write| holds.insert(Digest(write), lost_at(now)));
+        (0..MAX_HOLDS as u128 + 9)
+            .for_each(|write| holds.insert(Digest(write), lost_at(now), drop));
         assert_eq!(holds.clear(now), MAX_HOLDS);
-        holds.insert(WRITE, lost_at(now));
-        assert!(holds.repeat(Digest(2), LEAST, now).is_none() && !holds.is_empty());
-        assert!(holds.repeat(Digest(2), LEAST, now + LEAST).is_none() && holds.is_empty());
+        holds.insert(WRITE, lost_at(now), drop);
+        assert!(holds.repeat(Digest(2), LEAST, now, drop).is_none() && !holds.is_empty());
+        assert!(holds.repeat(Digest(2), LEAST, now + LEAST, drop).is_none() && holds.is_empty());
     }
 }

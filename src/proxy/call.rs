@@ -460,6 +460,7 @@ impl Call {
     /// The request for one attempt, which is about to be sent.
     pub(super) fn request(&self) -> Request<RequestBody> {
         self.set_unanswered(true);
+        self.watched.iter().for_each(|write| write.note_on_wire());
         let mut request = Request::new(self.payload.body());
         *request.method_mut() = self.method.clone();
         let base = &self.pool.target().base_path;

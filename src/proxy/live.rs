@@ -7,7 +7,7 @@
 use std::{
     sync::{
         Arc, LazyLock, OnceLock,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -19,9 +19,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    LimitLedger, ScopedBreaker, UpstreamState, Workload, admission::RouteGates,
-    balancer::PoolState, fallback::LastGood, latency::LatencySampler, observe::ShadowMemory,
-    peers::Peers, relay::Holders,
+    Commons, ScopedBreaker, UpstreamState, Workload, admission::RouteGates, balancer::PoolState,
+    fallback::LastGood, latency::LatencySampler, observe::ShadowMemory, relay::Holders,
 };
 use crate::{
     guard::{BufferLimits, HedgeBudget, NegativeCache, SlowReads},
@@ -38,14 +37,11 @@ pub struct Proxy {
     pub workload: Workload,
     pub negative_cache: NegativeCache,
     pub(super) shadow: LazyLock<ShadowMemory>,
-    pub ledger: Arc<LimitLedger>,
-    /// `None` without Redis.
-    peers: Option<Arc<dyn Peers>>,
+    commons: Commons,
     pub(super) last_good: Arc<LastGood>,
     pub(super) holders: Holders,
     pools: Scopes<Pool>,
     dialer: Dialer,
-    common_buffer: Arc<AtomicUsize>,
 }
 
 pub struct Snapshot {
@@ -104,16 +100,14 @@ impl Proxy {
     pub fn new(
         policy: Policy,
         dialer: impl Fn(&Target) -> Box<dyn Dial> + Send + Sync + 'static,
-        peers: Option<Arc<dyn Peers>>,
+        commons: Commons,
     ) -> Arc<Self> {
-        let (common_buffer, ledger) = (Arc::default(), Arc::default());
         let negative_cache = NegativeCache::new(policy.limits.share(16, NegativeCache::MAX_BYTES));
         let last_good = LastGood::new(&policy.limits).into();
-        let snapshot = Snapshot::new(policy, None, &common_buffer, &ledger, &peers);
+        let snapshot = Snapshot::new(policy, None, &commons);
         Arc::new(Self {
             snapshot: ArcSwap::from_pointee(snapshot),
-            ledger,
-            peers,
+            commons,
             workload: Workload::default(),
             negative_cache,
             shadow: LazyLock::new(ShadowMemory::default),
@@ -121,7 +115,6 @@ impl Proxy {
             holders: Holders::default(),
             pools: Scopes::default(),
             dialer: Box::new(dialer),
-            common_buffer,
         })
     }
 
@@ -130,9 +123,7 @@ impl Proxy {
     }
 
     pub fn apply(&self, policy: Policy) {
-        let Self { common_buffer, ledger, peers, .. } = self;
-        let next =
-            Arc::new(Snapshot::new(policy, Some(&self.snapshot()), common_buffer, ledger, peers));
+        let next = Arc::new(Snapshot::new(policy, Some(&self.snapshot()), &self.commons));
         self.snapshot.store(Arc::clone(&next));
         for LiveUpstream { policy, state, .. } in next.upstreams() {
             ScopedBreaker::drop_orphans(&state.breakers, policy);
@@ -213,7 +204,7 @@ impl Proxy {
     pub fn buffered_bytes(&self) -> usize {
         let snapshot = self.snapshot();
         let own = snapshot.upstreams().map(|upstream| upstream.state.buffer.own_bytes());
-        own.sum::<usize>() + self.common_buffer.load(Relaxed)
+        own.sum::<usize>() + self.commons.buffer.load(Relaxed)
     }
 
     fn pool(&self, target: &Target) -> Arc<Pool> {
@@ -223,23 +214,12 @@ impl Proxy {
 }
 
 impl Snapshot {
-    fn new(
-        policy: Policy,
-        previous: Option<&Self>,
-        common_buffer: &Arc<AtomicUsize>,
-        ledger: &Arc<LimitLedger>,
-        peers: &Option<Arc<dyn Peers>>,
-    ) -> Self {
+    fn new(policy: Policy, previous: Option<&Self>, commons: &Commons) -> Self {
         let buffer_limits = BufferLimits::new(policy.limits.buffer, policy.upstreams.len());
         let live = |upstream: &Arc<Upstream>| {
             let state = match previous.and_then(|previous| previous.upstream(&upstream.name)) {
                 Some(kept) => Arc::clone(&kept.state),
-                None => Arc::new(UpstreamState::new(
-                    &upstream.name,
-                    Arc::clone(common_buffer),
-                    Arc::clone(ledger),
-                    peers.clone(),
-                )),
+                None => Arc::new(UpstreamState::new(&upstream.name, commons)),
             };
             let routes = upstream.routes.iter().map(|_| OnceLock::new()).collect();
             let live = LiveUpstream { policy: Arc::clone(upstream), state, buffer_limits, routes };

@@ -48,5 +48,5 @@ pub use peers::{Peers, SharedLimit};
 pub use replay_body::{MAX_DRAIN, ReplayBody};
 pub use response::OwnLocation;
 pub use settle::Inquiry;
-pub use upstream_state::UpstreamState;
+pub use upstream_state::{Commons, UpstreamState};
 pub use work::{Work, Workload};

@@ -16,14 +16,15 @@ use super::{
     latency::KindLatency,
     peers::Peers,
     remembered::RulesInUse,
-    repeats::HeldInquiries,
+    repeats::{HeldInquiries, Holds},
     settle::Settling,
 };
 use crate::{
     guard::{
         BreakerState, Budget, BufferShare, Bulkhead, CriticalErrors, FailedRequests, HedgeBudget,
-        Limiter, Pacer, RepeatHolds,
+        Limiter, Pacer,
     },
+    store::HoldFolder,
     telemetry::{SavingsMetrics, TokenMetrics, UpstreamMetrics},
     util::{Scopes, WaitLine},
 };
@@ -40,7 +41,7 @@ pub struct UpstreamState {
     pub breakers: Scopes<ScopedBreaker>,
     pub pacers: Pacers,
     pub narrow_pauses: NarrowPauses,
-    pub repeat_holds: RepeatHolds,
+    pub repeat_holds: Holds,
     pub(super) held_inquiries: HeldInquiries,
     pub settling: Settling,
     pub critical_errors: CriticalErrors,
@@ -70,6 +71,16 @@ pub struct UpstreamState {
     pub(super) is_shadow: bool,
 }
 
+/// What all the upstreams of a process share.
+#[derive(Clone, Default)]
+pub struct Commons {
+    pub buffer: Arc<AtomicUsize>,
+    pub ledger: Arc<LimitLedger>,
+    /// `None` without Redis.
+    pub peers: Option<Arc<dyn Peers>>,
+    pub hold_folder: Option<HoldFolder>,
+}
+
 #[derive(Default)]
 pub struct Gauge(AtomicUsize);
 
@@ -77,12 +88,8 @@ pub struct Gauge(AtomicUsize);
 pub struct Counted<'g>(&'g Gauge);
 
 impl UpstreamState {
-    pub(super) fn new(
-        name: &Arc<str>,
-        common_buffer: Arc<AtomicUsize>,
-        ledger: Arc<LimitLedger>,
-        peers: Option<Arc<dyn Peers>>,
-    ) -> Self {
+    pub(super) fn new(name: &Arc<str>, commons: &Commons) -> Self {
+        let Commons { buffer: common_buffer, ledger, peers, hold_folder } = commons.clone();
         Self {
             name: Arc::clone(name),
             metrics: UpstreamMetrics::new(name),
@@ -94,7 +101,7 @@ impl UpstreamState {
             breakers: Scopes::default(),
             pacers: Pacers::default(),
             narrow_pauses: NarrowPauses::default(),
-            repeat_holds: RepeatHolds::default(),
+            repeat_holds: Holds::kept_in(hold_folder, name),
             held_inquiries: HeldInquiries::default(),
             settling: Settling::default(),
             critical_errors: CriticalErrors::default(),
@@ -119,10 +126,10 @@ impl UpstreamState {
         }
     }
 
-    /// The guards that observed calls consult. They have no peers and no lasting limits, so what they
+    /// The guards that observed calls consult. They have no peers and no files, so what they
     /// learn reaches no enforced call, here or at another replica.
     pub(super) fn shadow(&self) -> &Arc<Self> {
-        let apart = || Self::new(&self.name, Arc::default(), Arc::default(), None);
+        let apart = || Self::new(&self.name, &Commons::default());
         self.shadow.get_or_init(|| Arc::new(Self { is_shadow: true, ..apart() }))
     }
 

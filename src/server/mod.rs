@@ -33,8 +33,8 @@ use crate::{
     durable::Durable,
     fleet::{Fleet, FleetState},
     policy::{Policy, Target, Upstream},
-    proxy::{Peers, Port, Proxy},
-    store::{LazyStore, Time, redis::Link},
+    proxy::{Commons, Peers, Port, Proxy},
+    store::{HoldFolder, LazyStore, Time, redis::Link},
     upstream::{Dial, EgressProxies, Network},
     util::memory,
 };
@@ -127,8 +127,10 @@ impl Server {
         let dialer = move |target: &Target| -> Box<dyn Dial> {
             Box::new(Network::new(launch.egress.apply(target.clone()), Arc::clone(&own)))
         };
-        let proxy = Proxy::new(policy, dialer, peers);
-        let lasting_limits = LastingLimits::start(&proxy.ledger, &proxy.snapshot().policy.store);
+        let hold_folder = HoldFolder::of(&policy.store);
+        let commons = Commons { peers, hold_folder, ..Commons::default() };
+        let lasting_limits = LastingLimits::start(&commons.ledger, &policy.store);
+        let proxy = Proxy::new(policy, dialer, commons);
         let fleet = match shared {
             Some((state, link)) => Some(Fleet::join(&proxy, state, link).await?),
             None => None,

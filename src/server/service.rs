@@ -128,6 +128,9 @@ impl Endpoint {
     async fn answer(self: Arc<Self>, mut call: Box<Call>) -> Response<Body> {
         let Self { durable, port, .. } = &*self;
         if let Some(repeat) = repeats::hold_or_watch(&mut call) {
+            if repeat.is_stand_in {
+                durable.list_interrupted(&call, None);
+            }
             let outcome = Box::pin(repeat.answer(&call)).await;
             respond(&call, port, outcome).await
         } else if Durable::concerns(&call) {

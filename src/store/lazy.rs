@@ -1,7 +1,7 @@
 //! Opens the store that the policy asks for, no sooner than it is needed.
 //!
 //! Most policies could handle a key and never see one. They must start on a read-only root and
-//! beside other seawalls, so the default folder is not touched before the first keyed write.
+//! beside other seawalls, so the default store is not made before the first keyed write.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 

@@ -7,6 +7,7 @@ pub mod backend;
 #[cfg(test)]
 pub(crate) mod behaviour;
 mod error;
+mod hold_file;
 mod jobs;
 mod keys;
 mod lazy;
@@ -33,6 +34,7 @@ pub use backend::{
     JobId, JobState, KeyId, OpenClaim, Upkeep,
 };
 pub use error::{Error, OpenError};
+pub use hold_file::{HoldFile, HoldFolder, HoldRecord, HoldSlot};
 pub use jobs::Job;
 pub use keys::{Claimed, FormerKey, Key, KeyOutcome};
 pub use lazy::{LazyStore, default_folder};

@@ -326,7 +326,7 @@ def test_the_sidecar_hands_the_app_its_ca_and_no_key(shop, seawall, tmp_path):
     # An app reads its roots once, so a change of names must replace the pod.
     off = pod_of(render_with("off"))
     assert off["metadata"]["annotations"] != pod_of(rendered)["metadata"]["annotations"]
-    assert (len(off["spec"]["containers"][0]["env"]), len(off["spec"]["volumes"])) == (1, 1)
+    assert (len(off["spec"]["containers"][0]["env"]), len(off["spec"]["volumes"])) == (1, 2)
 
 
 def test_the_sidecar_cannot_be_included_in_another_mode(shop):

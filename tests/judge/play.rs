@@ -92,7 +92,8 @@ pub fn through_seawall(scene: &Scene) -> Vec<CallResult> {
         let policy = [POLICY, scene.stalls.map_or("", |_| stalls::SETTINGS)].join("\n");
         let policy = parse_policy(&policy).unwrap_or_else(|problems| panic!("{problems}"));
         let store = LazyStore::new(policy.store.clone());
-        let proxy = Proxy::new(policy, move |_| Box::new(Pipes(Arc::clone(&provider))), None);
+        let proxy =
+            Proxy::new(policy, move |_| Box::new(Pipes(Arc::clone(&provider))), Default::default());
         let port = Port { upstream: None, loopback: true };
         let service = ProxyService::new(Durable::new(proxy, store, Time::now), port, false);
         move |call| {

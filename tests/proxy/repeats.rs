@@ -26,7 +26,7 @@ async fn each_messaging_preset_stops_a_repeat_and_needs_no_store() {
         assert_held(&call.clone().header("x-request-id", "2").await);
         assert_held(&call.header("cookie", "lb=2").await);
         assert_eq!(upstream.count(), 1);
-        assert!(!seawall.folder().join("state").exists());
+        assert!(!seawall.folder().join("state/seawall/store.db").exists());
     }
 }
 
@@ -166,13 +166,90 @@ async fn a_repeat_is_neither_queued_nor_failed_over() {
 }
 
 #[tokio::test]
+async fn a_hold_outlives_restarts_until_it_is_ended() {
+    for key in [None, Some("1".repeat(64))] {
+        let upstream = Upstream::in_turn([reset(), ok("")]);
+        let policy = Policy::api(&upstream, SLACK);
+        let policy = key.iter().fold(policy, |policy, key| policy.env("SEAWALL_STORE_KEY", key));
+        let mut seawall = policy.start().await;
+        assert!(post(&seawall, "lost").await.is_outcome_unknown());
+        assert_eq!(post(&seawall, "answered").await.status, 200);
+        seawall.stop().await;
+        for _ in 0..2 {
+            seawall.restart().await;
+            assert_held(&post(&seawall, "lost").await);
+        }
+        assert_eq!(post(&seawall, "answered").await.status, 200);
+        seawall.restart().await;
+        seawall.command("forget api").await.unwrap();
+        seawall.restart().await;
+        assert_eq!((post(&seawall, "lost").await.status, upstream.count()), (200, 4));
+    }
+}
+
+#[tokio::test]
+async fn a_write_that_was_on_the_wire_in_a_crash_is_held_and_listed_once() {
+    let throttled = status(429).header("retry-after", "20");
+    let upstream = Upstream::in_turn([hold(), throttled, ok("")]);
+    let mut seawall = Seawall::before(&upstream, "{ hold_repeats: 90s }").await;
+    let _sent = post(&seawall, "sent").spawn();
+    let _held = upstream.held().await;
+    let _waiting = seawall.line_up(post(&seawall, "throttled")).await;
+    seawall.restart().await;
+
+    assert_eq!(post(&seawall, "throttled").await.status, 200);
+    for id in ["second", "third"] {
+        assert_held(&post(&seawall, "sent").header("x-correlation-id", id).await);
+    }
+    assert_eq!(seawall.metric("seawall_unknown_outcomes").await, 1.0);
+    seawall.command("unknown resolve second --did-not-happen").await.unwrap();
+    seawall.restart().await;
+    assert_eq!((post(&seawall, "sent").await.status, upstream.count()), (200, 4));
+}
+
+#[tokio::test]
+async fn with_no_folder_to_write_in_calls_go_on_and_holds_are_in_memory() {
+    let upstream = Upstream::in_turn([reset(), ok("")]);
+    let seawall = Policy::api(&upstream, SLACK).file("state", "not a folder").start().await;
+    post(&seawall, "lost").await;
+    assert_held(&post(&seawall, "lost").await);
+    assert_eq!(post(&seawall, "other").await.status, 200);
+    seawall.logged(|line| line["message"].to_string().contains("cannot be saved")).await;
+}
+
+fn on_redis(upstream: &Upstream, address: impl std::fmt::Display) -> Policy {
+    let store = format!("store: {{ redis: 'redis://{address}' }}");
+    Policy::api(upstream, SLACK).set(&store).env("SEAWALL_STORE_KEY", &"1".repeat(64))
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_new_replica_gets_the_holds_that_still_stand() {
+    let (upstream, folder) = (Upstream::always(reset()), tempfile::tempdir().unwrap());
+    let (_server, address) = crate::old_stores::redis_server(folder.path()).await;
+    let policy = on_redis(&upstream, address);
+    let mut old = policy.start().await;
+    post(&old, "forgotten").await;
+    old.command("forget api").await.unwrap();
+    post(&old, "resolved").header("x-correlation-id", "resolved").await;
+    old.command("unknown resolve resolved --did-not-happen").await.unwrap();
+    post(&old, "lost").await;
+    old.stop().await;
+
+    upstream.now([ok("")]);
+    let new = policy.start().await;
+    assert_held(&post(&new, "lost").await);
+    for text in ["forgotten", "resolved"] {
+        assert_eq!(post(&new, text).await.status, 200, "{text}");
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs redis-server"]
 async fn replicas_share_their_holds() {
     let (upstream, folder) = (Upstream::always(reset()), tempfile::tempdir().unwrap());
     let (_server, address) = crate::old_stores::redis_server(folder.path()).await;
-    let policy =
-        Policy::api(&upstream, SLACK).set(&format!("store: {{ redis: 'redis://{address}' }}"));
-    let policy = policy.env("SEAWALL_STORE_KEY", &"1".repeat(64));
+    let policy = on_redis(&upstream, address);
     let (one, other) = (policy.start().await, policy.start().await);
     // Only a repeat shows whether the other has heard, and one that it sends begins a hold there.
     let mut tries = 0;

@@ -53,7 +53,7 @@ async fn a_lost_text_is_listed_with_no_store_and_a_verdict_keeps_or_lifts_its_ho
     listed(&seawall, 0).await;
     assert_eq!(stages(&seawall, "went").await, ["happened"]);
     assert!(seawall.command("unknown resolve went --happened").await.is_err());
-    assert!(!seawall.folder().join("state").exists());
+    assert!(!seawall.folder().join("state/seawall/store.db").exists());
     assert!(!(seawall.log_text() + &seawall.metrics().await).contains("1555000"));
 }
 

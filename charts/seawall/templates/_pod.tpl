@@ -86,6 +86,8 @@ ad.datadoghq.com/seawall.checks: |
     - { name: seawall-policy, mountPath: /etc/seawall, readOnly: true }
     {{- if eq .Values.store.type "volume" }}
     - { name: seawall-store, mountPath: /var/lib/seawall }
+    {{- else }}
+    - { name: seawall-holds, mountPath: /var/lib/seawall/holds }
     {{- end }}
     {{- if include "seawall.intercepted" . }}
     - { name: seawall-ca, mountPath: /var/run/seawall/ca }
@@ -100,9 +102,12 @@ ad.datadoghq.com/seawall.checks: |
 {{- if eq .Values.store.type "volume" }}
 - name: seawall-store
   persistentVolumeClaim: { claimName: {{ .Values.store.volume.existingClaim | default (include "seawall.name" .) | quote }} }
+{{- else }}
+{{- /* An emptyDir lasts as long as the pod, and so outlives a restart of seawall's container. */}}
+- name: seawall-holds
+  emptyDir: {}
 {{- end }}
 {{- if include "seawall.intercepted" . }}
-{{- /* These last as long as the pod, and so outlive a restart of seawall's container. */}}
 - name: seawall-ca
   emptyDir: { medium: Memory, sizeLimit: 4Mi }
 - name: seawall-trust

@@ -86,7 +86,11 @@ impl Durable {
         }
     }
 
-    /// A crash leaves only a hash of a keyed write. Its first repeat shows what the write was.
+    /// A crash leaves only a hash of a write. Its first repeat shows what the write was.
+    pub fn list_interrupted(self: &Arc<Self>, repeat: &Call, key: Option<Key>) {
+        self.list_broken_off(repeat, key, "interrupted");
+    }
+
     pub(super) async fn list_if_orphaned(
         self: &Arc<Self>,
         store: &Store,
@@ -104,7 +108,7 @@ impl Durable {
         let _alone = self.unknown.moving.write().await;
         if let Some(claim) = orphan().await? {
             store.settle(key, claim.ticket, &KeyOutcome::Unknown, self.now()).await?;
-            self.list_broken_off(call, Some(*key), "interrupted");
+            self.list_interrupted(call, Some(*key));
         }
         Ok(())
     }

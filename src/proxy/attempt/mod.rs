@@ -107,6 +107,9 @@ impl Attempts {
         timer.inspect(|timer| timer.stop(sent.as_ref().is_some_and(is_good)));
         let is_lost = |it: &Attempt| it.result.is_err() && it.verdict.processed;
         call.set_unanswered(sent.as_ref().is_some_and(is_lost));
+        if !sent.as_ref().is_some_and(|it| it.verdict.processed || is_good(it)) {
+            call.watched.iter().for_each(|write| write.note_no_effect());
+        }
         let Some(attempt) = sent else {
             drop(permit);
             admission.refund();

@@ -66,7 +66,7 @@ async fn play(mut rng: Rng, faults: Faults) -> Played {
     let proxy = Proxy::new(
         first.policy(),
         move |target| dialer.dial(target, 0, &CancellationToken::new()),
-        None,
+        Default::default(),
     );
     let durable = Durable::new(Arc::clone(&proxy), LazyStore::new(first.policy().store), Time::now);
     let spread = millis(&mut rng, &[1, 50, 1000, 8000]);

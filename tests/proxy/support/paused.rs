@@ -48,8 +48,11 @@ impl InProcess {
             .unwrap_or_else(|problems| panic!("{problems}"));
         let stage = upstream.stage.clone();
         let store = LazyStore::new(policy.store.clone());
-        let proxy =
-            Proxy::new(policy, move |_| Box::new(Pipes(stage.clone(), on_dial.clone())), None);
+        let proxy = Proxy::new(
+            policy,
+            move |_| Box::new(Pipes(stage.clone(), on_dial.clone())),
+            Default::default(),
+        );
         let api = proxy.snapshot().upstream("api").unwrap().state.clone();
         let port = Port { upstream: None, loopback: true };
         let durable = Durable::new(proxy, store, Time::now);

@@ -130,7 +130,11 @@ impl<'s> Replicas<'s> {
         let store = LazyStore::with(policy.store.clone(), Store::new(Box::new(backend), key));
 
         let (provider, ends) = (Arc::clone(self.provider), killed.clone());
-        let proxy = Proxy::new(policy, move |target| provider.dial(target, number, &ends), None);
+        let proxy = Proxy::new(
+            policy,
+            move |target| provider.dial(target, number, &ends),
+            Default::default(),
+        );
         let durable = Durable::new(proxy, store, clock);
         let upkeep = Arc::clone(&durable).maintain_store();
         tokio::spawn(killed.clone().run_until_cancelled_owned(upkeep));

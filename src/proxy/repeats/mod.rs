@@ -4,6 +4,8 @@
 //! still wait are two calls. While nothing is held, no digest is computed. If the write is found at
 //! the provider, one repeat gets its record, and the hold ends.
 
+mod holds;
+
 use std::{
     sync::{
         Arc, OnceLock,
@@ -13,6 +15,7 @@ use std::{
 };
 
 use bytes::Bytes;
+pub use holds::Holds;
 use http::{
     HeaderMap, HeaderValue, Method,
     header::{CONTENT_LENGTH, HOST},
@@ -20,10 +23,10 @@ use http::{
 };
 use indexmap::IndexMap;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{runtime::Handle, task::yield_now, time::Instant};
 
 use super::{Call, Code, Inquiry, LiveRoute, Outcome, Source, UpstreamState, report};
-use crate::{classify::RequestView, guard::RepeatHold, util::Digest};
+use crate::{classify::RequestView, guard::RepeatHold, store::HoldSlot, util::Digest};
 
 /// A caller that leaves a body which has stalled for this long has given up on it. One that leaves
 /// sooner had no use for it.
@@ -31,9 +34,12 @@ const STALL: Duration = Duration::from_secs(1);
 
 const MAX_HELD_INQUIRIES: usize = 1000;
 
+/// After a crash, a write is taken to have been on the wire until its deadline, or for this long.
+const MAX_ON_WIRE: Duration = Duration::from_secs(600);
+
 const HELD: &str = "An identical write just got no answer, and the provider may have acted on it, \
-    so this one was not sent. Check there: `seawall unknown list` has the first. To send it anyway, \
-    give it an Idempotency-Key, or set retry.risk_duplicates in the policy.";
+    so this one was not sent. Check there, and see `seawall unknown list`. To send it anyway, give \
+    it an Idempotency-Key, run `seawall forget`, or set retry.risk_duplicates in the policy.";
 
 /// Begins a hold if it is dropped with a send unanswered, however the call came to end.
 pub(super) struct WatchedWrite {
@@ -45,6 +51,9 @@ pub(super) struct WatchedWrite {
     hold_for: Duration,
     is_unanswered: AtomicBool,
     inquiry: OnceLock<Inquiry>,
+    deadline: Instant,
+    /// Kept from a send until its failure or the caller's answer, in case the process ends.
+    on_wire: Mutex<Option<HoldSlot>>,
 }
 
 /// The searches for the latest held writes, oldest first.
@@ -62,25 +71,34 @@ struct HeldInquiry {
 pub struct HeldRepeat {
     write: Digest,
     inquiry: Option<Inquiry>,
+    /// It is the first repeat of a write that an earlier process left on the wire, and stands in for
+    /// that write on the list of unknown outcomes.
+    pub is_stand_in: bool,
 }
 
 /// Any write that is not held is watched.
 pub fn hold_or_watch(call: &mut Call) -> Option<HeldRepeat> {
     let write = WatchedWrite::of(call)?;
-    let (state, now) = (&call.route.state, Instant::now());
+    let state = &call.route.state;
     if !state.repeat_holds.is_empty()
         && let Some(digest) = write.digest()
-        && let Some(hold) = state.repeat_holds.repeat(digest, write.hold_for, now)
+        && let Some(hold) = state.repeat_holds.repeat(digest, write.hold_for)
     {
         write.tell_peers(digest, hold);
         let mut inquiries = state.held_inquiries.0.lock();
-        let held =
-            inquiries.get_mut(&digest).filter(|it| it.until > now && it.caller == write.caller());
+        let held = inquiries
+            .get_mut(&digest)
+            .filter(|it| it.until > hold.seen && it.caller == write.caller());
         let inquiry = held.map(|held| {
             held.until = hold.until;
             held.inquiry.clone()
         });
-        return Some(HeldRepeat { write: digest, inquiry });
+        let is_stand_in = state.repeat_holds.take_interrupted(digest);
+        if is_stand_in {
+            write.set_unanswered(true);
+            call.watched = Some(Arc::new(write));
+        }
+        return Some(HeldRepeat { write: digest, inquiry, is_stand_in });
     }
     call.watched = Some(Arc::new(write));
     None
@@ -93,7 +111,7 @@ pub fn coming_hold(call: &Call) -> Option<Digest> {
 
 /// Lets the repeats of a write through again, on every replica.
 pub fn lift_hold(state: &UpstreamState, write: Digest) {
-    state.repeat_holds.lift(write, Instant::now());
+    state.repeat_holds.lift(write);
     state.peers.iter().for_each(|peers| peers.lifted_hold(&state.name, write));
 }
 
@@ -129,7 +147,20 @@ impl WatchedWrite {
             hold_for,
             is_unanswered: AtomicBool::new(false),
             inquiry: OnceLock::new(),
+            deadline: call.deadline(),
+            on_wire: Mutex::default(),
         })
+    }
+
+    /// For a send that is about to begin.
+    pub fn note_on_wire(&self) {
+        let until = self.deadline.min(Instant::now() + MAX_ON_WIRE) + self.hold_for;
+        *self.on_wire.lock() = self.route.state.repeat_holds.note_on_wire(|| self.digest(), until);
+    }
+
+    /// For a send that has no effect, so that a crash before the next holds nothing.
+    pub fn note_no_effect(&self) {
+        *self.on_wire.lock() = None;
     }
 
     pub fn set_unanswered(&self, is_unanswered: bool) {
@@ -200,6 +231,14 @@ impl Drop for WatchedWrite {
             self.keep_inquiry(digest, hold);
             self.route.state.repeat_holds.insert(digest, hold);
             self.tell_peers(digest, hold);
+        } else if let Some(slot) = self.on_wire.get_mut().take()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            // The answer has yet to be written, by this task or the one that it wakes.
+            runtime.spawn(async move {
+                yield_now().await;
+                drop(slot);
+            });
         }
     }
 }
