@@ -46,7 +46,13 @@ pub fn explain(upstream: &Upstream, request: &ExampleRequest, response: &Canned)
     let address = route.target.authority.as_str();
     let to = Destination { upstream: &upstream.name, address, route, effect, headers: &headers };
     let time_left = time_to_start(route, effect, route.timeout.total);
-    let clock = CallClock { sends: 1, age: Duration::ZERO, time_left, is_paced: false };
+    let clock = CallClock {
+        sends: 1,
+        age: Duration::ZERO,
+        time_left,
+        is_paced: false,
+        has_soft_limit: false,
+    };
     let backoff = route.retry.base_delay.min(route.retry.max_delay);
     Explanation {
         route: Arc::clone(route),

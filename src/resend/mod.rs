@@ -74,6 +74,8 @@ pub struct CallClock {
     pub time_left: Duration,
     /// Calls are getting through at a pace, which the next send will keep to.
     pub is_paced: bool,
+    /// Calls are accepted while the limit is reported spent, so its reset says nothing.
+    pub has_soft_limit: bool,
 }
 
 /// Why a failed send is not followed by another.
@@ -199,7 +201,9 @@ pub fn retry(
     let is_certain = verdict.rule.as_ref().is_some_and(|rule| matches!(rule.pause, Pause::By(_)));
     let is_last = clock.sends + 1 >= to.route.retry.attempts;
     let is_optional = verdict.wait_is_refill && !is_certain;
-    let is_worth = |wait| wait < backoff || (is_last || !clock.is_paced) && fits(wait);
+    let is_worth = |wait| {
+        wait < backoff || (is_last || !clock.is_paced) && !clock.has_soft_limit && fits(wait)
+    };
     let hint = verdict.wait.filter(|&wait| !is_optional || is_worth(wait));
     let wait = hint.unwrap_or(backoff);
     if !history.allows(to, clock.age) {

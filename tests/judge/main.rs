@@ -2,7 +2,8 @@
 //! by a plain client. `docs/promises.md` states the rules that they are judged by.
 //!
 //! `SEAWALL_SCENES=7,100..200` picks the seeds. The worst margins are printed, and for a single seed
-//! what became of each call.
+//! what became of each call. With `SEAWALL_CONTROL=1`, a second plain client with other jitter takes
+//! seawall's place, which shows how often chance alone breaks a rule.
 
 // So that clippy takes the helpers for test code too.
 #![cfg(test)]
@@ -18,8 +19,9 @@ use std::iter::zip;
 
 use scene::Scene;
 
-/// In the last, chance throttles under a true limit look like a cap on calls in flight.
-const DEFAULT_SEEDS: &str = "0..60,704916";
+/// After the range: chance throttles that look like a cap on calls in flight, a low limit that is
+/// reported, and two where chance throttles report a spent limit that is not enforced.
+const DEFAULT_SEEDS: &str = "0..60,704916,705215,717802,718691";
 
 fn seeds(default: &str) -> Vec<u64> {
     let seeds = std::env::var("SEAWALL_SCENES").unwrap_or(default.into());
@@ -39,10 +41,12 @@ fn seawall_is_never_worse_than_a_plain_client() {
 /// Gives the calls that were lost plainly and through seawall, in the scenes that count.
 fn judge_all(default: &str, make: fn(u64) -> Scene, counts: fn(&Scene) -> bool) -> [usize; 2] {
     let (mut margins, mut broken, mut lost) = (Vec::new(), Vec::new(), [0, 0]);
-    let seeds = seeds(default);
+    let (seeds, is_control) = (seeds(default), std::env::var_os("SEAWALL_CONTROL").is_some());
     for &seed in &seeds {
         let scene = make(seed);
-        let (plain, seawall) = (play::plainly(&scene), play::through_seawall(&scene));
+        let ours =
+            if is_control { play::plainly(&scene, !seed) } else { play::through_seawall(&scene) };
+        let (plain, seawall) = (play::plainly(&scene, seed), ours);
         for (call, (plain, seawall)) in zip(&scene.calls, zip(&plain, &seawall)) {
             if seeds.len() == 1 {
                 println!("{:7.3} {:?} plainly {plain} | seawall {seawall}", call.at, call.values);

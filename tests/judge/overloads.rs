@@ -154,7 +154,7 @@ fn scene(seed: u64) -> Scene {
     }
     let kind = FaultKind::Slow(Slowness { kind, spell, is_uneven: rng.u8(..3) == 0 });
     let faults = vec![Fault { kind, only, status: 200, has_retry_after: false }];
-    Scene { load, faults, calls, has_soft_headers: false, patience, ..Scene::random(seed) }
+    Scene { load, faults, calls, soft_limit: None, patience, ..Scene::random(seed) }
 }
 
 /// One endpoint or model is overloaded. Other calls come beside its own, and may always be slower.

@@ -49,8 +49,8 @@ impl fmt::Display for CallResult {
 }
 
 /// Three attempts, with backoff and `Retry-After`.
-pub fn plainly(scene: &Scene) -> Vec<CallResult> {
-    play(scene, |provider| {
+pub fn plainly(scene: &Scene, jitter_seed: u64) -> Vec<CallResult> {
+    play(scene, jitter_seed, |provider| {
         move |call| {
             let provider = Arc::clone(&provider);
             async move {
@@ -88,7 +88,7 @@ async fn send_plainly(provider: &Provider, call: &Call) -> (StatusCode, HeaderMa
 
 /// One attempt, to seawall.
 pub fn through_seawall(scene: &Scene) -> Vec<CallResult> {
-    play(scene, |provider| {
+    play(scene, scene.seed, |provider| {
         let policy = [POLICY, scene.stalls.map_or("", |_| stalls::SETTINGS)].join("\n");
         let policy = parse_policy(&policy).unwrap_or_else(|problems| panic!("{problems}"));
         let store = LazyStore::new(policy.store.clone());
@@ -113,13 +113,17 @@ pub fn through_seawall(scene: &Scene) -> Vec<CallResult> {
     })
 }
 
-fn play<C, F>(scene: &Scene, client: impl FnOnce(Arc<Provider>) -> C) -> Vec<CallResult>
+fn play<C, F>(
+    scene: &Scene,
+    jitter_seed: u64,
+    client: impl FnOnce(Arc<Provider>) -> C,
+) -> Vec<CallResult>
 where
     C: Fn(Call) -> F,
     F: Future<Output = bool>,
 {
     // Jitter comes from the thread's generator.
-    fastrand::seed(scene.seed);
+    fastrand::seed(jitter_seed);
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
         let provider = Arc::new(Provider::new(scene));

@@ -69,8 +69,8 @@ impl Provider {
         met.sends += 1;
         met.times.push(now);
         let (mut headers, mut entered) = (HeaderMap::new(), Vec::new());
-        if self.scene.has_soft_headers {
-            report(&mut headers, [1000.0, 0.0, 3600.0]);
+        if let Some((limit, reset)) = self.scene.soft_limit {
+            report(&mut headers, [limit, 0.0, reset]);
         }
         for (number, fault) in self.scene.faults.iter().enumerate() {
             let (is_hit, wait) = match &fault.kind {

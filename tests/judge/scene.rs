@@ -16,8 +16,8 @@ pub struct Scene {
     pub load: Load,
     pub faults: Vec<Fault>,
     pub calls: Vec<Call>,
-    /// Every answer says that a limit is spent for an hour, and it is not enforced.
-    pub has_soft_headers: bool,
+    /// Every answer says that a limit of so many calls is spent for so long, and it is not enforced.
+    pub soft_limit: Option<(f64, f64)>,
     pub stalls: Option<Stalls>,
     /// Callers leave after this long.
     pub patience: Duration,
@@ -103,7 +103,8 @@ impl Scene {
             load,
             faults,
             calls,
-            has_soft_headers: rng.u8(..10) == 0,
+            soft_limit: (rng.u8(..10) == 0)
+                .then(|| (pick(rng, &[5.0, 60.0, 1000.0]), pick(rng, &[1.0, 3.0, 60.0, 3600.0]))),
             stalls: None,
             patience: Duration::MAX,
         }
@@ -172,10 +173,10 @@ impl Call {
 
 impl fmt::Display for Scene {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { load, faults, has_soft_headers, calls, stalls, patience, .. } = self;
+        let Self { load, faults, soft_limit, calls, stalls, patience, .. } = self;
         write!(
             f,
-            "{} calls, {load:.2?}, {faults:.2?}, {stalls:.2?}, soft headers: {has_soft_headers}, \
+            "{} calls, {load:.2?}, {faults:.2?}, {stalls:.2?}, soft limit: {soft_limit:?}, \
              callers wait {patience:.2?}",
             calls.len()
         )

@@ -7,7 +7,7 @@ use std::{collections::VecDeque, ops::RangeInclusive};
 
 use super::{Sent, Throttle, seconds_between};
 use crate::{
-    guard::{Footprint, MAX_PRESUMED_SHARE, MIN_RUN, Traits, chance_of_run},
+    guard::{Footprint, MAX_PRESUMED_SHARE, MIN_RUN, Trait, Traits, chance_of_run},
     policy::Unit,
 };
 
@@ -83,6 +83,10 @@ impl Throttles {
         );
     }
 
+    pub fn len(&self) -> usize {
+        self.sends.len()
+    }
+
     /// How many sends in a row were throttled, up to the latest that was.
     pub fn run(&self) -> usize {
         let last = self.sends.back().map_or(0, |(sent, _)| sent.serial());
@@ -114,13 +118,19 @@ impl Throttles {
         })
     }
 
-    /// The share of sends that were throttled of late, leaving out the last so many in a row.
-    pub fn share(&self, but_for: usize) -> f64 {
-        let Some(((first, _), (last, _))) = self.sends.front().zip(self.sends.back()) else {
-            return 0.0;
-        };
-        let sent = (last.serial() - first.serial() + 1) as usize;
-        (self.sends.len() - but_for) as f64 / (sent - but_for).max(1) as f64
+    /// How often chance throttles: the share of accepted sends that a throttle followed. So a run,
+    /// as in an outage or a spent window, counts once.
+    pub fn noise(&self) -> f64 {
+        let serials = || self.sends.iter().map(|(sent, _)| sent.serial());
+        let gaps = serials().zip(serials().skip(1)).map(|(a, b)| b.saturating_sub(a + 1));
+        let (runs, accepted) = gaps.fold((0, 0), |(runs, all), gap| (runs + gap.min(1), all + gap));
+        runs as f64 / accepted.max(1) as f64
+    }
+
+    /// Whether the latest were all of this call's credential and endpoint.
+    pub fn are_like(&self, call: &Traits) -> bool {
+        let mut latest = self.sends.iter().rev().take(RECENT);
+        latest.all(|(_, it)| it.traits.may_share(call, &[Trait::Credential, Trait::Endpoint]))
     }
 
     /// Calls a second among the throttles.

@@ -8,18 +8,25 @@
 mod cap;
 mod evidence;
 mod pace;
+mod reports;
 mod sharing;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use serde::Serialize;
 use tokio::time::Instant;
 
 pub use self::sharing::{PacerKey, Sharing};
-use self::{evidence::Throttles, pace::Pace};
-use super::{Allowance, Blocked, Cost, Footprint, MIN_RUN, Meter, Trait, Traits};
+use self::{
+    evidence::Throttles,
+    pace::{Ceiling, Pace},
+    reports::{Credit, LimitReports},
+};
+use super::{
+    Allowance, Blocked, Cost, Footprint, MAX_PRESUMED_SHARE, MIN_RUN, Meter, Trait, Traits,
+};
 use crate::policy::Unit;
 
 /// How long a scope's throttles are remembered after the last.
@@ -27,18 +34,15 @@ const RETENTION: Duration = Duration::from_secs(30);
 /// Until a limit is found, a throttle holds up new calls for no longer than this.
 const EVIDENCE_LASTS: Duration = Duration::from_secs(1);
 /// A limit that is reported spent may not be enforced. If its reset is near, that costs little. If
-/// it is further off, so many throttles in a row must bear it out. If it is far, it is no evidence.
+/// it is further off, so many throttles in a row must bear it out.
 const SHORT_RESET: Duration = Duration::from_secs(5);
 const RESET_RUN: usize = 3;
-const MAX_RESET: Duration = Duration::from_secs(90);
 /// With no limit reported spent, it takes so many throttles in a row to end slow start.
 const SURE_RUN: usize = 8;
 /// Bounds a pause that another replica tells of.
 const MAX_SHARED_PAUSE: Duration = Duration::from_secs(5);
 /// Above this share, throttles are evidence however often slowing down has failed.
 const MAX_NOISE: f64 = 0.9;
-/// A provider may count up to this many times our estimate of a call's tokens.
-const MAX_TOKEN_RATIO: u64 = 3;
 
 #[derive(Debug, Default)]
 pub struct Pacer {
@@ -47,6 +51,7 @@ pub struct Pacer {
     in_flight: u32,
     /// The most in flight at any send since the last throttle.
     peak: u32,
+    reports: LimitReports,
     /// Boxed, since most scopes are never throttled.
     throttled: Option<Box<Throttled>>,
 }
@@ -87,6 +92,8 @@ pub struct Throttle<'a> {
     /// The wait that was asked for in so many words.
     pub asked: Option<Duration>,
     pub allowances: &'a [Allowance],
+    /// Nothing outside this pacer speaks against them.
+    pub is_plausible: bool,
 }
 
 /// The limits that a pacer is keeping to.
@@ -101,21 +108,6 @@ impl Sent {
     /// Counts from 0, in the order sent.
     fn serial(&self) -> u64 {
         self.before.requests
-    }
-}
-
-impl Throttle<'_> {
-    /// The reported limit that was too low for the call. Of several, the slowest to refill.
-    fn spent_limit(&self) -> Option<&Allowance> {
-        let is_spent = |limit: &&Allowance| match limit.unit {
-            Unit::Tokens => limit.remaining < MAX_TOKEN_RATIO * self.sent.cost.tokens.max(1),
-            Unit::Requests | Unit::OutputTokens => limit.remaining == 0,
-        };
-        self.allowances
-            .iter()
-            .filter(|limit| limit.reset <= Some(MAX_RESET))
-            .filter(is_spent)
-            .max_by_key(|limit| limit.reset)
     }
 }
 
@@ -134,6 +126,11 @@ impl Pacer {
 
     pub fn has_pace(&self) -> bool {
         self.pace().is_some()
+    }
+
+    /// Whether calls are accepted while a limit is reported spent.
+    pub fn has_soft_limit(&self) -> bool {
+        self.reports.is_soft()
     }
 
     pub fn pins(&self, now: Instant) -> Traits {
@@ -163,17 +160,16 @@ impl Pacer {
         Sent { at: now, cost, before, in_flight, peak }
     }
 
-    /// Takes in the limits that came with an accepted call.
-    pub fn accepted(&mut self, sent: Sent, allowances: &[Allowance]) {
-        let Some(Throttled { pace: Some(pace), throttles, .. }) = self.throttled.as_deref_mut()
-        else {
-            return;
-        };
-        if let Some(limit) =
-            allowances.iter().filter(|it| it.unit == pace.unit).min_by_key(|it| it.remaining)
+    /// Takes in the limits that came with an accepted call. Says whether they have room, if any came.
+    pub fn accepted(&mut self, sent: Sent, limits: &[Allowance], was_paced: bool) -> Option<bool> {
+        if let Some(Throttled { pace: Some(pace), throttles, .. }) = self.throttled.as_deref_mut()
+            && was_paced
+            && let Some(limit) =
+                limits.iter().filter(|it| it.unit == pace.unit).min_by_key(|it| it.remaining)
         {
             pace.read(sent, limit, throttles);
         }
+        self.reports.accepted(sent, limits, was_paced)
     }
 
     /// A send that failed in some other way shows neither room nor a limit.
@@ -194,33 +190,43 @@ impl Pacer {
         self.forget(now);
         self.peak = 0;
         let is_latest = throttle.sent.serial() + 1 == self.total.requests;
+        let credit = self.reports.throttled(throttle.sent, self.in_flight > 1);
         let (state, sent) = (self.state(now), throttle.sent);
         state.last_at = now;
         state.throttles.add(throttle);
         let run = state.throttles.run();
-        let is_borne_out =
-            |limit: &&Allowance| limit.reset <= Some(SHORT_RESET) || run >= RESET_RUN;
-        let spent = throttle.spent_limit().filter(is_borne_out);
+        let is_borne_out = |limit: &&Allowance| {
+            let is_due = limit.reset <= Some(SHORT_RESET) || run >= RESET_RUN;
+            match credit {
+                Credit::Confirmed => is_due,
+                // It is taken at its word once.
+                Credit::Unconfirmed if throttle.is_plausible => {
+                    is_due && run == state.throttles.len() || run >= SURE_RUN
+                }
+                _ => false,
+            }
+        };
+        let spent = sent.spent_limit(throttle.allowances).filter(is_borne_out);
+        let confirmed = spent.filter(|_| learns && credit == Credit::Confirmed);
+        let ceiling =
+            confirmed.and_then(|it| Ceiling::of(it, state.throttles.are_like(&throttle.traits)));
         if let Some(pace) = state.pace.as_mut().filter(|pace| !pace.has_given_up()) {
+            pace.ceiling = ceiling.filter(|_| spent.is_some_and(|it| it.unit == pace.unit));
             let is_doubtful = spent.is_none() && run < SURE_RUN;
             pace.throttled(now, sent, is_doubtful, learns.then_some(&state.throttles));
             if pace.has_given_up() {
-                state.noise = Some(state.throttles.share(0).min(MAX_NOISE));
+                state.noise = Some(state.throttles.noise().min(MAX_NOISE));
             }
         } else if let Some((unit, rate)) = state.evidence(spent) {
-            state.pace = Some(Pace::new(
-                now,
-                sent,
-                unit,
-                rate.filter(|_| learns),
-                state.throttles.share(run),
-            ));
+            let noise = state.throttles.noise().min(MAX_PRESUMED_SHARE);
+            let pace = Pace::new(now, sent, unit, rate.filter(|_| learns), noise);
+            state.pace = Some(pace.under(now, ceiling));
         }
-        let (pins, footprint) = (state.pins, state.footprint.clone());
+        let pins = state.pins;
         state.throttles.pin(&mut state.pins);
-        state.footprint = state.throttles.footprint(&state.pins);
+        let footprint = mem::replace(&mut state.footprint, state.throttles.footprint(&state.pins));
         if spent.is_some() && state.pins.get(Trait::Request).is_none() {
-            state.footprint = std::mem::take(&mut state.footprint).without(Trait::Request);
+            state.footprint = mem::take(&mut state.footprint).without(Trait::Request);
         }
         let is_stalled = state.pace.as_ref().is_some_and(Pace::is_stalled);
         if let Some(asked) = throttle.asked.filter(|_| is_stalled) {

@@ -18,8 +18,8 @@ use crate::{
 };
 
 /// Calls a second, when nothing has shown the rate, and after an outage.
-const FIRST_RATE: f64 = 10.0;
-const RESTART_RATE: f64 = 20.0;
+const FIRST_RATE: f64 = 20.0;
+const RESTART_RATE: f64 = 30.0;
 /// A lower rate is not believed on one measurement.
 const MIN_SURE_RATE: f64 = 5.0;
 /// What each send adds to the rate: in slow start, and else for each send since the last cut.
@@ -47,6 +47,10 @@ const TIMER_SLACK: Duration = Duration::from_millis(2);
 const MIN_PAUSE: Duration = Duration::from_millis(50);
 /// With the slow start after it, short enough to be over within a second of a recovery.
 const MAX_PAUSE: Duration = Duration::from_millis(500);
+/// Under a low ceiling, a pause may last for as long as it takes to allow so many calls.
+const CEILING_PAUSE: f64 = 6.0;
+/// A reset is often rounded up to this, and then shows no rate.
+const RESET_STEP: Duration = Duration::from_secs(1);
 /// The longest that a window is thought to last on the word of one cycle.
 const MAX_UNSURE_WINDOW: Duration = Duration::from_secs(1);
 const MAX_GAP: Duration = Duration::from_secs(30);
@@ -74,8 +78,27 @@ pub(super) struct Pace {
     /// The share of sends that were throttled before the pace began.
     noise: f64,
     pub cap: Option<FlightCap>,
+    /// As the latest throttle reported it.
+    pub ceiling: Option<Ceiling>,
     /// Another replica is pacing the same scope.
     is_shared: bool,
+}
+
+/// The most that a spent limit can allow, if it takes until its reset to be full again.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ceiling {
+    rate: f64,
+    reset: Duration,
+    /// It is the limit of all the paced calls, and not of one credential or endpoint among them.
+    is_own: bool,
+}
+
+impl Ceiling {
+    pub fn of(spent: &Allowance, is_own: bool) -> Option<Self> {
+        let reset = spent.reset.filter(|&reset| reset > RESET_STEP)?;
+        let rate = spent.limit.filter(|&limit| limit > 0)? as f64 / reset.as_secs_f64();
+        Some(Self { rate, reset, is_own })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -118,8 +141,20 @@ impl Pace {
             reading: None,
             noise,
             cap: None,
+            ceiling: None,
             is_shared: false,
         }
+    }
+
+    /// Begins at the ceiling instead, if that is so low that finding it would cost many throttles.
+    pub fn under(mut self, now: Instant, ceiling: Option<Ceiling>) -> Self {
+        let max_low = MIN_SURE_RATE * self.cut.cost.measured_in(self.unit).max(1) as f64;
+        if let Some(Ceiling { rate, .. }) = ceiling.filter(|it| it.is_own && it.rate < max_low) {
+            (self.rate, self.growth) = (rate, Growth::Creeping(HEAD_START));
+            self.next = now + self.gap(self.cut.cost);
+            self.held_until = self.next;
+        }
+        Self { ceiling, ..self }
     }
 
     pub fn next(&self) -> Instant {
@@ -262,6 +297,8 @@ impl Pace {
             self.stall.map_or((MIN_PAUSE, 1), |(pause, probes)| (2 * pause, probes + 1));
         // Where probes fail by chance, they go more often.
         let most = MAX_PAUSE.mul_f64((1.0 - self.noise).powi(3)).max(MIN_PAUSE);
+        let calls = CEILING_PAUSE * cost.measured_in(self.unit) as f64;
+        let most = self.ceiling.map_or(most, |it| seconds(calls / it.rate).min(it.reset).max(most));
         let pause = pause.min(most).max(gap);
         (self.stall, self.cap) = (Some((pause, probes)), None);
         // A bucket would have had room by now, and a window would have turned. So this is an
@@ -300,9 +337,11 @@ impl Pace {
             (self.rate, self.growth) = (self.rate.max(best_rate).max(FIRST_RATE), Growth::GivenUp);
             return;
         }
-        // A low rate takes too long to correct, so two cycles must agree on it.
+        // A low rate takes too long to correct, so two cycles must agree on it, or the ceiling.
+        let is_reported =
+            self.ceiling.is_some_and(|it| it.is_own && is_within(2.0, it.rate, self.rate));
         let call = sent.cost.measured_in(self.unit).max(1) as f64;
-        if self.rate < MIN_SURE_RATE * call && !self.cycles.is_confirmed {
+        if self.rate < MIN_SURE_RATE * call && !self.cycles.is_confirmed && !is_reported {
             (self.rate, self.growth) = (MIN_SURE_RATE * call, Growth::SlowStart);
             self.next = now + self.gap(sent.cost);
             return;

@@ -26,6 +26,9 @@ pub struct Pacers {
     sharing: Mutex<Option<Sharing>>,
     /// Whether there is one, so that a healthy call takes no lock.
     is_throttled: AtomicBool,
+    /// In the limits that accepted calls have reported.
+    has_seen_room: AtomicBool,
+    has_seen_spent: AtomicBool,
 }
 
 impl Pacers {
@@ -42,6 +45,19 @@ impl Pacers {
 
     pub fn is_throttled(&self) -> bool {
         self.is_throttled.load(Relaxed)
+    }
+
+    /// Whether every accepted call has reported a spent limit. A new pacer has no more to go by.
+    pub fn has_soft_limit(&self) -> bool {
+        self.has_seen_spent.load(Relaxed) && !self.has_seen_room.load(Relaxed)
+    }
+
+    pub fn note_limits(&self, have_room: bool) {
+        let flag = if have_room { &self.has_seen_room } else { &self.has_seen_spent };
+        // A store would take the cache line from the other workers.
+        if !flag.load(Relaxed) {
+            flag.store(true, Relaxed);
+        }
     }
 
     pub fn widen(&self, key: PacerKey, now: Instant) -> PacerKey {

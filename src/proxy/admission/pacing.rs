@@ -72,6 +72,7 @@ impl Admission {
             self.breaker.read_body(call);
         }
         let Some(paced) = &permit.paced else { return };
+        let pacers = &call.route.state.pacers;
         let allowances = || match &attempt.result {
             Ok(answer) if policy.throttle.learn && !attempt.injected => {
                 classify::allowances(policy, answer.headers(), SystemTime::now)
@@ -81,9 +82,11 @@ impl Admission {
         if class != Class::Throttled {
             if class == Class::Transient {
                 paced.gate.update(|pacer| pacer.failed(paced.sent));
-            } else if paced.is_held {
+            } else if paced.is_held || paced.sent.is_sampled() {
                 let allowances = allowances();
-                paced.gate.update(|pacer| pacer.accepted(paced.sent, &allowances));
+                let room =
+                    paced.gate.update(|it| it.accepted(paced.sent, &allowances, paced.is_held));
+                room.inspect(|&have_room| pacers.note_limits(have_room));
             }
             return;
         }
@@ -97,18 +100,18 @@ impl Admission {
             is_repeat: mem::replace(&mut self.was_throttled, true),
             asked: attempt.wait().filter(|_| !attempt.verdict.wait_is_refill),
             allowances: &allowances(),
+            is_plausible: !pacers.has_soft_limit(),
         };
-        let report = |gate: &Gate<Pacer>, sent| {
-            let throttle = Throttle { sent, ..throttle };
-            match gate.update(|pacer| pacer.throttled(now, &throttle, policy.throttle.learn)) {
-                true => gate.recall_all(),
-                false => gate.turn_away_hopeless(now),
-            }
+        let report = |gate: &Gate<Pacer>, throttle: &Throttle| match gate
+            .update(|pacer| pacer.throttled(now, throttle, policy.throttle.learn))
+        {
+            true => gate.recall_all(),
+            false => gate.turn_away_hopeless(now),
         };
-        report(&paced.gate, paced.sent);
+        report(&paced.gate, &throttle);
         if policy.throttle.learn {
             let is_at_limit = paced.gate.read(Pacer::has_pace);
-            call.route.state.pacers.note_throttle(paced.number, is_at_limit, now);
+            pacers.note_throttle(paced.number, is_at_limit, now);
         }
         // A burst's throttles are news to the pacer that its retries will meet, too.
         let scope = self.find_pacer(call, now);
@@ -117,7 +120,8 @@ impl Admission {
                 && !throttle.traits.fit(&paced.gate.read(|it| it.pins(now)))
         };
         if let Some(gate) = self.pacer.as_ref().filter(is_news) {
-            report(gate, gate.update(|pacer| pacer.send(now, self.cost)));
+            let sent = gate.update(|pacer| pacer.send(now, self.cost));
+            report(gate, &Throttle { sent, is_plausible: false, ..throttle });
             gate.update(Pacer::finished);
         }
         let Some(until) = self.paused_until(now) else { return };
@@ -146,6 +150,10 @@ impl Admission {
         let narrow = call.route.state.narrow_pauses.holding(call, now);
         let ends = narrow.iter().filter_map(|gate| gate.read(|pause| pause.paused_until(now)));
         ends.max().max(self.paused_until(now))
+    }
+
+    pub fn has_soft_limit(&self) -> bool {
+        self.pacer.as_ref().is_some_and(|gate| gate.read(Pacer::has_soft_limit))
     }
 
     pub fn is_paced(&self, now: Instant) -> bool {

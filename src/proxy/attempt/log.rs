@@ -173,6 +173,7 @@ impl AttemptLog {
             age: now - call.began,
             time_left: call.wait_until() - now,
             is_paced: is_held && !admission.is_paused(call, now),
+            has_soft_limit: verdict.wait_is_refill && admission.has_soft_limit(),
         };
         let backoff = poll.map_or_else(|| self.backoff(call), resend::poll_delay);
         let wait =

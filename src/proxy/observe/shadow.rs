@@ -121,6 +121,7 @@ fn after(twin: &Call, attempt: &Attempt) -> Option<Would> {
         age: now - twin.began,
         time_left: twin.wait_until() - now,
         is_paced: false,
+        has_soft_limit: false,
     };
     let backoff = twin.route.policy.retry.base_delay;
     match resend::retry(&twin.history(), &twin.destination(), &attempt.verdict, backoff, clock) {

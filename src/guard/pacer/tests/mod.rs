@@ -50,14 +50,21 @@ impl PacedScope {
 
     fn succeed(&mut self, allowances: &[Allowance]) {
         let sent = self.send();
-        self.pacer.accepted(sent, allowances);
+        self.pacer.accepted(sent, allowances, self.pacer.has_pace());
         self.pacer.finished();
     }
 
     fn refuse(&mut self, sent: Sent, asked: Option<Duration>, allowances: &[Allowance]) {
         self.pacer.throttled(
             self.now,
-            &Throttle { sent, traits: resource(1), is_repeat: false, asked, allowances },
+            &Throttle {
+                sent,
+                traits: resource(1),
+                is_repeat: false,
+                asked,
+                allowances,
+                is_plausible: true,
+            },
             true,
         );
         self.pacer.finished();
@@ -104,14 +111,31 @@ fn one_throttle_is_evidence_only_with_a_spent_limit() {
 
 #[test]
 fn a_spent_limit_that_is_not_enforced_is_no_evidence() {
-    let (mut scope, soft) =
-        (PacedScope::new(), [Allowance { limit: Some(1000), ..left(0, 3600 * SECOND) }]);
-    for _ in 0..50 {
-        (0..4).for_each(|_| scope.succeed(&soft));
-        let sent = scope.send();
-        scope.refuse(sent, None, &soft);
-        assert!(!scope.pacer.holds(scope.now, &resource(1), false));
+    for (reset, counts_down) in [(3600, false), (60, false), (1, false), (1, true)] {
+        let soft = |remaining| [Allowance { limit: Some(100), ..left(remaining, reset * SECOND) }];
+        let mut scope = PacedScope::new();
+        for sent in 0..if counts_down { 110 } else { 0 } {
+            scope.succeed(&soft(99_u64.saturating_sub(sent)));
+        }
+        for _ in 0..50 {
+            (0..4).for_each(|_| scope.succeed(&soft(0)));
+            let sent = scope.send();
+            scope.refuse(sent, None, &soft(0));
+            assert!(!scope.pacer.holds(scope.now, &resource(1), false));
+        }
     }
+}
+
+#[test]
+fn a_low_limit_that_counted_down_gives_the_rate() {
+    let limit = |remaining| [Allowance { limit: Some(2), ..left(remaining, 4 * SECOND) }];
+    let mut scope = PacedScope::new();
+    [1, 0].into_iter().for_each(|remaining| scope.succeed(&limit(remaining)));
+    let (sent, throttled_at) = (scope.send(), scope.now);
+    scope.refuse(sent, None, &limit(0));
+    assert_eq!(scope.pacer.learned(scope.now).requests_per_second, Some(0.5));
+    scope.send();
+    assert_eq!(scope.now - throttled_at, 2 * SECOND);
 }
 
 #[test]
@@ -194,7 +218,7 @@ proptest! {
             if is_refused {
                 scope.refuse(sent, hint, &allowances);
             } else {
-                scope.pacer.accepted(sent, &allowances);
+                scope.pacer.accepted(sent, &allowances, latency % 2 == 0);
                 scope.pacer.finished();
             }
         }

@@ -157,7 +157,7 @@ impl Simulator {
                 self.schedule(now + WIRE, SimEvent::Refuse(call, sent, hint, allowance));
             }
             SimEvent::Reply(call, sent, allowance) => {
-                self.pacer.accepted(sent, allowance.as_slice());
+                self.pacer.accepted(sent, allowance.as_slice(), self.pacer.has_pace());
                 self.open -= 1;
                 self.limiter.complete(self.calls[call].size);
                 self.pacer.finished();
@@ -172,6 +172,7 @@ impl Simulator {
                         is_repeat: self.calls[call].sends > 1,
                         asked: hint,
                         allowances,
+                        is_plausible: true,
                     },
                     true,
                 );
