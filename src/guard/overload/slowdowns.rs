@@ -13,6 +13,15 @@ const RECENT_WEIGHT: f64 = 0.3;
 const MIN_CALLS: f64 = 3.0;
 /// Calls that take so many times as long as they used to are never spared.
 const MAX_SPARED: f64 = 2.0;
+/// After so many calls, a kind that has slowed down by this share of the worst hit surely queues,
+/// however few of its calls were among the slow ones.
+const MIN_CALLS_TO_BLAME: f64 = 30.0;
+const MIN_OF_WORST: f64 = 0.5;
+/// A kind waits like the others if, after so many calls, it takes so many times as long as it used
+/// to, and has gained this share of the longest delay.
+const MIN_CALLS_TO_COMPARE: f64 = 12.0;
+const MIN_SLOWDOWN_ALIKE: f64 = 1.6;
+const MIN_OF_LONGEST_DELAY: f64 = 0.4;
 
 #[derive(Debug, Default)]
 pub struct Slowdowns {
@@ -44,18 +53,72 @@ impl Slowdowns {
 
     /// Whether such calls have slowed down far less than the worst hit.
     pub fn spares(&self, traits: &Traits) -> bool {
-        let slowdown = |kind: &Kind| kind.recent / kind.usual;
-        let worst = self.kinds.iter().map(slowdown).fold(0.0, f64::max);
-        let own =
-            self.position(traits).map(|at| &self.kinds[at]).filter(|it| it.calls >= MIN_CALLS);
-        own.is_some_and(|it| slowdown(it) < worst.sqrt().min(worst).min(MAX_SPARED))
+        let worst = self.worst();
+        self.slowdown(traits, MIN_CALLS)
+            .is_some_and(|it| it < worst.sqrt().min(worst).min(MAX_SPARED))
+            && !self.waits_alike(traits)
+    }
+
+    /// Of some slow calls and their latencies, those that seem to have waited in a queue.
+    pub fn queued(&self, slow_calls: impl Iterator<Item = (f64, Traits)>) -> Vec<Traits> {
+        let min_blamed = (self.worst() * MIN_OF_WORST).max(MAX_SPARED);
+        let is_blamed =
+            |traits: &Traits| self.slowdown(traits, MIN_CALLS_TO_BLAME) >= Some(min_blamed);
+        let all = Vec::from_iter(slow_calls.filter(|(_, traits)| !self.spares(traits)));
+        // A healthy call may count as slow, but hardly among the slower half.
+        let mut common = without_rare_kinds(&all);
+        common.sort_by(|a, b| b.0.total_cmp(&a.0));
+        common.truncate(common.len().div_ceil(2));
+        all.iter()
+            .filter(|call| common.contains(call) || is_blamed(&call.1))
+            .map(|(_, traits)| *traits)
+            .collect()
+    }
+
+    /// A queue adds the same seconds to every call, so a long call slows down by a smaller factor.
+    fn waits_alike(&self, traits: &Traits) -> bool {
+        let delay = |kind: &Kind| kind.recent - kind.usual;
+        let most = self.kinds.iter().map(delay).fold(0.0, f64::max);
+        self.position(traits).map(|at| &self.kinds[at]).is_some_and(|it| {
+            it.calls >= MIN_CALLS_TO_COMPARE
+                && it.slowdown() > MIN_SLOWDOWN_ALIKE
+                && delay(it) >= MIN_OF_LONGEST_DELAY * most
+        })
+    }
+
+    fn worst(&self) -> f64 {
+        self.kinds.iter().map(Kind::slowdown).fold(0.0, f64::max)
+    }
+
+    /// `None` if fewer such calls have shown their usual latency.
+    fn slowdown(&self, traits: &Traits, min_calls: f64) -> Option<f64> {
+        let kind = &self.kinds[self.position(traits)?];
+        (kind.calls >= min_calls).then(|| kind.slowdown())
     }
 
     fn position(&self, traits: &Traits) -> Option<usize> {
-        self.kinds
-            .iter()
-            .position(|it| it.traits.may_share(traits, &[Trait::Endpoint, Trait::Model]))
+        self.kinds.iter().position(|it| are_one_kind(&it.traits, traits))
     }
+}
+
+impl Kind {
+    fn slowdown(&self) -> f64 {
+        self.recent / self.usual
+    }
+}
+
+fn are_one_kind(a: &Traits, b: &Traits) -> bool {
+    a.may_share(b, &[Trait::Endpoint, Trait::Model])
+}
+
+/// Leaves out each kind that has under a tenth of the calls, unless together they have over a
+/// quarter. Too few of them come to tell whether they queue, or to be worth holding.
+fn without_rare_kinds(calls: &[(f64, Traits)]) -> Vec<(f64, Traits)> {
+    let is_common = |(_, call): &(f64, Traits)| {
+        10 * calls.iter().filter(|(_, it)| are_one_kind(it, call)).count() >= calls.len()
+    };
+    let common = Vec::from_iter(calls.iter().copied().filter(is_common));
+    if 4 * common.len() >= 3 * calls.len() { common } else { calls.to_vec() }
 }
 
 #[cfg(test)]

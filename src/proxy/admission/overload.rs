@@ -22,7 +22,7 @@ use crate::{
     upstream::Fault,
 };
 
-/// The limit is for calls like the slower half of the latest so many slow ones.
+/// The limit is for calls like those that queued, of the latest so many slow ones.
 const MAX_SLOW_CALLS: usize = 64;
 const MIN_MODELS_READ: usize = 12;
 /// To learn a call's model costs a read of its body. So while all is well, reads are paced by
@@ -107,31 +107,12 @@ impl OverloadMeter {
             self.slow_calls.clear();
         }
         if !(had_limit && self.knows_models) && self.limit(now).is_some() {
-            // A healthy call may count as slow, but hardly among the slower half.
-            let mut slowest = Vec::from_iter(self.slow_calls.iter().copied());
-            slowest.retain(|(_, traits)| !self.slowdowns.spares(traits));
-            without_rare_kinds(&mut slowest);
-            slowest.sort_by(|a, b| b.0.total_cmp(&a.0));
-            let slowest = slowest.iter().take(slowest.len().div_ceil(2)).map(|(_, traits)| *traits);
-            let read = slowest.clone().filter(|it| it.get(Trait::Model).is_some());
+            let queued = self.slowdowns.queued(self.slow_calls.iter().copied());
+            let read = queued.iter().filter(|it| it.get(Trait::Model).is_some());
             self.knows_models = read.count() >= MIN_MODELS_READ;
-            let footprint = Footprint::of(slowest, 1);
+            let footprint = Footprint::of(queued.iter().copied(), 1);
             self.footprint = footprint.without(Trait::Resource).without(Trait::Request);
         }
-    }
-}
-
-/// Leaves out each endpoint and model that has under a tenth of the calls, unless together they
-/// have over a quarter. Too few of them come to tell whether they queue, or to be worth holding.
-fn without_rare_kinds(calls: &mut Vec<(f64, Traits)>) {
-    let is_common = |(_, call): &(f64, Traits)| {
-        let alike =
-            calls.iter().filter(|(_, it)| it.may_share(call, &[Trait::Endpoint, Trait::Model]));
-        10 * alike.count() >= calls.len()
-    };
-    let common = Vec::from_iter(calls.iter().copied().filter(is_common));
-    if 4 * common.len() >= 3 * calls.len() {
-        *calls = common;
     }
 }
 
