@@ -97,6 +97,16 @@ impl Traits {
         }
     }
 
+    /// Leaves out the traits in which they differ.
+    pub fn shared_with(mut self, other: &Self) -> Self {
+        for &which in Trait::VARIANTS {
+            if !self.may_share(other, &[which]) {
+                self.0[which as usize] = 0;
+            }
+        }
+        self
+    }
+
     /// The number of traits in which they differ.
     pub fn distance(&self, other: &Self) -> usize {
         Trait::VARIANTS.iter().filter(|&&which| !self.may_share(other, &[which])).count()

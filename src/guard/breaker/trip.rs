@@ -19,7 +19,7 @@ const BUSY_PROBE_GAP: Duration = Duration::from_millis(250);
 const FIRST_PROBE_GAP: Duration = Duration::from_millis(80);
 /// Where sends fail anyway, probes go in batches so large that all of one fail by no more than
 /// this chance.
-const BATCH_FAILS: f64 = 0.002;
+const BATCH_FAILS: f64 = 0.005;
 const MAX_BATCH: f64 = 32.0;
 /// With `open_for: auto`, it is reported as half open this long after the last failure.
 const REPORTED_OPEN: Duration = Duration::from_secs(5);
@@ -40,6 +40,8 @@ pub(super) struct Trip {
     /// How long the last failure took to come, and its call.
     failure_took: Duration,
     last_failed: Traits,
+    /// What the last two failed calls had in common.
+    suspected: Traits,
     refuse_until: Instant,
     last_probe: Instant,
     /// The call that made the last probe.
@@ -49,7 +51,7 @@ pub(super) struct Trip {
     /// The probes in each batch, and those of the last that are yet to go.
     batch: usize,
     probes_left: usize,
-    /// Calls turned away since the last probe, and how far the farthest was from `last_failed`.
+    /// Calls turned away since the last probe, and how far the farthest was from `suspected`.
     refused: u32,
     farthest: usize,
 }
@@ -81,6 +83,7 @@ impl Trip {
             last_failure: now,
             failure_took: Duration::ZERO,
             last_failed: Traits::default(),
+            suspected: Traits::default(),
             refuse_until: now,
             last_probe: now,
             prober: Some(prober),
@@ -94,7 +97,7 @@ impl Trip {
 
     /// `share` of the sends that it covers failed before the trouble began.
     pub fn allow_for_noise(&mut self, share: f64) {
-        self.batch = BATCH_FAILS.log(share).clamp(1.0, MAX_BATCH) as usize;
+        self.batch = BATCH_FAILS.log(share).ceil().clamp(1.0, MAX_BATCH) as usize;
         self.probes_left = self.batch.saturating_sub(1);
     }
 
@@ -130,8 +133,8 @@ impl Trip {
         }
         let is_busy = self.refused + 1 >= PROBE_EVERY;
         let gap = self.probe_gap().min(if is_busy { BUSY_PROBE_GAP } else { PROBE_GAP });
-        // A call like the last failure may fail for a reason of its own, so another is waited for.
-        let distance = traits.distance(&self.last_failed);
+        // A call like the last failures may fail for a reason of its own, so another is waited for.
+        let distance = traits.distance(&self.suspected);
         let gap = if distance < self.farthest { gap + gap / 4 } else { gap };
         if now >= self.last_probe + gap {
             (self.last_probe, self.probes_left) = (now, self.batch);
@@ -185,6 +188,7 @@ impl Trip {
 
     /// A send that it covers has failed.
     pub fn confirm(&mut self, call: Traits, sent: Instant, now: Instant) {
+        self.suspected = call.shared_with(&self.last_failed);
         (self.last_failure, self.failure_took, self.last_failed) = (now, now - sent, call);
         self.renew(sent);
     }
