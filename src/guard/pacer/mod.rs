@@ -33,11 +33,12 @@ use crate::policy::Unit;
 const RETENTION: Duration = Duration::from_secs(30);
 /// Until a limit is found, a throttle holds up new calls for no longer than this.
 const EVIDENCE_LASTS: Duration = Duration::from_secs(1);
-/// A limit that is reported spent may not be enforced. If its reset is near, that costs little. If
-/// it is further off, so many throttles in a row must bear it out.
+/// A limit that is reported spent may not be enforced. Unless accepted calls confirm it and its
+/// reset is near, so many throttles in a row must bear it out.
 const SHORT_RESET: Duration = Duration::from_secs(5);
 const RESET_RUN: usize = 3;
-/// With no limit reported spent, it takes so many throttles in a row to end slow start.
+/// So many throttles in a row end slow start with no limit reported spent, and bear out an
+/// unconfirmed limit where others have come by chance.
 const SURE_RUN: usize = 8;
 /// Bounds a pause that another replica tells of.
 const MAX_SHARED_PAUSE: Duration = Duration::from_secs(5);
@@ -108,6 +109,13 @@ impl Sent {
     /// Counts from 0, in the order sent.
     fn serial(&self) -> u64 {
         self.before.requests
+    }
+}
+
+impl Throttle<'_> {
+    /// Whether it reports a spent limit that may well be enforced.
+    pub fn claims_limit(&self) -> bool {
+        self.is_plausible && self.sent.spent_limit(self.allowances).is_some()
     }
 }
 
@@ -190,23 +198,19 @@ impl Pacer {
         self.forget(now);
         self.peak = 0;
         let is_latest = throttle.sent.serial() + 1 == self.total.requests;
-        let credit = self.reports.throttled(throttle.sent, self.in_flight > 1);
+        let spent = throttle.sent.spent_limit(throttle.allowances);
+        let credit = self.reports.throttled(throttle.sent, spent, self.in_flight > 1);
         let (state, sent) = (self.state(now), throttle.sent);
         state.last_at = now;
         state.throttles.add(throttle);
         let run = state.throttles.run();
-        let is_borne_out = |limit: &&Allowance| {
-            let is_due = limit.reset <= Some(SHORT_RESET) || run >= RESET_RUN;
-            match credit {
-                Credit::Confirmed => is_due,
-                // It is taken at its word once.
-                Credit::Unconfirmed if throttle.is_plausible => {
-                    is_due && run == state.throttles.len() || run >= SURE_RUN
-                }
-                _ => false,
+        let spent = spent.filter(|limit| match credit {
+            Credit::Confirmed => limit.reset <= Some(SHORT_RESET) || run >= RESET_RUN,
+            Credit::Unconfirmed if throttle.is_plausible => {
+                run >= if run == state.throttles.len() { RESET_RUN } else { SURE_RUN }
             }
-        };
-        let spent = sent.spent_limit(throttle.allowances).filter(is_borne_out);
+            _ => false,
+        });
         let confirmed = spent.filter(|_| learns && credit == Credit::Confirmed);
         let ceiling =
             confirmed.and_then(|it| Ceiling::of(it, state.throttles.are_like(&throttle.traits)));
@@ -225,7 +229,7 @@ impl Pacer {
         let pins = state.pins;
         state.throttles.pin(&mut state.pins);
         let footprint = mem::replace(&mut state.footprint, state.throttles.footprint(&state.pins));
-        if spent.is_some() && state.pins.get(Trait::Request).is_none() {
+        if confirmed.is_some() && state.pins.get(Trait::Request).is_none() {
             state.footprint = mem::take(&mut state.footprint).without(Trait::Request);
         }
         let is_stalled = state.pace.as_ref().is_some_and(Pace::is_stalled);

@@ -13,7 +13,7 @@ const MAX_RESET: Duration = Duration::from_secs(90);
 /// A provider may count up to this many times our estimate of a call's tokens.
 const MAX_TOKEN_RATIO: u64 = 3;
 /// With other replicas and apps, a limit may fall this many times faster than our calls explain.
-const MAX_RIVALS: u64 = 16;
+const MAX_RIVALS: u64 = 4;
 /// A limit is not enforced if it stays spent for so many sends, with no throttle and no pace.
 const SOFT_RUN: u64 = 8;
 /// To save time, only one in so many of the answers to healthy calls is read, after the first few.
@@ -25,6 +25,8 @@ pub(super) struct LimitReports {
     has_answer: bool,
     /// The first send at which the room that was last reported could be used up.
     room_until: Option<u64>,
+    /// The size of the smallest limit that was last reported.
+    smallest: Option<u64>,
     /// The send since which a limit has been spent, with no throttle and no pace.
     spent_since: Option<u64>,
     is_soft: bool,
@@ -33,7 +35,7 @@ pub(super) struct LimitReports {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Credit {
     Confirmed,
-    /// Accepted calls reported nothing, or far more room.
+    /// Accepted calls reported nothing, or far more room, or only larger limits.
     Unconfirmed,
     /// The limit is not enforced, or the answers that would tell are still to come.
     None,
@@ -62,6 +64,7 @@ impl LimitReports {
     pub fn accepted(&mut self, sent: Sent, limits: &[Allowance], was_paced: bool) -> Option<bool> {
         self.has_answer = true;
         let room = near(limits).map(|it| it.remaining / sent.most_of(it.unit)).min()?;
+        self.smallest = near(limits).filter_map(|it| it.limit).min();
         // Even one call spends so small a limit.
         let is_tiny = |it: &Allowance| it.limit.is_some_and(|all| all < 2 * sent.most_of(it.unit));
         let has_room = sent.spent_limit(limits).is_none_or(is_tiny);
@@ -81,11 +84,17 @@ impl LimitReports {
         self.is_soft
     }
 
-    pub fn throttled(&mut self, sent: Sent, are_others_in_flight: bool) -> Credit {
+    pub fn throttled(
+        &mut self,
+        sent: Sent,
+        spent: Option<&Allowance>,
+        are_others_in_flight: bool,
+    ) -> Credit {
         self.spent_since = None;
+        let is_new = spent.and_then(|it| it.limit).is_some_and(|size| Some(size) < self.smallest);
         match self.room_until {
             _ if self.is_soft => Credit::None,
-            Some(serial) if serial <= sent.serial() => Credit::Confirmed,
+            Some(serial) if serial <= sent.serial() && !is_new => Credit::Confirmed,
             _ if !self.has_answer && are_others_in_flight => Credit::None,
             _ => Credit::Unconfirmed,
         }

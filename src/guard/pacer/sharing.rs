@@ -47,7 +47,7 @@ struct LoggedSend {
     is_repeat: bool,
     /// A send counts as accepted until its throttle comes.
     is_throttled: bool,
-    /// It was throttled, and its pacer has evidence of a limit.
+    /// It was throttled, and a limit was reported spent or is in evidence.
     is_at_limit: bool,
 }
 

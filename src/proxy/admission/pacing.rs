@@ -110,7 +110,7 @@ impl Admission {
         };
         report(&paced.gate, &throttle);
         if policy.throttle.learn {
-            let is_at_limit = paced.gate.read(Pacer::has_pace);
+            let is_at_limit = throttle.claims_limit() || paced.gate.read(Pacer::has_pace);
             pacers.note_throttle(paced.number, is_at_limit, now);
         }
         // A burst's throttles are news to the pacer that its retries will meet, too.

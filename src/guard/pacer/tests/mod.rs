@@ -100,12 +100,28 @@ fn headers_hold_nobody_back_while_calls_are_accepted() {
 }
 
 #[test]
-fn one_throttle_is_evidence_only_with_a_spent_limit() {
+fn one_throttle_is_evidence_only_with_a_spent_limit_that_counted_down() {
     for (allowances, goes) in [(&[][..], 100), (&[left(9, SECOND)], 100), (&[left(0, SECOND)], 0)] {
         let mut scope = PacedScope::new();
+        scope.succeed(&[left(1, SECOND)]);
         let sent = scope.send();
         scope.refuse(sent, Some(SECOND), allowances);
         assert_eq!(scope.goes_at_once(100), goes);
+    }
+}
+
+#[test]
+fn a_limit_that_no_accepted_call_has_shown_takes_three_throttles() {
+    let limit = |size, remaining| [Allowance { limit: Some(size), ..left(remaining, SECOND) }];
+    for shown in [&[][..], &limit(1000, 999), &limit(1000, 1)] {
+        let mut scope = PacedScope::new();
+        scope.succeed(shown);
+        let holds = [(); 3].map(|()| {
+            let sent = scope.send();
+            scope.refuse(sent, None, &limit(5, 0));
+            scope.pacer.holds(scope.now, &resource(1), false)
+        });
+        assert_eq!(holds, [false, false, true], "{shown:?}");
     }
 }
 
