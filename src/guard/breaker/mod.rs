@@ -153,7 +153,7 @@ impl Breaker {
         self.trips.retain(|trip| !trip.is_forgotten(now, policy.window));
 
         (ticket.sent, ticket.probe) = (None, None);
-        let mut trip = self.trips.iter_mut().find(|trip| trip.footprint.covers(&ticket.traits));
+        let mut trip = self.covering(&ticket.traits).map(|at| &mut self.trips[at]);
         let overdue = 2 * self.usual.unwrap_or_default() + OVERDUE_MARGIN;
         let admit = |trip: &mut &mut Trip| trip.admit(now, ticket, overdue, policy.open_for);
         let admit = trip.as_mut().map_or(Admit::Go, admit);
@@ -170,8 +170,7 @@ impl Breaker {
 
     /// For a call that was not admitted: when a send like it was last known to fail.
     pub fn failing_as_of(&self, now: Instant, ticket: &BreakerTicket) -> Instant {
-        let trip = self.trips.iter().find(|trip| trip.footprint.covers(&ticket.traits));
-        trip.and_then(Trip::failing_as_of).unwrap_or(now)
+        self.covering(&ticket.traits).and_then(|at| self.trips[at].failing_as_of()).unwrap_or(now)
     }
 
     /// Another replica's breaker has opened. The fault may be in that replica's network, so this
@@ -184,8 +183,8 @@ impl Breaker {
     /// has waited in line.
     pub fn still_admits(&mut self, now: Instant, ticket: &mut BreakerTicket) -> bool {
         ticket.sent = Some(now);
-        let trip = self.trips.iter_mut().find(|trip| trip.footprint.covers(&ticket.traits));
-        trip.is_none_or(|trip| {
+        self.covering(&ticket.traits).is_none_or(|at| {
+            let trip = &mut self.trips[at];
             trip.probe_sent(ticket.call, now);
             Some(trip.id) == ticket.probe
         })
@@ -213,7 +212,7 @@ impl Breaker {
         let speaks_for = |trip: &Trip| {
             trip.footprint.covers(&traits) && (call >= trip.first_call || probe == Some(trip.id))
         };
-        let is_explained = self.trips.iter().any(|trip| trip.footprint.covers(&traits));
+        let is_explained = self.covering(&traits).is_some();
         let is_failure = failing || outcome == BreakerOutcome::Failed;
         self.ledger.mark(call, traits, outcome, is_failure && sent.is_some() && !is_explained);
         let counts = self.window.advance(now, policy.window);
@@ -259,6 +258,11 @@ impl Breaker {
     pub fn is_at_rest(&self, now: Instant) -> bool {
         self.live_trips(now).next().is_none()
             && (now >= self.forget_at || !self.ledger.has_failure())
+    }
+
+    /// The index of the oldest trip that speaks for a call.
+    fn covering(&self, call: &Traits) -> Option<usize> {
+        self.trips.iter().position(|trip| trip.footprint.covers(call))
     }
 
     fn live_trips(&self, now: Instant) -> impl Iterator<Item = &Trip> {
