@@ -14,7 +14,8 @@ use tokio::net::{TcpListener, TcpSocket};
 use super::{Server, connection};
 use crate::{proxy::Port, util::memory};
 
-const BACKLOG: u32 = 4096;
+/// Callers wait there while memory is short. The kernel cuts it to `net.core.somaxconn`.
+const BACKLOG: u32 = 65_535;
 /// Idle connections are never closed from our side, which could cross a call. This finds dead ones.
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
 /// Past the limit, this many connections at a time are told why; the rest are just closed.
