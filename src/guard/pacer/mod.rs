@@ -33,8 +33,8 @@ use crate::policy::Unit;
 const RETENTION: Duration = Duration::from_secs(30);
 /// Until a limit is found, a throttle holds up new calls for no longer than this.
 const EVIDENCE_LASTS: Duration = Duration::from_secs(1);
-/// A limit that is reported spent may not be enforced. Unless accepted calls confirm it and its
-/// reset is near, so many throttles in a row must bear it out.
+/// A limit that counted down may still not be enforced. Unless its reset is near, so many throttles
+/// in a row must bear it out.
 const SHORT_RESET: Duration = Duration::from_secs(5);
 const RESET_RUN: usize = 3;
 /// So many throttles in a row end slow start with no limit reported spent, and bear out an
@@ -199,7 +199,7 @@ impl Pacer {
         self.peak = 0;
         let is_latest = throttle.sent.serial() + 1 == self.total.requests;
         let spent = throttle.sent.spent_limit(throttle.allowances);
-        let credit = self.reports.throttled(throttle.sent, spent, self.in_flight > 1);
+        let credit = self.reports.throttled(throttle.sent, spent);
         let (state, sent) = (self.state(now), throttle.sent);
         state.last_at = now;
         state.throttles.add(throttle);
@@ -207,7 +207,7 @@ impl Pacer {
         let spent = spent.filter(|limit| match credit {
             Credit::Confirmed => limit.reset <= Some(SHORT_RESET) || run >= RESET_RUN,
             Credit::Unconfirmed if throttle.is_plausible => {
-                run >= if run == state.throttles.len() { RESET_RUN } else { SURE_RUN }
+                run >= if run == state.throttles.len() { MIN_RUN as usize } else { SURE_RUN }
             }
             _ => false,
         });

@@ -22,7 +22,6 @@ const FIRST_READS: u64 = 16;
 
 #[derive(Debug, Default)]
 pub(super) struct LimitReports {
-    has_answer: bool,
     /// The first send at which the room that was last reported could be used up.
     room_until: Option<u64>,
     /// The size of the smallest limit that was last reported.
@@ -37,7 +36,7 @@ pub(super) enum Credit {
     Confirmed,
     /// Accepted calls reported nothing, or far more room, or only larger limits.
     Unconfirmed,
-    /// The limit is not enforced, or the answers that would tell are still to come.
+    /// The limit is not enforced.
     None,
 }
 
@@ -62,7 +61,6 @@ impl Sent {
 impl LimitReports {
     /// Says whether the limits have room, if there are any.
     pub fn accepted(&mut self, sent: Sent, limits: &[Allowance], was_paced: bool) -> Option<bool> {
-        self.has_answer = true;
         let room = near(limits).map(|it| it.remaining / sent.most_of(it.unit)).min()?;
         self.smallest = near(limits).filter_map(|it| it.limit).min();
         // Even one call spends so small a limit.
@@ -84,18 +82,12 @@ impl LimitReports {
         self.is_soft
     }
 
-    pub fn throttled(
-        &mut self,
-        sent: Sent,
-        spent: Option<&Allowance>,
-        are_others_in_flight: bool,
-    ) -> Credit {
+    pub fn throttled(&mut self, sent: Sent, spent: Option<&Allowance>) -> Credit {
         self.spent_since = None;
         let is_new = spent.and_then(|it| it.limit).is_some_and(|size| Some(size) < self.smallest);
         match self.room_until {
             _ if self.is_soft => Credit::None,
             Some(serial) if serial <= sent.serial() && !is_new => Credit::Confirmed,
-            _ if !self.has_answer && are_others_in_flight => Credit::None,
             _ => Credit::Unconfirmed,
         }
     }
