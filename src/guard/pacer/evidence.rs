@@ -83,10 +83,6 @@ impl Throttles {
         );
     }
 
-    pub fn len(&self) -> usize {
-        self.sends.len()
-    }
-
     /// How many sends in a row were throttled, up to the latest that was.
     pub fn run(&self) -> usize {
         let last = self.sends.back().map_or(0, |(sent, _)| sent.serial());

@@ -37,8 +37,8 @@ const EVIDENCE_LASTS: Duration = Duration::from_secs(1);
 /// in a row must bear it out.
 const SHORT_RESET: Duration = Duration::from_secs(5);
 const RESET_RUN: usize = 3;
-/// So many throttles in a row end slow start with no limit reported spent, and bear out an
-/// unconfirmed limit where others have come by chance.
+/// So many throttles in a row end slow start with no limit reported spent, and bear out a spent
+/// limit that no accepted call has confirmed.
 const SURE_RUN: usize = 8;
 /// Bounds a pause that another replica tells of.
 const MAX_SHARED_PAUSE: Duration = Duration::from_secs(5);
@@ -206,10 +206,8 @@ impl Pacer {
         let run = state.throttles.run();
         let spent = spent.filter(|limit| match credit {
             Credit::Confirmed => limit.reset <= Some(SHORT_RESET) || run >= RESET_RUN,
-            Credit::Unconfirmed if throttle.is_plausible => {
-                run >= if run == state.throttles.len() { MIN_RUN as usize } else { SURE_RUN }
-            }
-            _ => false,
+            Credit::Unconfirmed => throttle.is_plausible && run >= SURE_RUN,
+            Credit::None => false,
         });
         let confirmed = spent.filter(|_| learns && credit == Credit::Confirmed);
         let ceiling =

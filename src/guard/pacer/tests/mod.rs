@@ -111,17 +111,17 @@ fn one_throttle_is_evidence_only_with_a_spent_limit_that_counted_down() {
 }
 
 #[test]
-fn a_limit_that_no_accepted_call_has_shown_takes_five_throttles() {
+fn a_limit_that_no_accepted_call_has_shown_takes_a_run_of_throttles() {
     let limit = |size, remaining| [Allowance { limit: Some(size), ..left(remaining, SECOND) }];
     for shown in [&[][..], &limit(1000, 999), &limit(1000, 1)] {
         let mut scope = PacedScope::new();
         scope.succeed(shown);
-        let holds = [(); 5].map(|()| {
+        let holds = [(); 8].map(|()| {
             let sent = scope.send();
             scope.refuse(sent, None, &limit(5, 0));
             scope.pacer.holds(scope.now, &resource(1), false)
         });
-        assert_eq!(holds, [false, false, false, false, true], "{shown:?}");
+        assert_eq!(holds.iter().position(|&it| it), Some(7), "{shown:?}");
     }
 }
 
@@ -130,7 +130,7 @@ fn a_limit_is_believed_before_any_answer_has_come() {
     let tokens = [Allowance { unit: Unit::Tokens, ..left(0, SECOND) }];
     let mut scope = PacedScope::new();
     assert_eq!(scope.goes_at_once(6), 6);
-    for _ in 0..5 {
+    for _ in 0..8 {
         let sent = scope.send();
         scope.refuse(sent, None, &tokens);
     }
