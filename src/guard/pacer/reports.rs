@@ -24,8 +24,8 @@ const FIRST_READS: u64 = 16;
 pub(super) struct LimitReports {
     /// The first send at which the room that was last reported could be used up.
     room_until: Option<u64>,
-    /// The size of the smallest limit that was last reported.
-    smallest: Option<u64>,
+    /// The size of the limit that had the least room.
+    size: Option<u64>,
     /// The send since which a limit has been spent, with no throttle and no pace.
     spent_since: Option<u64>,
     is_soft: bool,
@@ -34,7 +34,7 @@ pub(super) struct LimitReports {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Credit {
     Confirmed,
-    /// Accepted calls reported nothing, or far more room, or only larger limits.
+    /// Accepted calls reported nothing, or far more room, or counted down another limit.
     Unconfirmed,
     /// The limit is not enforced.
     None,
@@ -61,8 +61,9 @@ impl Sent {
 impl LimitReports {
     /// Says whether the limits have room, if there are any.
     pub fn accepted(&mut self, sent: Sent, limits: &[Allowance], was_paced: bool) -> Option<bool> {
-        let room = near(limits).map(|it| it.remaining / sent.most_of(it.unit)).min()?;
-        self.smallest = near(limits).filter_map(|it| it.limit).min();
+        let room;
+        (room, self.size) =
+            near(limits).map(|it| (it.remaining / sent.most_of(it.unit), it.limit)).min()?;
         // Even one call spends so small a limit.
         let is_tiny = |it: &Allowance| it.limit.is_some_and(|all| all < 2 * sent.most_of(it.unit));
         let has_room = sent.spent_limit(limits).is_none_or(is_tiny);
@@ -84,7 +85,7 @@ impl LimitReports {
 
     pub fn throttled(&mut self, sent: Sent, spent: Option<&Allowance>) -> Credit {
         self.spent_since = None;
-        let is_new = spent.and_then(|it| it.limit).is_some_and(|size| Some(size) < self.smallest);
+        let is_new = spent.and_then(|it| it.limit).zip(self.size).is_some_and(|(a, b)| a != b);
         match self.room_until {
             _ if self.is_soft => Credit::None,
             Some(serial) if serial <= sent.serial() && !is_new => Credit::Confirmed,

@@ -113,7 +113,7 @@ fn one_throttle_is_evidence_only_with_a_spent_limit_that_counted_down() {
 #[test]
 fn a_limit_that_no_accepted_call_has_shown_takes_a_run_of_throttles() {
     let limit = |size, remaining| [Allowance { limit: Some(size), ..left(remaining, SECOND) }];
-    for shown in [&[][..], &limit(1000, 999), &limit(1000, 1)] {
+    for shown in [&[][..], &limit(1000, 999), &limit(1000, 1), &limit(3, 1)] {
         let mut scope = PacedScope::new();
         scope.succeed(shown);
         let holds = [(); 8].map(|()| {
