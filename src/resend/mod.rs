@@ -196,14 +196,13 @@ pub fn retry(
     let max_hint = if is_throttle { to.route.throttle.max_wait } else { MAX_HINT };
     let fits = |wait| wait <= max_hint && wait < clock.time_left;
     // A limit's reset may be when it is full again, long after it has room for one call. So it is
-    // waited for only if it fits, and under a pace only by the last attempt, unless a rule says
-    // that the provider wants a pause.
+    // waited for only if it fits, unless a rule says that the provider wants a pause. Under a pace,
+    // or after a failure that is no throttle, only the last attempt waits for it.
     let is_certain = verdict.rule.as_ref().is_some_and(|rule| matches!(rule.pause, Pause::By(_)));
     let is_last = clock.sends + 1 >= to.route.retry.attempts;
     let is_optional = verdict.wait_is_refill && !is_certain;
-    let is_worth = |wait| {
-        wait < backoff || (is_last || !clock.is_paced) && !clock.has_soft_limit && fits(wait)
-    };
+    let needs_reset = (is_last || is_throttle && !clock.is_paced) && !clock.has_soft_limit;
+    let is_worth = |wait| wait < backoff || needs_reset && fits(wait);
     let hint = verdict.wait.filter(|&wait| !is_optional || is_worth(wait));
     let wait = hint.unwrap_or(backoff);
     if !history.allows(to, clock.age) {

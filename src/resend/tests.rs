@@ -76,6 +76,30 @@ fn a_wait_that_a_live_call_would_not_sit_through_is_no_resend() {
 }
 
 #[test]
+fn a_failure_that_is_no_throttle_waits_for_a_reset_only_before_its_last_attempt() {
+    let (main, headers) = (upstream("main", ""), HeaderMap::new());
+    let (backoff, reset) = (Duration::from_millis(100), Duration::from_secs(9));
+    let wait = |class, sends| {
+        let verdict = Verdict {
+            class,
+            rule: None,
+            wait: Some(reset),
+            wait_is_refill: true,
+            processed: false,
+            retryable: true,
+            message: None,
+        };
+        let time_left = Duration::from_secs(60);
+        let clock =
+            CallClock { sends, age: NOW, time_left, is_paced: false, has_soft_limit: false };
+        retry(&SendHistory::default(), &post(&main, &headers), &verdict, backoff, clock)
+    };
+    assert_eq!(wait(Class::Transient, 1), Ok(backoff));
+    assert_eq!(wait(Class::Transient, 2), Ok(reset));
+    assert_eq!(wait(Class::Throttled, 1), Ok(reset));
+}
+
+#[test]
 fn an_unknown_write_goes_again_only_under_its_key_while_the_provider_keeps_that() {
     let (main, first, second) = (upstream("main", KEYED), key("a"), key("b"));
     let history = after(&post(&main, &first), &[MaybeProcessed, NotProcessed]);
