@@ -20,10 +20,10 @@ use std::iter::zip;
 use scene::Scene;
 
 /// After the range: a blip beside one dead request, and one whose probe fails by chance; throttles
-/// that look like a cap on calls in flight; a low limit that is reported; and seven where failures
-/// report a spent limit that is not enforced.
+/// that look like a cap on calls in flight; a low limit that is reported; seven where failures
+/// report a spent limit that is not enforced; and a slow start that passes a limit.
 const DEFAULT_SEEDS: &str =
-    "0..60,701720,627547,704916,705215,717802,718691,620638,626820,634305,1012728,1042052";
+    "0..60,701720,627547,704916,705215,717802,718691,620638,626820,634305,1012728,1042052,1020662";
 
 fn seeds(default: &str) -> Vec<u64> {
     let seeds = std::env::var("SEAWALL_SCENES").unwrap_or(default.into());

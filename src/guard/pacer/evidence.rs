@@ -14,6 +14,8 @@ use crate::{
 const MAX_THROTTLES: usize = 64;
 /// The chance below which a run of throttles is taken for a limit.
 const SIGNIFICANCE: f64 = 1e-4;
+/// The same under a pace, where there is other evidence already.
+const RARE_RUN: f64 = 3e-4;
 /// As the negative logarithm of a chance. It is tested at each throttle and for each length.
 const MIN_SURPRISE: f64 = 12.0;
 /// The latest throttles, which say which calls are to blame.
@@ -92,6 +94,16 @@ impl Throttles {
             .zip(0..)
             .take_while(|((it, _), back)| it.serial() + back == last)
             .count()
+    }
+
+    /// Whether the latest run is more than chance, by how the sends before it fared since `from`.
+    pub fn run_is_rare(&self, from: Sent) -> bool {
+        let run = self.run();
+        self.sends.get(self.sends.len() - run).is_some_and(|&(first, _)| {
+            let sent = first.serial().saturating_sub(from.serial());
+            let throttled = sent.saturating_sub(self.accepted(from, first, Unit::Requests) as u64);
+            chance_of_run(run as u32, throttled, sent) < RARE_RUN
+        })
     }
 
     /// The first mark: so many of the latest sends were throttled that chance is no explanation.

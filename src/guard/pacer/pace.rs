@@ -237,7 +237,8 @@ impl Pace {
         // Sends from before the last throttle say nothing new.
         let Some(resumed) = self.resumed.filter(|it| it.serial() <= sent.serial()) else { return };
         let calls = sent.serial() - resumed.serial();
-        if self.growth == Growth::SlowStart && is_doubtful && !self.is_shared && calls > 0 {
+        let may_be_chance = is_doubtful && !throttles.is_some_and(|it| it.run_is_rare(resumed));
+        if self.growth == Growth::SlowStart && may_be_chance && !self.is_shared && calls > 0 {
             return;
         }
         (self.resumed, self.feedback, self.held_until) = (None, now - sent.at, now);

@@ -187,6 +187,20 @@ fn while_nothing_gets_through_the_pause_doubles_but_stays_under_a_second() {
 }
 
 #[test]
+fn a_short_run_of_throttles_ends_slow_start_only_after_a_clean_record() {
+    for (throttle_every, ends) in [(100, true), (3, false)] {
+        let mut scope = PacedScope::new();
+        scope.refuse_next(14, None);
+        for sent in 1..50 {
+            scope.succeed(&[]);
+            scope.refuse_next(usize::from(sent % throttle_every == 0), None);
+        }
+        scope.refuse_next(3, None);
+        assert_eq!(scope.pacer.pace().map(|pace| pace.has_found_limit()), Some(ends));
+    }
+}
+
+#[test]
 fn joins_the_pause_of_another_replica() {
     let mut scope = PacedScope::new();
     let until = scope.now + 2 * SECOND;
