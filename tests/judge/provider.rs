@@ -5,7 +5,10 @@ use std::{collections::HashMap, time::Duration};
 use http::{HeaderMap, StatusCode, header::RETRY_AFTER};
 use parking_lot::Mutex;
 use seawall::demo::FakeLimiter;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::yield_now,
+    time::{Instant, sleep},
+};
 
 use crate::{
     overloads::Service,
@@ -14,6 +17,8 @@ use crate::{
 
 /// Each way. A failure takes no more than this.
 pub const WIRE: Duration = Duration::from_millis(4);
+const TIE_PLACES: f64 = 8.0;
+const TIE_PURPOSE: usize = 50;
 
 pub struct Provider {
     pub scene: Scene,
@@ -51,6 +56,7 @@ impl Provider {
 
     pub async fn answer(&self, call: &Call) -> (StatusCode, HeaderMap) {
         sleep(WIRE).await;
+        self.break_ties(call).await;
         let (status, headers, entered) = self.decide(call);
         if status == StatusCode::OK {
             self.service.work(&self.scene, call).await;
@@ -60,6 +66,15 @@ impl Provider {
         }
         sleep(WIRE).await;
         (status, headers)
+    }
+
+    /// Shuffles the sends of one timer tick. Otherwise a plain client's first sends would always
+    /// arrive before its retries, and seawall's after them.
+    async fn break_ties(&self, call: &Call) {
+        let send = self.state.lock().met[call.number].sends;
+        for _ in 0..(TIE_PLACES * self.scene.roll(call, send, TIE_PURPOSE)) as u32 {
+            yield_now().await;
+        }
     }
 
     /// Also gives the limits that let the send in.
