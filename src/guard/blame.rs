@@ -107,11 +107,6 @@ impl Traits {
         self
     }
 
-    /// The number of traits in which they differ.
-    pub fn distance(&self, other: &Self) -> usize {
-        Trait::VARIANTS.iter().filter(|&&which| !self.may_share(other, &[which])).count()
-    }
-
     fn may_have_any(&self, values: &[TraitValue]) -> bool {
         values.iter().any(|&(which, value)| self.get(which).is_none_or(|own| own == value))
     }

@@ -82,6 +82,23 @@ async fn a_good_probe_closes_it_and_a_bad_one_reopens_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_burst_that_comes_with_a_probe_shares_its_fate() {
+    for (code, served, sent) in [(200, 20, 20), (503, 0, 1)] {
+        let upstream = Upstream::always(status(503));
+        let seawall = InProcess::before(&upstream, "retry: off");
+        get_in_turn(&seawall, &[503; 5]).await;
+        upstream.now([wait(ms(5)).then(status(code))]);
+        sleep(ms(500)).await;
+
+        let began = Instant::now();
+        let answers = together(vec![seawall.get("/api/503"); 20]).await;
+        assert_eq!(answers.iter().filter(|it| it.status == 200).count(), served);
+        assert_eq!(upstream.count(), 5 + sent);
+        assert!(began.elapsed() < ms(50));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_probe_that_hangs_is_joined_by_another_and_by_no_crowd() {
     let upstream = obedient();
     let seawall = half_open(&upstream).await;

@@ -74,6 +74,10 @@ pub enum Admit {
     Go,
     /// The upstream is suspect: ask again after a backoff.
     Hold,
+    /// As `Refuse`, but a probe will soon say more: ask again in a moment.
+    Await {
+        until: Instant,
+    },
     Refuse {
         until: Instant,
     },
@@ -105,6 +109,8 @@ pub struct BreakerTicket {
     was_stopped: bool,
     /// The trip that let its current attempt through as a probe.
     probe: Option<u64>,
+    /// The call whose probe it waits for. Probes may overlap without end, so there is only one.
+    awaited: Option<u64>,
 }
 
 #[derive(Debug)]

@@ -250,6 +250,34 @@ fn a_probe_that_outlives_the_failures_lets_calls_go_before_it_ends() {
 }
 
 #[test]
+fn a_call_waits_for_one_probe_and_no_more() {
+    let mut rig = Rig::tripped(None);
+    let mut call = BreakerTicket::new(rig.traits);
+    let waited = [(); 2].map(|()| {
+        rig.now += SECOND / 2;
+        let mut probe = rig.begin();
+        let waits = matches!(rig.admit(&mut call), Admit::Await { .. });
+        rig.record(&mut probe, Failed);
+        assert!(matches!(rig.admit(&mut call), Admit::Refuse { .. }));
+        waits
+    });
+    assert_eq!(waited, [true, false]);
+}
+
+#[test]
+fn no_call_waits_for_a_probe_where_failures_are_slow() {
+    let mut rig = Rig::new();
+    rig.breaker.usual = Some(SECOND);
+    rig.calls(&[Failed; 4]);
+    let mut slow = rig.begin();
+    rig.now += SECOND / 2;
+    rig.record(&mut slow, Failed);
+    rig.now += SECOND / 10;
+    assert!(rig.begin().is_probe());
+    assert!(matches!(rig.knock(), Admit::Refuse { .. }));
+}
+
+#[test]
 fn a_probe_that_waits_in_a_line_outlives_nothing() {
     let mut rig = Rig::tripped(None);
     rig.now += SECOND / 4;
@@ -274,7 +302,7 @@ fn a_call_unlike_the_last_failure_is_preferred_as_a_probe() {
     let mut rig = Rig::new();
     (1..=5).for_each(|credential| assert!(rig.try_call(traits(credential, 1), Failed)));
     assert!(rig.refuses(traits(6, 1)));
-    rig.now += SECOND / 12;
+    rig.now += SECOND / 40;
     assert!(rig.refuses(traits(5, 1)) && !rig.refuses(traits(6, 1)));
 }
 

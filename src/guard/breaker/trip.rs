@@ -21,6 +21,8 @@ const FIRST_PROBE_GAP: Duration = Duration::from_millis(80);
 /// this chance.
 const BATCH_FAILS: f64 = 0.005;
 const MAX_BATCH: f64 = 32.0;
+/// If failures come within this, calls wait for a probe in flight before they are refused.
+const QUICK_FAILURE: Duration = Duration::from_millis(250);
 /// With `open_for: auto`, it is reported as half open this long after the last failure.
 const REPORTED_OPEN: Duration = Duration::from_secs(5);
 /// With `open_for` written, a probe with no result for this long is joined by another.
@@ -37,11 +39,10 @@ pub(super) struct Trip {
     pub is_minor: bool,
     began: Instant,
     last_failure: Instant,
-    /// How long the last failure took to come, and its call.
+    /// How long the last failure took to come.
     failure_took: Duration,
-    last_failed: Traits,
-    /// What the last two failed calls had in common.
-    suspected: Traits,
+    /// The calls of the latest failures, the newest first.
+    last_failed: [Traits; 4],
     refuse_until: Instant,
     last_probe: Instant,
     /// The call that made the last probe.
@@ -51,9 +52,8 @@ pub(super) struct Trip {
     /// The probes in each batch, and those of the last that are yet to go.
     batch: usize,
     probes_left: usize,
-    /// Calls turned away since the last probe, and how far the farthest was from `suspected`.
+    /// Calls turned away since the last probe.
     refused: u32,
-    farthest: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,8 +82,7 @@ impl Trip {
             began: now,
             last_failure: now,
             failure_took: Duration::ZERO,
-            last_failed: Traits::default(),
-            suspected: Traits::default(),
+            last_failed: Default::default(),
             refuse_until: now,
             last_probe: now,
             prober: Some(prober),
@@ -91,7 +90,6 @@ impl Trip {
             batch: 1,
             probes_left: 0,
             refused: 0,
-            farthest: 0,
         }
     }
 
@@ -105,10 +103,11 @@ impl Trip {
     pub fn admit(
         &mut self,
         now: Instant,
-        &BreakerTicket { call, traits, was_stopped, .. }: &BreakerTicket,
+        ticket: &mut BreakerTicket,
         overdue: Duration,
         open_for: Option<Duration>,
     ) -> Admit {
+        let BreakerTicket { call, traits, was_stopped, .. } = *ticket;
         if let Phase::Timed { next_probe, .. } = &mut self.phase {
             if now < *next_probe {
                 return Admit::Refuse { until: *next_probe };
@@ -133,12 +132,11 @@ impl Trip {
         }
         let is_busy = self.refused + 1 >= PROBE_EVERY;
         let gap = self.probe_gap().min(if is_busy { BUSY_PROBE_GAP } else { PROBE_GAP });
-        // A call like the last failures may fail for a reason of its own, so another is waited for.
-        let distance = traits.distance(&self.suspected);
-        let gap = if distance < self.farthest { gap + gap / 4 } else { gap };
+        // What the latest failures share may be their cause, so a call that lacks it goes sooner.
+        let shared = self.last_failed.iter().fold(self.last_failed[0], Traits::shared_with);
+        let gap = if traits.fit(&shared) { gap } else { gap / 4 };
         if now >= self.last_probe + gap {
-            (self.last_probe, self.probes_left) = (now, self.batch);
-            (self.refused, self.farthest) = (0, 0);
+            (self.last_probe, self.probes_left, self.refused) = (now, self.batch, 0);
         }
         if self.probes_left > 0 {
             self.probes_left -= 1;
@@ -148,10 +146,16 @@ impl Trip {
             return Admit::Go;
         }
         self.refused = self.refused.saturating_add(u32::from(!was_stopped));
-        self.farthest = self.farthest.max(distance);
-        match self.phase {
-            Phase::Suspect { .. } => Admit::Hold,
-            _ => Admit::Refuse { until: self.next_probe() },
+        let until = self.next_probe();
+        match (self.phase, self.pending.first()) {
+            (Phase::Suspect { .. }, _) => Admit::Hold,
+            (_, Some(&(probe, Some(_))))
+                if self.failure_took <= overdue.min(QUICK_FAILURE)
+                    && *ticket.awaited.get_or_insert(probe) == probe =>
+            {
+                Admit::Await { until }
+            }
+            _ => Admit::Refuse { until },
         }
     }
 
@@ -188,8 +192,8 @@ impl Trip {
 
     /// A send that it covers has failed.
     pub fn confirm(&mut self, call: Traits, sent: Instant, now: Instant) {
-        self.suspected = call.shared_with(&self.last_failed);
-        (self.last_failure, self.failure_took, self.last_failed) = (now, now - sent, call);
+        self.last_failed.rotate_right(1);
+        (self.last_failure, self.failure_took, self.last_failed[0]) = (now, now - sent, call);
         self.renew(sent);
     }
 

@@ -118,12 +118,18 @@ impl BreakerPermit {
         if breaker.is_troubled() {
             MutexGuard::unlocked(&mut breaker, || traits::add_body(&mut self.ticket.traits, call));
         }
-        let (is_suspect, until) = match breaker.admit(now, policy, &mut self.ticket) {
+        let admit = breaker.admit(now, policy, &mut self.ticket);
+        let until = match admit {
             Admit::Go => return Ok(()),
-            Admit::Hold => (true, now),
-            Admit::Refuse { until } => (false, until),
+            Admit::Hold => now,
+            Admit::Await { until } | Admit::Refuse { until } => until,
         };
-        Err(Denied::Breaker { is_suspect, until, as_of: breaker.failing_as_of(now, &self.ticket) })
+        Err(Denied::Breaker {
+            is_suspect: admit == Admit::Hold,
+            is_probing: matches!(admit, Admit::Await { .. }),
+            until,
+            as_of: breaker.failing_as_of(now, &self.ticket),
+        })
     }
 
     /// The last step before a send.

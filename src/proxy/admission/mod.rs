@@ -42,12 +42,15 @@ use crate::{
 /// In one line for a pause or a limit.
 const MAX_WAITING: usize = 100_000;
 const MIN_BREAKER_WAIT: Duration = Duration::from_millis(200);
+const PROBE_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Denied {
     Switch,
     Breaker {
         is_suspect: bool,
+        /// A probe's result is about to come.
+        is_probing: bool,
         until: Instant,
         /// When the latest send was made that is known to have failed.
         as_of: Instant,
@@ -135,8 +138,8 @@ impl Admission {
         loop {
             match self.pass_once(call, &mut patience).await {
                 Err(Denied::Recalled) => {}
-                Err(Denied::Breaker { until, .. })
-                    if let Some(at) = self.owed_probe(call, until) =>
+                Err(Denied::Breaker { is_probing, until, .. })
+                    if let Some(at) = self.wait_for_probe(call, is_probing, until) =>
                 {
                     Box::pin(call.wait_for(sleep_until(at))).await;
                 }
@@ -145,12 +148,17 @@ impl Admission {
         }
     }
 
-    /// A call that the pacer held into an outage would have missed it with no proxy. So it waits
-    /// for the breaker's next probe, unless it has a fallback.
-    fn owed_probe(&self, call: &Call, probe_at: Instant) -> Option<Instant> {
-        let at = probe_at.max(Instant::now() + MIN_BREAKER_WAIT);
-        let fits = at < self.owed_until?.min(call.wait_until());
-        (fits && call.route.policy.fallbacks.is_empty()).then_some(at)
+    /// When a call that has no fallback asks the breaker again. It waits for a probe in flight. If
+    /// the pacer held it into an outage that it would have missed, it waits for the next probe too.
+    fn wait_for_probe(&self, call: &Call, is_probing: bool, next: Instant) -> Option<Instant> {
+        let now = Instant::now();
+        let at = match is_probing {
+            true => now + PROBE_POLL,
+            false => {
+                Some(next.max(now + MIN_BREAKER_WAIT)).filter(|&at| Some(at) < self.owed_until)?
+            }
+        };
+        (at < call.wait_until() && call.route.policy.fallbacks.is_empty()).then_some(at)
     }
 
     /// `patience` is set by the first pass, so that a recall does not lengthen the wait.
