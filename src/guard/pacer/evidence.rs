@@ -5,9 +5,9 @@
 
 use std::{collections::VecDeque, ops::RangeInclusive};
 
-use super::{Sent, Throttle, seconds_between};
+use super::{SURE_RUN, Sent, Throttle, seconds_between};
 use crate::{
-    guard::{Footprint, MAX_PRESUMED_SHARE, MIN_RUN, Trait, Traits, chance_of_run},
+    guard::{Allowance, Footprint, MAX_PRESUMED_SHARE, MIN_RUN, Trait, Traits, chance_of_run},
     policy::Unit,
 };
 
@@ -104,6 +104,14 @@ impl Throttles {
             let throttled = sent.saturating_sub(self.accepted(from, first, Unit::Requests) as u64);
             chance_of_run(run as u32, throttled, sent) < RARE_RUN
         })
+    }
+
+    /// Whether they are few yet, and the first came when the scope had sent about the whole limit.
+    /// Sends then count it down, though none of their answers has come.
+    pub fn just_began_at(&self, limit: &Allowance) -> bool {
+        let Some(((first, _), size)) = self.sends.front().zip(limit.limit) else { return false };
+        let used = first.before.measured_in(limit.unit);
+        self.sends.len() < SURE_RUN && (size..size.saturating_mul(2)).contains(&used)
     }
 
     /// The first mark: so many of the latest sends were throttled that chance is no explanation.

@@ -40,6 +40,8 @@ const RESET_RUN: usize = 3;
 /// So many throttles in a row end slow start with no limit reported spent, and bear out a spent
 /// limit that no accepted call has confirmed.
 const SURE_RUN: usize = 8;
+/// Where chance throttles a larger share of sends, such a run bears out no limit.
+const QUIET: f64 = 0.25;
 /// Bounds a pause that another replica tells of.
 const MAX_SHARED_PAUSE: Duration = Duration::from_secs(5);
 /// Above this share, throttles are evidence however often slowing down has failed.
@@ -206,8 +208,11 @@ impl Pacer {
         let run = state.throttles.run();
         let spent = spent.filter(|limit| match credit {
             Credit::Confirmed => limit.reset <= Some(SHORT_RESET) || run >= RESET_RUN,
-            Credit::Unconfirmed => throttle.is_plausible && run >= SURE_RUN,
-            Credit::None => false,
+            Credit::Unconfirmed if throttle.is_plausible => {
+                run >= SURE_RUN && state.throttles.noise() < QUIET
+                    || run >= RESET_RUN && state.throttles.just_began_at(limit)
+            }
+            _ => false,
         });
         let confirmed = spent.filter(|_| learns && credit == Credit::Confirmed);
         let ceiling =

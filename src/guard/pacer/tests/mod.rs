@@ -138,6 +138,20 @@ fn a_limit_is_believed_before_any_answer_has_come() {
 }
 
 #[test]
+fn three_throttles_are_enough_if_they_begin_when_the_limit_has_been_sent() {
+    let spent = [Allowance { limit: Some(5), ..left(0, SECOND) }];
+    for (in_flight, is_believed) in [(2, false), (6, true), (12, false)] {
+        let mut scope = PacedScope::new();
+        assert_eq!(scope.goes_at_once(in_flight), in_flight);
+        for _ in 0..3 {
+            let sent = scope.send();
+            scope.refuse(sent, None, &spent);
+        }
+        assert_eq!(scope.pacer.has_pace(), is_believed, "{in_flight}");
+    }
+}
+
+#[test]
 fn a_spent_limit_that_is_not_enforced_is_no_evidence() {
     for (reset, counts_down) in [(3600, false), (60, false), (1, false), (1, true)] {
         let soft = |remaining| [Allowance { limit: Some(100), ..left(remaining, reset * SECOND) }];
