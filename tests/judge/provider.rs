@@ -69,10 +69,13 @@ impl Provider {
     }
 
     /// Shuffles the sends of one timer tick. Otherwise a plain client's first sends would always
-    /// arrive before its retries, and seawall's after them.
+    /// arrive before its retries, and seawall's after them. A burst keeps its order, since each
+    /// call's delay is compared with its own.
     async fn break_ties(&self, call: &Call) {
         let send = self.state.lock().met[call.number].sends;
-        for _ in 0..(TIE_PLACES * self.scene.roll(call, send, TIE_PURPOSE)) as u32 {
+        let call = self.scene.calls.iter().find(|it| it.at == call.at).unwrap();
+        // Tasks that yield together come back in reverse.
+        for _ in 0..2 * (TIE_PLACES * self.scene.roll(call, send, TIE_PURPOSE)) as u32 {
             yield_now().await;
         }
     }
