@@ -18,8 +18,9 @@ use tokio::{
 
 use crate::scene::{Call, Fault, FaultKind, Load, Part, Scene, log_uniform, pick};
 
-/// The single ones slow down steadily, scale out just as the load rises, or mix kinds of call.
-const DEFAULT_SEEDS: &str = "0..20,1035,1076,6102,7084,7116,7250,40145,41394";
+/// The single ones slow down steadily, scale out just as the load rises, mix kinds of call, or have
+/// a long line when the limit is lifted.
+const DEFAULT_SEEDS: &str = "0..20,1035,1076,6102,7084,7116,7250,40145,41394,60276";
 /// Keeps these scenes apart from the usual ones of the same seed.
 const SALT: u64 = 0x0e10 << 32;
 /// What [`Scene::roll`] is asked for, apart from the numbers of faults.

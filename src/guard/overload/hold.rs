@@ -31,6 +31,9 @@ const TRIAL_OVERRUN: f64 = 1.5;
 const IDLE_LATENCIES: f64 = 10.0;
 /// After holding back did not help, it is not tried for so many latencies, doubled each time.
 const REST_LATENCIES: f64 = 8.0;
+/// A line is released at so many times the throughput at first. Each gap is this much of the last.
+const RELEASE_SPEED: f64 = 30.0;
+const RELEASE_DECAY: f64 = 0.995;
 const MAX_DOUBLINGS: i32 = 6;
 const EWMA_WEIGHT: f64 = 0.25;
 
@@ -68,6 +71,11 @@ enum Phase {
         ends: f64,
     },
     Growing,
+    /// Holding back did not help. The line goes fast, but one by one, so that it arrives in order.
+    Releasing {
+        next: f64,
+        gap: f64,
+    },
 }
 
 impl AdaptiveLimit {
@@ -86,6 +94,11 @@ impl AdaptiveLimit {
                 *next_probe = now + self.detector.slow_after() / 2.0;
                 Ok(())
             }
+            Phase::Releasing { next, .. } if now < *next => Err(*next),
+            Phase::Releasing { next, gap } => {
+                (*next, *gap) = (*next + *gap, *gap * RELEASE_DECAY);
+                Ok(())
+            }
             _ if in_flight + 1.0 > hold.limit => {
                 Err(hold.abandoned.front().map_or(ends, |&(_, due)| due.min(ends)))
             }
@@ -94,10 +107,10 @@ impl AdaptiveLimit {
     }
 
     fn expire(&mut self, now: f64) {
-        let Some(hold) = self.hold.as_ref().filter(|it| now >= it.ends(&self.detector)) else {
-            return;
-        };
+        let Some(hold) = &self.hold else { return };
         match hold.phase {
+            Phase::Releasing { .. } if self.waiting == 0 => self.lift(now),
+            _ if now < hold.ends(&self.detector) => {}
             Phase::Draining { stuck, ends, .. } if now >= ends => self.give_up(now, stuck),
             Phase::Trial { before, ends, .. } if now >= ends => self.undo(now, &before),
             _ => self.lift(now),
@@ -112,6 +125,7 @@ impl AdaptiveLimit {
     pub(super) fn steer(&mut self, now: f64, flight: Flight, mut sample: Sample) {
         let Some(hold) = &mut self.hold else { return };
         match hold.phase {
+            Phase::Releasing { .. } => return self.expire(now),
             Phase::Draining { stuck, .. }
                 if !sample.is_lost && sample.latency < DRAINED * stuck =>
             {
@@ -204,7 +218,10 @@ impl AdaptiveLimit {
     fn give_up(&mut self, now: f64, latency: f64) {
         self.rests_until = now + latency * REST_LATENCIES * 2_f64.powi(self.failed_trials);
         self.failed_trials = MAX_DOUBLINGS.min(self.failed_trials + 1);
-        self.lift(now);
+        let Some(hold) = &mut self.hold else { return };
+        let gap = hold.latency / hold.limit / RELEASE_SPEED;
+        (hold.phase, hold.throughput) = (Phase::Releasing { next: now, gap }, 0.0);
+        self.expire(now);
     }
 
     fn lift(&mut self, now: f64) {
@@ -274,7 +291,7 @@ impl Hold {
         let idle = self.last_held + IDLE_LATENCIES * self.latency.max(detector.slow_after());
         match self.phase {
             Phase::Draining { ends, .. } | Phase::Trial { ends, .. } => ends.min(idle),
-            Phase::Restarting { .. } | Phase::Growing => idle,
+            _ => idle,
         }
     }
 }
