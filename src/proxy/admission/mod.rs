@@ -68,6 +68,8 @@ pub enum Denied {
 pub struct Admission {
     pub breaker: BreakerPermit,
     pub token_series: Option<Arc<TokenSeries>>,
+    /// When the breaker took the last turn in the call's backoff schedule.
+    pub last_turn: Option<Instant>,
     limits: SmallVec<[LimitGates; 2]>,
     /// How many of them the current attempt has been charged at, on entry and on exit.
     entered: usize,
@@ -122,6 +124,7 @@ impl Admission {
         Self {
             breaker: BreakerPermit::new(call, &view, breaker_salt, traits),
             token_series: usage::known_series(&call.route, &view),
+            last_turn: None,
             limits: limits.collect(),
             entered: 0,
             exited: 0,
@@ -138,9 +141,7 @@ impl Admission {
         loop {
             match self.pass_once(call, &mut patience).await {
                 Err(Denied::Recalled) => {}
-                Err(Denied::Breaker { is_probing, until, .. })
-                    if let Some(at) = self.wait_for_probe(call, is_probing, until) =>
-                {
+                Err(denied) if let Some(at) = self.wait_for_probe(call, denied) => {
                     Box::pin(call.wait_for(sleep_until(at))).await;
                 }
                 result => return result,
@@ -148,15 +149,16 @@ impl Admission {
         }
     }
 
-    /// When a call that has no fallback asks the breaker again. It waits for a probe in flight. If
-    /// the pacer held it into an outage that it would have missed, it waits for the next probe too.
-    fn wait_for_probe(&self, call: &Call, is_probing: bool, next: Instant) -> Option<Instant> {
+    /// When a call that has no fallback asks the breaker again. It waits for a probe in flight. Its
+    /// last turn might have succeeded, so it gives up only once a later send has failed. If the
+    /// pacer held it into an outage that it would have missed, it waits for the next probe too.
+    fn wait_for_probe(&self, call: &Call, denied: Denied) -> Option<Instant> {
+        let Denied::Breaker { is_probing, until, as_of, .. } = denied else { return None };
         let now = Instant::now();
-        let at = match is_probing {
-            true => now + PROBE_POLL,
-            false => {
-                Some(next.max(now + MIN_BREAKER_WAIT)).filter(|&at| Some(at) < self.owed_until)?
-            }
+        let at = if is_probing || Some(as_of) < self.last_turn {
+            now + PROBE_POLL
+        } else {
+            Some(until.max(now + MIN_BREAKER_WAIT)).filter(|&at| Some(at) < self.owed_until)?
         };
         (at < call.wait_until() && call.route.policy.fallbacks.is_empty()).then_some(at)
     }

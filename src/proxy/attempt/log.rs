@@ -23,8 +23,6 @@ use crate::{
 const MIN_SPREAD_WAIT: Duration = Duration::from_secs(2);
 const SPREAD: Duration = Duration::from_millis(500);
 
-const BREAKER_POLL: Duration = Duration::from_millis(50);
-
 pub enum Next {
     RetryAt(Instant),
     Stop(Option<Stop>),
@@ -37,8 +35,6 @@ pub struct AttemptLog {
     polls: u32,
     /// Turns in the backoff schedule on which the breaker let nothing through.
     skipped: u32,
-    /// When the breaker took the last of them.
-    last_turn: Option<Instant>,
     /// The last real result, which is worth more to the caller than a later refusal.
     pub last: Option<Box<Attempt>>,
     pub denied: Option<Denied>,
@@ -114,33 +110,30 @@ impl AttemptLog {
         next
     }
 
-    /// When to ask again.
-    pub fn denied(&mut self, call: &Call, denied: Denied) -> Result<Instant, Stop> {
+    /// When to ask again. The breaker takes a turn from a call that is under way, or that it only suspects.
+    pub fn denied(
+        &mut self,
+        call: &Call,
+        denied: Denied,
+        admission: &mut Admission,
+    ) -> Result<Instant, Stop> {
         self.denied = Some(denied);
-        let under_way = self.sends + self.skipped > 0;
-        let next = match denied {
-            Denied::Breaker { is_suspect, as_of, .. } if is_suspect || under_way => {
-                self.skip_turn(call, as_of)
-            }
-            _ => None,
-        };
-        next.filter(|&at| at < call.wait_until()).ok_or(denied.stop())
-    }
-
-    /// When a call that the breaker has stopped asks again. Its last turn might have succeeded, so
-    /// unless it has a fallback, it gives up only once a later send has failed.
-    fn skip_turn(&mut self, call: &Call, failed_at: Instant) -> Option<Instant> {
-        let now = Instant::now();
-        if self.last_turn.is_none() {
-            self.skipped += 1;
-            if self.sends - self.polls + self.skipped < call.route.policy.retry.attempts {
-                // Had it been sent, it would have been asked to wait as before.
-                let asked = self.last.as_ref().and_then(|last| last.wait()).unwrap_or_default();
-                return Some(now + self.backoff(call).max(asked));
-            }
+        let is_under_way = self.sends + self.skipped > 0;
+        let is_turn =
+            matches!(denied, Denied::Breaker { is_suspect, .. } if is_suspect || is_under_way);
+        if !is_turn || admission.last_turn.is_some() {
+            return Err(denied.stop());
         }
-        let is_in_doubt = failed_at < *self.last_turn.get_or_insert(now);
-        (is_in_doubt && call.route.policy.fallbacks.is_empty()).then_some(now + BREAKER_POLL)
+        let now = Instant::now();
+        self.skipped += 1;
+        if self.sends - self.polls + self.skipped >= call.route.policy.retry.attempts {
+            return Ok(*admission.last_turn.insert(now));
+        }
+        // Had it been sent, it would have been asked to wait as before.
+        let asked = self.last.as_ref().and_then(|last| last.wait()).unwrap_or_default();
+        Some(now + self.backoff(call).max(asked))
+            .filter(|&at| at < call.wait_until())
+            .ok_or(denied.stop())
     }
 
     pub fn stopped(mut self, call: &Call, stop: Option<Stop>) -> Outcome {
@@ -195,7 +188,7 @@ impl AttemptLog {
                 now + wait + room.mul_f64(if is_spread { fastrand::f64() } else { 0.0 }),
             );
         }
-        if self.last_turn.is_some() {
+        if admission.last_turn.is_some() {
             return stop(Stop::Attempts);
         }
         let state = &call.route.state;

@@ -80,7 +80,9 @@ impl Attempts {
             }
             match self.admission.admit(call).await {
                 Ok(permit) => return Ok(permit),
-                Err(denied) => self.resumes_at = Some(self.log.denied(call, denied)?),
+                Err(denied) => {
+                    self.resumes_at = Some(self.log.denied(call, denied, &mut self.admission)?)
+                }
             }
         }
     }
