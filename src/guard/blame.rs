@@ -10,6 +10,8 @@ pub const MIN_RUN: u32 = 5;
 const MANY_VALUES: usize = 5;
 /// Explanations by two traits are made of the commonest values of each.
 const SUSPECTS_PER_TRAIT: usize = 4;
+/// Beside requests that always fail, so small a share of the failures needs no explanation.
+const MAX_STRAY_SHARE: f64 = 1.0 / 3.0;
 /// A value is pinned once it has failed so many times, and so many standard errors too often.
 const MIN_PINNED: usize = 3;
 const PINNED_Z: f64 = 3.0;
@@ -149,6 +151,27 @@ impl Footprint {
         Self(explanations)
     }
 
+    /// As [`Self::of`], with further explanations in which the few requests that `always_fail`
+    /// account for their own failures. So they do not make a second cause look wider than it is.
+    pub fn beside(
+        always_fail: &[u32],
+        failed: impl Iterator<Item = Traits> + Clone,
+        min_times: usize,
+    ) -> Self {
+        let Self(mut explanations) = Self::of(failed.clone(), min_times);
+        if (1..MANY_VALUES).contains(&always_fail.len()) {
+            let requests = Vec::from_iter(always_fail.iter().map(|&it| (Trait::Request, it)));
+            let rest = failed.clone().filter(|it| !it.may_have_any(&requests));
+            if rest.clone().count() as f64 <= MAX_STRAY_SHARE * failed.count() as f64 {
+                explanations.push(requests);
+            } else {
+                let of_rest = Self::of(rest, min_times).0.into_iter();
+                explanations.extend(of_rest.map(|values| [values, requests.clone()].concat()));
+            }
+        }
+        Self(explanations)
+    }
+
     pub fn covers(&self, call: &Traits) -> bool {
         self.0.iter().all(|values| call.may_have_any(values))
     }
@@ -164,7 +187,7 @@ impl Footprint {
 }
 
 /// How many of the calls have each value of a trait, and the value.
-fn tally(calls: impl Iterator<Item = Traits>, which: Trait) -> Vec<(usize, u32)> {
+pub(super) fn tally(calls: impl Iterator<Item = Traits>, which: Trait) -> Vec<(usize, u32)> {
     let mut values = Vec::from_iter(calls.filter_map(|call| call.get(which)));
     values.sort_unstable();
     values.chunk_by(u32::eq).map(|equal| (equal.len(), equal[0])).collect()
@@ -226,6 +249,25 @@ mod tests {
         let footprint = Footprint::of(bad_model.chain([call(2, 1), call(3, 1)].repeat(8)), 2);
         assert!(footprint.covers(&call(1, 20)) && footprint.covers(&call(3, 1)));
         assert!(!footprint.covers(&call(2, 20)) && !footprint.covers(&call(3, 20)));
+    }
+
+    #[test]
+    fn requests_that_always_fail_do_not_widen_another_cause() {
+        let call = |model, request| {
+            Traits::default().with(Trait::Model, model).with(Trait::Request, request)
+        };
+        let dead = [call(2, 1), call(3, 2), call(4, 3)].repeat(4);
+        let with = |others: Vec<Traits>| {
+            Footprint::beside(&[1, 2, 3], dead.iter().copied().chain(others), 1)
+        };
+        let strays = with((10..15).map(|it| call(it, it)).collect());
+        assert!(strays.covers(&call(2, 1)) && !strays.covers(&call(2, 99)));
+        let bad_model = with((10..22).map(|it| call(1, it)).collect());
+        assert!(bad_model.covers(&call(2, 1)) && bad_model.covers(&call(1, 99)));
+        assert!(!bad_model.covers(&call(2, 99)));
+        assert!(with((10..22).map(|it| call(it, it)).collect()).covers(&call(2, 99)));
+        let of_one_model = Footprint::beside(&[1], [call(2, 1); 8].into_iter(), 1);
+        assert!(!of_one_model.covers(&call(3, 1)));
     }
 
     #[test]

@@ -7,7 +7,10 @@ use std::{collections::VecDeque, ops::RangeInclusive};
 
 use super::{SURE_RUN, Sent, Throttle, seconds_between};
 use crate::{
-    guard::{Allowance, Footprint, MAX_PRESUMED_SHARE, MIN_RUN, Trait, Traits, chance_of_run},
+    guard::{
+        Allowance, Footprint, MAX_PRESUMED_SHARE, MIN_RUN, Trait, Traits, blame::tally,
+        chance_of_run,
+    },
     policy::Unit,
 };
 
@@ -70,7 +73,18 @@ impl Throttles {
         let latest = traits.filter(|it| it.fit(pins)).take(RECENT);
         // Among so many, one may well be there by chance.
         let min_times = if latest.clone().count() == RECENT { 2 } else { 1 };
-        Footprint::of(latest, min_times)
+        Footprint::beside(&self.always_throttled(), latest, min_times)
+    }
+
+    /// The requests that were throttled in several calls, and accepted in none.
+    fn always_throttled(&self) -> Vec<u32> {
+        let last = self.sends.back().map_or(0, |(sent, _)| sent.serial());
+        let accepted = self.others.iter().filter(|it| it.0 < last).filter_map(|it| it.1);
+        let is_accepted = |request| accepted.clone().any(|it| it.get(Trait::Request) == request);
+        let firsts = self.sends.iter().filter(|(_, it)| !it.is_repeat).map(|(_, it)| it.traits);
+        let mut requests = tally(firsts, Trait::Request);
+        requests.retain(|&(times, request)| times > 1 && !is_accepted(Some(request)));
+        requests.into_iter().map(|(_, request)| request).collect()
     }
 
     /// Compares the latest calls that were throttled, each once, with the sends between them.
