@@ -21,10 +21,11 @@ use scene::Scene;
 
 /// After the range: a blip beside one dead request, and one whose probe fails by chance; throttles
 /// that look like a cap on calls in flight; a low limit that is reported; eight where failures
-/// report a spent limit that is not enforced; a slow start that passes a limit; and a burst that
-/// comes with a probe.
+/// report a spent limit that is not enforced; a slow start that passes a limit; a burst that comes
+/// with a probe; two outages in a row; an outage among random throttles; and dead requests beside a
+/// dead model, and among random throttles.
 const DEFAULT_SEEDS: &str = "0..60,701720,627547,704916,705215,717802,718691,620638,626820,634305,\
-    1012728,1042052,1021625,1020662,1025661";
+    1012728,1042052,1021625,1020662,1025661,907033,2029315,917481,1044647";
 
 fn seeds(default: &str) -> Vec<u64> {
     let seeds = std::env::var("SEAWALL_SCENES").unwrap_or(default.into());

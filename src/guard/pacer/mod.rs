@@ -31,8 +31,6 @@ use crate::policy::Unit;
 
 /// How long a scope's throttles are remembered after the last.
 const RETENTION: Duration = Duration::from_secs(30);
-/// Until a limit is found, a throttle holds up new calls for no longer than this.
-const EVIDENCE_LASTS: Duration = Duration::from_secs(1);
 /// A limit that counted down may still not be enforced. Unless its reset is near, so many throttles
 /// in a row must bear it out.
 const SHORT_RESET: Duration = Duration::from_secs(5);
@@ -127,11 +125,9 @@ impl Pacer {
         let Some(state @ Throttled { pace: Some(pace), .. }) = self.throttled.as_deref() else {
             return false;
         };
-        let is_current = is_repeat
-            || pace.has_found_limit()
-            || now < state.last_at + EVIDENCE_LASTS
-            || self.paused_until(now).is_some();
-        is_current && !pace.is_idle(now) && state.footprint.covers(call)
+        (is_repeat || pace.binds_new_calls(now))
+            && !pace.is_idle(now)
+            && state.footprint.covers(call)
     }
 
     pub fn has_pace(&self) -> bool {

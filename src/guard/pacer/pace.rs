@@ -47,6 +47,9 @@ const TIMER_SLACK: Duration = Duration::from_millis(2);
 const MIN_PAUSE: Duration = Duration::from_millis(50);
 /// With the slow start after it, short enough to be over within a second of a recovery.
 const MAX_PAUSE: Duration = Duration::from_millis(500);
+/// Until a limit is found, a throttle holds up new calls for this long, and the time that one takes
+/// to come back.
+const EVIDENCE_LASTS: Duration = Duration::from_millis(700);
 /// Under a low ceiling, a pause may last for as long as it takes to allow so many calls.
 const CEILING_PAUSE: f64 = 6.0;
 /// A reset is often rounded up to this, and then shows no rate.
@@ -65,6 +68,8 @@ pub(super) struct Pace {
     /// The earliest time for the next send, and when the last call that had to wait could go.
     next: Instant,
     held_until: Instant,
+    /// When the last throttle came that was not put down to chance.
+    slowed_at: Instant,
     /// The time from a send to its throttle.
     feedback: Duration,
     /// The throttle that began this cycle, and the first send since the last throttle.
@@ -120,6 +125,8 @@ struct Cycles {
     span: Duration,
     is_confirmed: bool,
     short_in_a_row: u32,
+    /// The current one spans a stall that looked like an outage.
+    has_outage: bool,
 }
 
 impl Pace {
@@ -133,6 +140,7 @@ impl Pace {
             growth: rate.map_or(Growth::SlowStart, |_| Growth::Creeping(HEAD_START)),
             next: now + MIN_PAUSE,
             held_until: now + MIN_PAUSE,
+            slowed_at: now,
             feedback: now - sent.at,
             cut: sent,
             resumed: None,
@@ -169,6 +177,13 @@ impl Pace {
         self.growth == Growth::GivenUp
     }
 
+    /// Whether calls that have not been throttled must keep to it.
+    pub fn binds_new_calls(&self, now: Instant) -> bool {
+        self.has_found_limit()
+            || now < self.slowed_at + self.feedback + EVIDENCE_LASTS
+            || self.is_stalled() && now < self.next
+    }
+
     pub fn has_found_limit(&self) -> bool {
         matches!(self.growth, Growth::Creeping(_))
     }
@@ -189,7 +204,7 @@ impl Pace {
     pub fn join(&mut self, until: Instant) {
         self.is_shared = true;
         self.next = self.next.max(until);
-        self.held_until = self.next;
+        (self.held_until, self.slowed_at) = (self.next, until);
     }
 
     pub fn check(&mut self, now: Instant, in_flight: u32) -> Result<(), Blocked> {
@@ -241,7 +256,8 @@ impl Pace {
         if self.growth == Growth::SlowStart && may_be_chance && !self.is_shared && calls > 0 {
             return;
         }
-        (self.resumed, self.feedback, self.held_until) = (None, now - sent.at, now);
+        (self.resumed, self.feedback) = (None, now - sent.at);
+        (self.held_until, self.slowed_at) = (now, now);
         if calls == 0
             || throttles.is_some_and(|it| it.accepted(resumed, sent, Unit::Requests) == 0.0)
         {
@@ -309,7 +325,7 @@ impl Pace {
         let is_outage = probes >= 3 && now - self.cut.at > turn;
         if is_outage {
             let rate = RESTART_RATE * cost.measured_in(self.unit).max(1) as f64;
-            (self.rate, self.growth) = (rate, Growth::SlowStart);
+            (self.rate, self.growth, self.cycles.has_outage) = (rate, Growth::SlowStart, true);
         }
         self.next = now + if is_outage { pause.min(most) } else { pause };
         self.held_until = self.next;
@@ -321,6 +337,7 @@ impl Pace {
         // The limit lies between what was accepted and what was being sent: a geometric mean.
         let (is_short, sending) = (calls <= SHORT_CYCLE, self.rate.min(4.0 * measured));
         self.rate = (CUT * (measured.min(sending) * sending).sqrt()).max(0.01);
+        let had_outage = self.cycles.has_outage;
         self.cut = sent;
         self.cycles = Cycles {
             last_rate: measured,
@@ -328,6 +345,7 @@ impl Pace {
             span: seconds(span),
             is_confirmed: is_within(2.0, measured, self.cycles.last_rate),
             short_in_a_row: if is_short { self.cycles.short_in_a_row + 1 } else { 0 },
+            has_outage: false,
         };
         let Cycles { best_rate, short_in_a_row, .. } = self.cycles;
         let leeway = if self.is_shared { SHARED_LEEWAY } else { 1 };
@@ -338,12 +356,13 @@ impl Pace {
             (self.rate, self.growth) = (self.rate.max(best_rate).max(FIRST_RATE), Growth::GivenUp);
             return;
         }
-        // A low rate takes too long to correct, so two cycles must agree on it, or the ceiling.
+        // A low rate takes too long to correct, and two outages in a row look like one window. So
+        // two cycles must agree on such a rate, or the ceiling.
         let is_reported =
             self.ceiling.is_some_and(|it| it.is_own && is_within(2.0, it.rate, self.rate));
-        let call = sent.cost.measured_in(self.unit).max(1) as f64;
-        if self.rate < MIN_SURE_RATE * call && !self.cycles.is_confirmed && !is_reported {
-            (self.rate, self.growth) = (MIN_SURE_RATE * call, Growth::SlowStart);
+        let least = MIN_SURE_RATE * sent.cost.measured_in(self.unit).max(1) as f64;
+        if (self.rate < least || had_outage) && !self.cycles.is_confirmed && !is_reported {
+            (self.rate, self.growth) = (self.rate.max(least), Growth::SlowStart);
             self.next = now + self.gap(sent.cost);
             return;
         }
