@@ -43,6 +43,8 @@ pub(super) struct Trip {
     failure_took: Duration,
     /// The calls of the latest failures, the newest first.
     last_failed: [Traits; 4],
+    /// What those have in common, which may be their cause.
+    shared: Traits,
     refuse_until: Instant,
     last_probe: Instant,
     /// The call that made the last probe.
@@ -83,6 +85,7 @@ impl Trip {
             last_failure: now,
             failure_took: Duration::ZERO,
             last_failed: Default::default(),
+            shared: Traits::default(),
             refuse_until: now,
             last_probe: now,
             prober: Some(prober),
@@ -132,9 +135,8 @@ impl Trip {
         }
         let is_busy = self.refused + 1 >= PROBE_EVERY;
         let gap = self.probe_gap().min(if is_busy { BUSY_PROBE_GAP } else { PROBE_GAP });
-        // What the latest failures share may be their cause, so a call that lacks it goes sooner.
-        let shared = self.last_failed.iter().fold(self.last_failed[0], Traits::shared_with);
-        let gap = if traits.fit(&shared) { gap } else { gap / 4 };
+        // A call that differs from the latest failures is the better probe.
+        let gap = if traits.fit(&self.shared) { gap } else { gap / 4 };
         if now >= self.last_probe + gap {
             (self.last_probe, self.probes_left, self.refused) = (now, self.batch, 0);
         }
@@ -194,6 +196,7 @@ impl Trip {
     pub fn confirm(&mut self, call: Traits, sent: Instant, now: Instant) {
         self.last_failed.rotate_right(1);
         (self.last_failure, self.failure_took, self.last_failed[0]) = (now, now - sent, call);
+        self.shared = self.last_failed.iter().fold(call, Traits::shared_with);
         self.renew(sent);
     }
 

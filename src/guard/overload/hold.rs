@@ -220,6 +220,7 @@ impl AdaptiveLimit {
         self.failed_trials = MAX_DOUBLINGS.min(self.failed_trials + 1);
         let Some(hold) = &mut self.hold else { return };
         let gap = hold.latency / hold.limit / RELEASE_SPEED;
+        // With no throughput to go by, triage sets no call aside while the line empties.
         (hold.phase, hold.throughput) = (Phase::Releasing { next: now, gap }, 0.0);
         self.expire(now);
     }
