@@ -110,7 +110,7 @@ impl AttemptLog {
         next
     }
 
-    /// When to ask again. The breaker takes a turn from a call that is under way, or that it only suspects.
+    /// When to ask again. A call that is under way, or only suspect, loses a turn to the breaker.
     pub fn denied(
         &mut self,
         call: &Call,
