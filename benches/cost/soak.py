@@ -36,6 +36,8 @@ MEMORY_MIB = 128
 RELOAD_EVERY = 3
 CLEAR_EVERY = 30
 SAMPLES = 20
+#: The store is measured once a minute. A sample at that moment could get either measurement.
+SAMPLE_OFFSET = 30
 #: How far the last quarter's peak may be above that of the quarter before it.
 TOLERANCE = 1.1
 #: One stored text in so many is queued, and the others are keyed.
@@ -228,6 +230,7 @@ class Soak:
 
     async def sample(self, seawall: Server, seconds: float, rate: float) -> list[Sample]:
         load = asyncio.gather(self.edit_for_ever(), self.clear_for_ever(), self.call_for_ever(rate))
+        await asyncio.wait([load], timeout=SAMPLE_OFFSET)
         samples = []
         print("| Minute | Calls | RSS MiB | Descriptors | Store MiB |\n|--:|--:|--:|--:|--:|")
         for number in range(1, SAMPLES + 1):
@@ -236,7 +239,7 @@ class Soak:
             store = await asyncio.to_thread(self.metric, "store_bytes") / 2**20
             memory, descriptors = seawall.status("VmRSS") / 1024, seawall.descriptors()
             samples.append(Sample(memory, descriptors, store, self.seen["queued"]))
-            minute, calls = number * seconds / SAMPLES / 60, self.seen.total()
+            minute, calls = (SAMPLE_OFFSET + number * seconds / SAMPLES) / 60, self.seen.total()
             row = f"| {minute:.1f} | {calls:,} | {memory:.0f} | {descriptors} | {store:.1f} |"
             print(row, flush=True)
         load.cancel()
