@@ -13,6 +13,8 @@ use super::{
     with_timeout,
 };
 
+/// Such a body takes about as much room as the rest of its record, so a full store keeps it too.
+const TINY_BODY: usize = 512;
 /// An answer of up to this size does not wait for its turn to be sealed.
 const SMALL_ANSWER: usize = 64 << 10;
 
@@ -146,9 +148,11 @@ impl Store {
             KeyOutcome::Happened(answer) => match settle(keep(answer.clone(), Room::Answer)?).await
             {
                 Err(Error::Full) => {
-                    let mut bare = answer.clone();
-                    bare.drop_body();
-                    settle(keep(bare, Room::Outcome)?).await
+                    let mut least = answer.clone();
+                    if least.body.len() > TINY_BODY {
+                        least.drop_body();
+                    }
+                    settle(keep(least, Room::Outcome)?).await
                 }
                 settled => settled,
             },

@@ -213,3 +213,23 @@ async fn an_answer_with_no_room_is_kept_without_its_body() {
     let repeat = store.claim(&key, FencingToken::random(), u32::MAX, NOW).await;
     assert_eq!(repeat, Ok(Claimed::Kept(Kept::Answer(large))));
 }
+
+#[tokio::test]
+async fn a_full_store_keeps_a_tiny_body() {
+    let folder = tempfile::tempdir().unwrap();
+    let (store, ticket) = (open(folder.path(), None).unwrap(), FencingToken::random());
+    let fillers = (9..20).rev().flat_map(|power| [1 << power; 2]);
+    let sizes = Vec::from_iter(fillers.chain([512; 30]).chain([513]));
+    let keys = Vec::from_iter((0..sizes.len()).map(|it| key(&store, &it.to_string())));
+    for key in &keys {
+        store.claim(key, ticket, u32::MAX, NOW).await.unwrap();
+    }
+    let mut are_whole = Vec::new();
+    for (key, size) in keys.iter().zip(sizes) {
+        let sent = StoredResponse { body: vec![0; size].into(), ..answer() };
+        store.settle(key, ticket, &KeyOutcome::Happened(sent.clone()), NOW).await.unwrap();
+        let repeat = store.claim(key, FencingToken::random(), u32::MAX, NOW).await;
+        are_whole.push(repeat == Ok(Claimed::Kept(Kept::Answer(sent))));
+    }
+    assert!(are_whole.ends_with(&[true, true, false]), "{are_whole:?}");
+}
